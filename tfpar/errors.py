@@ -1,0 +1,24 @@
+"""The exceptions that tfpar raises beyond Python's own."""
+
+from collections.abc import Sequence
+
+OUT_OF_MEMORY_ADVICE = (
+    'To train in less memory with the same result, pass micro_batch_size="auto" (or a number of rows) or '
+    "recompute=True. `tfpar plan` shows what needs the memory."
+)
+
+
+class SetupError(ValueError, RuntimeError):
+    """The job cannot start as it is set up: environment, backend, devices or hosts."""
+
+
+class WorkerError(RuntimeError):
+    """Another worker failed, or was lost. `ranks` names it, where that is known."""
+
+    def __init__(self, message: str, ranks: Sequence[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = tuple(ranks)
+
+
+class Interrupted(SystemExit):
+    """A job with a checkpoint_dir has saved and stopped for a signal. `code` is 128 plus its number."""
