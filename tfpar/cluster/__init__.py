@@ -1,0 +1,1 @@
+"""Who this process is, and starting workers. Nothing here imports TensorFlow."""

@@ -1,0 +1,64 @@
+"""Divides a host's cores among its workers, and chooses their CPU kernels."""
+
+import contextlib
+import os
+import platform
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+_THREAD_SETTINGS = ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS")
+
+
+def available() -> int:
+    """The cores this process may use, counting its affinity and its container's quota."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return max(1, min(count, round(int(quota) / int(period))))
+    except (OSError, ValueError):  # no such controller, or a quota of "max"
+        return count
+
+
+def share(local_size: int) -> int:
+    """One worker's cores. A launcher that binds each worker to its own has divided them already."""
+    return max(1, min(available(), (os.cpu_count() or 1) // local_size), available() // local_size)
+
+
+def settings(local_size: int) -> dict[str, str]:
+    """The variables for one of a host's `local_size` workers."""
+    count = share(local_size)
+    threads = dict.fromkeys(_THREAD_SETTINGS, str(count)) if count < (os.cpu_count() or 1) else {}
+    # TensorFlow leaves oneDNN off on some x86 processors, where it makes convolutions much faster too.
+    return threads | ({"TF_ENABLE_ONEDNN_OPTS": "1"} if platform.machine() == "x86_64" else {})
+
+
+def configure(local_size: int) -> None:
+    """Sets those that the user has not. TensorFlow reads the thread counts as its runtime starts."""
+    for name, value in settings(local_size).items():
+        if name in _THREAD_SETTINGS or "tensorflow" not in sys.modules:  # oneDNN is chosen at the import
+            os.environ.setdefault(name, value)
+
+
+def stop_preempting() -> bool:
+    """Keeps this thread, and those it starts, from pushing others off a core when they wake. True if that is new.
+
+    Gloo's event thread spins on a lock, and would displace its holder. On one core an all-reduce takes
+    about half as long this way, with gRPC too.
+    """
+    with contextlib.suppress(AttributeError, OSError):  # not Linux, or not allowed
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            return True
+    return False
+
+
+@contextlib.contextmanager
+def threads_without_preempting() -> Iterator[None]:
+    """`stop_preempting` for just the threads that the block starts."""
+    changed = stop_preempting()
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

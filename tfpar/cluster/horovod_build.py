@@ -1,0 +1,187 @@
+"""Builds Horovod's last release against the installed TensorFlow, which `pip install horovod` cannot."""
+
+import dataclasses
+import hashlib
+import importlib
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tarfile
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from tfpar.cluster import cache, cores
+from tfpar.cluster.probe import installed_version
+from tfpar.errors import SetupError
+
+VERSION = "0.28.1"
+SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
+# File, pattern and replacement. The XLA ops no longer compile, and tfpar keeps collectives out of XLA.
+# Without debug symbols the build is quicker and the library a fraction of the size.
+_EDITS = (
+    ("horovod/tensorflow/CMakeLists.txt", r".*xla_mpi_ops\.cc.*\n", ""),
+    ("setup.py", "'RelWithDebInfo'", "'Release'"),
+)
+
+Say = Callable[[str], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """Everything that a build depends on."""
+
+    tensorflow: str
+    python: str
+    mpi: str | None  # the compiler wrapper's path
+    nccl: str | None  # the folder above its include/
+
+    @classmethod
+    def here(cls) -> "Target":
+        mpi = None if os.environ.get("HOROVOD_WITHOUT_MPI") == "1" else shutil.which("mpicxx")
+        python = f"{sys.implementation.cache_tag}-{sysconfig.get_platform()}"
+        return cls(tensorflow_version(), python, mpi and os.path.realpath(mpi), _find_nccl())
+
+    @property
+    def label(self) -> str:
+        """The wheel's local version, by which an installed Horovod is recognised."""
+        digest = hashlib.sha256(repr((self, _EDITS)).encode()).hexdigest()[:8]
+        return f"tf{re.sub('[^0-9a-z]+', '.', self.tensorflow)}.h{digest}"
+
+    @property
+    def transports(self) -> str:
+        return ", ".join(["Gloo"] + ["MPI"] * bool(self.mpi) + ["NCCL"] * bool(self.nccl))
+
+    def build_settings(self) -> dict[str, str]:
+        settings = dict.fromkeys(
+            (
+                "HOROVOD_WITH_TENSORFLOW",
+                "HOROVOD_WITHOUT_PYTORCH",
+                "HOROVOD_WITHOUT_MXNET",
+                "HOROVOD_WITH_GLOO",
+                "HOROVOD_WITH_MPI" if self.mpi else "HOROVOD_WITHOUT_MPI",
+            ),
+            "1",
+        )
+        settings |= {
+            "HOROVOD_LOCAL_VERSION": self.label,
+            "CMAKE_POLICY_VERSION_MINIMUM": "3.5",
+        }  # for CMake 4
+        if self.nccl:
+            settings |= {
+                "HOROVOD_GPU_OPERATIONS": "NCCL",
+                "HOROVOD_NCCL_HOME": self.nccl,
+                "HOROVOD_NCCL_LINK": "SHARED",
+            }
+        return settings
+
+
+def tensorflow_version() -> str:
+    for package in "tensorflow", "tensorflow-cpu", "tf-nightly":
+        if version := installed_version(package):
+            return version
+    raise SetupError("TensorFlow is not installed. Run `pip install tensorflow` first.")
+
+
+def install(rebuild: bool, say: Say) -> None:
+    target = Target.here()
+    described = f"Horovod {VERSION} for TensorFlow {target.tensorflow}, with {target.transports}"
+    if not rebuild and installed_version("horovod") == f"{VERSION}+{target.label}":
+        say(f"{described}, is installed already")
+        return
+    folder = cache.folder("horovod") / target.label
+    wheel = None if rebuild else next(folder.glob("*.whl"), None)
+    say(f"{'Installing the cached' if wheel else 'Building'} {described}")
+    wheel = wheel or _build(target, folder, say)
+    _pip(["install", "--force-reinstall", "--no-deps", str(wheel)], "Horovod could not be installed")
+    _pip(["install", str(wheel)], "Horovod's dependencies could not be installed")
+    importlib.invalidate_caches()
+
+
+def download(folder: Path) -> Path:
+    """Fetches the source release from pip's index. pip checks its checksum before it runs any of it."""
+    requirement = folder / "requirement.txt"
+    requirement.write_text(f"horovod=={VERSION} --hash=sha256:{SHA256}\n")
+    options = ["--no-deps", "--no-binary=horovod", "--no-build-isolation", "--require-hashes"]
+    _pip(
+        ["download", *options, "-r", str(requirement), "-d", str(folder)],
+        "Horovod's source could not be downloaded and verified; check the network and pip's index settings",
+    )
+    return folder / f"horovod-{VERSION}.tar.gz"
+
+
+def _build(target: Target, folder: Path, say: Say) -> Path:
+    _require_tools()
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="build-", dir=folder) as scratch:
+        say("Downloading the source release")
+        with tarfile.open(download(Path(scratch))) as archive:
+            archive.extractall(scratch, filter="data") if hasattr(tarfile, "data_filter") else archive.extractall(
+                scratch
+            )
+        source = Path(scratch, f"horovod-{VERSION}")
+        for name, pattern, replacement in _EDITS:
+            (source / name).write_text(re.sub(pattern, replacement, (source / name).read_text()))
+        say("Compiling, which takes a few minutes")
+        settings = {"MAKEFLAGS": f"-j{min(cores.available(), 8)}"} | dict(os.environ) | target.build_settings()
+        arguments = ["wheel", "-v", "--no-deps", "--no-build-isolation", "-w", scratch, str(source)]
+        _pip(arguments, "Horovod did not compile", settings, folder / "build.log", say)
+        wheel = next(Path(scratch).glob("*.whl"))
+        return wheel.replace(folder / wheel.name)
+
+
+def _require_tools() -> None:
+    tools = {
+        "a C++ compiler (g++)": [os.environ.get("CXX", "c++").split()[0], "g++", "clang++"],
+        "CMake": [os.environ.get("HOROVOD_CMAKE", "cmake")],
+        "make": ["make"],
+    }
+    if missing := [name for name, programs in tools.items() if not any(map(shutil.which, programs))]:
+        raise SetupError(
+            f"Building Horovod needs {' and '.join(missing)}, not found on PATH. On Debian or Ubuntu: "
+            "sudo apt-get install g++ cmake make. The multiworker backend needs no build."
+        )
+
+
+def _find_nccl() -> str | None:
+    cuda = os.environ.get("HOROVOD_CUDA_HOME") or os.environ.get("CUDA_HOME") or "/usr/local/cuda"
+    if not (shutil.which("nvcc") or Path(cuda, "bin", "nvcc").exists()):
+        return None
+    homes = (os.environ.get("HOROVOD_NCCL_HOME"), cuda, "/usr/local", "/usr")
+    return next((home for home in homes if home and Path(home, "include", "nccl.h").exists()), None)
+
+
+def _pip(
+    arguments: list[str],
+    failure: str,
+    environment: Mapping[str, str] | None = None,
+    log: Path | None = None,
+    say: Say = lambda _: None,
+) -> None:
+    if importlib.util.find_spec("pip") is None:
+        raise SetupError("This environment has no pip, which the build uses. Run `python -m ensurepip`.")
+    lines, shown = [], 0
+    with subprocess.Popen(
+        [sys.executable, "-m", "pip", *arguments],
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    ) as pip:
+        for line in pip.stdout or ():
+            lines.append(line)
+            if (progress := re.match(r"\s*\[ *(\d+)%\]", line)) and int(progress[1]) >= shown + 10:
+                shown = int(progress[1]) // 10 * 10
+                say(f"  {shown}%")
+    if log:
+        log.write_text("".join(lines))
+    if pip.returncode:
+        errors = [line for line in lines if re.search(r"error[: ]", line, re.IGNORECASE)] if log else []
+        raise SetupError(
+            f"{failure}.\n{''.join(errors[:8] or lines[-12:])}" + (f"The whole log is {log}" if log else "")
+        )

@@ -1,0 +1,87 @@
+"""Shows workers' output as it comes, each line labelled with its rank."""
+
+import codecs
+import contextlib
+import json
+import os
+import re
+import sys
+import threading
+from collections.abc import Callable
+from typing import IO, Any
+
+from tfpar.cluster.worker import MARK
+
+_HEARTBEAT = f"{MARK}{json.dumps({'alive': True})}\n"
+_HOROVOD_LABEL = re.compile(r"\[(\d+)\]<std(?:out|err)>:")
+_JOINED_LINES = re.compile(rf"(?<=[^\r\n])(?={_HOROVOD_LABEL.pattern})")
+# What TensorFlow prints at every start, whatever its log level, and horovodrun as workers end.
+_CHATTER = re.compile(
+    r"WARNING: All log messages before absl::InitializeLog|I0000 .* port\.cc:\d+\] oneDNN custom operations"
+    r"|Process \d+ exit with status code|Terminated$"
+)
+_lock = threading.Lock()
+
+
+def say(text: str) -> None:
+    """A message of the launcher's own."""
+    _write(sys.stderr, f"tfpar: {text}\n")
+
+
+def show(rank: int | None, text: str) -> None:
+    _write(sys.stderr, "".join(f"{_label(rank)}{line}\n" for line in text.splitlines()))
+
+
+def forward(
+    pipe: IO[bytes],
+    target: IO[str],
+    rank: int | None,
+    on_report: Callable[[int | None, dict[str, Any]], None],
+) -> None:
+    """Copies `pipe` to `target` until it closes. Without a `rank`, lines carry horovodrun's labels."""
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    pending = ""
+    while chunk := os.read(pipe.fileno(), 65536):
+        text = pending + decoder.decode(chunk)
+        if rank is not None and _HEARTBEAT in text:  # it may come in the middle of the worker's own line
+            text = text.replace(_HEARTBEAT, "")
+            on_report(rank, {"alive": True})
+        # horovodrun joins one worker's line to another's unfinished one.
+        *lines, pending = (text if rank is not None else _JOINED_LINES.sub("\n", text)).split("\n")
+        for line in lines:
+            line, marked, facts = line.partition(MARK)
+            source, text = _visible(line, rank)
+            if (text or not marked) and not _CHATTER.match(text):
+                _write(target, f"{_label(source)}{text}\n")
+            if marked:
+                with contextlib.suppress(ValueError):
+                    on_report(source, json.loads(facts))
+        if "\r" in pending:  # a progress bar: only its newest state matters
+            pending = "\r".join(pending.split("\r")[-2:])
+            if target.isatty():
+                source, text = _visible(pending, rank)
+                _write(target, f"{_label(source)}{text}")
+    if pending:
+        source, text = _visible(pending, rank)
+        _write(target, f"{_label(source)}{text}\n")
+
+
+def _visible(line: str, rank: int | None) -> tuple[int | None, str]:
+    """Who wrote a line, and what a terminal would be left showing of it."""
+    shown = ""
+    source = rank
+    for part in line.split("\r"):
+        if rank is None and (label := _HOROVOD_LABEL.match(part)):
+            source, part = int(label[1]), part[label.end() :]
+        shown = part.replace("\b", "") or shown
+    return source, shown
+
+
+def _label(rank: int | None) -> str:
+    return "[horovodrun] " if rank is None else f"[{rank}] "
+
+
+def _write(target: IO[str], text: str) -> None:
+    with _lock, contextlib.suppress(BrokenPipeError):  # `tfpar launch ... | head` must not block the workers
+        target.write(f"\r\x1b[K{text}" if target.isatty() else text)
+        target.flush()
