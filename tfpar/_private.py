@@ -1,0 +1,241 @@
+"""Every private name of Keras and TensorFlow that tfpar uses, each with its reason.
+
+tests/test_private.py exercises each one, so an upgrade that moves a name fails there first.
+"""
+
+import contextlib
+import random
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.backend.common import global_state
+from keras.src.random import seed_generator
+from tensorflow.python.data.util import structure
+from tensorflow.python.distribute import collective_all_reduce_strategy, distribute_lib
+from tensorflow.python.eager import cancellation, context
+from tensorflow.python.framework import auto_control_deps_utils, config
+from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.saved_model import save_context
+
+# Methods that are replaced on single objects while a step is traced; Keras has no public hook for them.
+BATCH_NORM_MOMENTS = "_moments"
+TOTAL_LOSS_OF_STOCK_STEP = "_compute_loss"
+ADDED_LOSS = "_aggregate_additional_loss"
+# What ModelCheckpoint, SwapEMAWeights and TensorBoard count; a resumed job must go on with the counts.
+CALLBACK_COUNTERS = (
+    "_batches_seen_since_last_saving",
+    "_last_batch_seen",
+    "_ema_weights_in_model",
+    "_global_train_batch",
+    "_previous_epoch_iterations",
+)
+
+# TensorFlow: runtime and cluster
+
+
+def runtime_has_started() -> bool:
+    """Devices and clusters can only be configured before this; the public calls fail obscurely after."""
+    return context.context()._context_handle is not None
+
+
+def op_determinism_enabled() -> bool:
+    """TensorFlow has a public setter only."""
+    return bool(config.is_op_determinism_enabled())
+
+
+def set_cluster_timeouts(workers: int, silence: float, start: float) -> None:
+    """Configures the coordination service as the strategy would, which offers no way to set its timeouts."""
+    context.context().configure_coordination_service(
+        "standalone",
+        "/job:worker/replica:0/task:0",
+        cluster_register_timeout_in_ms=int(1000 * start),
+        heartbeat_timeout_in_ms=int(1000 * silence),
+        coordinated_jobs=[
+            collective_all_reduce_strategy.coordination_config_pb2.CoordinatedJob(name="worker", num_tasks=workers)
+        ],
+    )
+
+
+def post_notice(key: str, text: str) -> None:
+    """Writes to the coordination service's store: the one channel that works during a collective."""
+    context.context().set_config_key_value(key, text)
+
+
+def await_notice(key: str) -> str:
+    """Blocks until some worker has posted `key`."""
+    return str(context.context().get_config_key_value(key))
+
+
+def cancellation_scope() -> tuple[contextlib.AbstractContextManager[None], Callable[[], None]]:
+    """A scope and a function that ends the graph calls made in it; nothing public frees a collective."""
+    manager = cancellation.CancellationManager()
+    return cancellation.CancellationManagerContext(manager), manager.start_cancel
+
+
+# TensorFlow: tracing
+
+
+@contextlib.contextmanager
+def outside_strategy() -> Iterator[None]:
+    """Hides the replica context, in which Keras would rescale losses and run its own all-reduce."""
+    distribute_lib._push_per_thread_mode(distribute_lib._DefaultReplicaThreadMode())
+    try:
+        yield
+    finally:
+        distribute_lib._pop_per_thread_mode()
+
+
+@contextlib.contextmanager
+def inside_strategy(replica_context: Any) -> Iterator[None]:
+    """Undoes `outside_strategy`, for the strategy's own all-reduce."""
+    distribute_lib._push_per_thread_mode(distribute_lib._InReplicaThreadMode(replica_context))
+    try:
+        yield
+    finally:
+        distribute_lib._pop_per_thread_mode()
+
+
+@contextlib.contextmanager
+def fresh_traces() -> Iterator[None]:
+    """Makes the user's nested tf.functions trace again, so that they see this replica's hooks.
+
+    The save policy is the only part of tf.function's cache key that changes nothing else.
+    """
+    with save_context.save_context(types.SimpleNamespace(experimental_variable_policy=object())):
+        yield
+
+
+def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Converts Python control flow as tf.function does; `to_graph` fails where there is no source."""
+    autograph = tf.__internal__.autograph
+    status = autograph.control_status_ctx()
+    return autograph.tf_convert(function, type(status)(type(status.status).ENABLED))
+
+
+def asks_for_xla(function: Any) -> bool:
+    """Whether a tf.function was made with jit_compile=True."""
+    return bool(function._jit_compile)
+
+
+def create_eagerly(**arguments: Any) -> tf.Variable:
+    """A variable that tf.function does not see being made, which saves it tracing a second time."""
+    with tf.init_scope():
+        return resource_variable_ops.default_variable_creator_v2(None, **arguments)
+
+
+def replace_input(op: tf.Operation, position: int, tensor: tf.Tensor) -> None:
+    """Rewires a traced op: the one way to get in between the ops of a user's tape, or between it and their clipping."""
+    op._update_input(position, tensor)
+
+
+def written_resources(op: tf.Operation) -> list[tf.Tensor]:
+    """The handles through which an op, or a function that it calls, may change a variable."""
+    return list(auto_control_deps_utils.get_read_write_resource_inputs(op)[1])
+
+
+def set_storage(variable: tf.Variable, handle: tf.Tensor) -> None:
+    """Points a variable at another's memory, so that a model made without a scope can be mirrored."""
+    variable._handle = handle
+
+
+# Keras
+
+
+def keras_mask(tensor: Any) -> Any:
+    """The mask that Keras carries beside a tensor."""
+    return getattr(tensor, "_keras_mask", None)
+
+
+def set_keras_mask(tensor: Any, mask: Any) -> None:
+    tensor._keras_mask = mask
+
+
+def attributes_for_replica(layer: keras.Layer) -> dict[str, Any]:
+    """A layer's attributes with a list of its own for `add_loss`, which replicas must not share."""
+    return {**vars(layer), "_losses": []}
+
+
+def global_seed_generator() -> keras.random.SeedGenerator:
+    """The source of `keras.random` draws that name no seed."""
+    before = random.getstate()  # creating it draws from Python's generator, which is the user's
+    generator = seed_generator.global_seed_generator()
+    random.setstate(before)
+    return generator
+
+
+def use_global_seed_generator(generator: keras.random.SeedGenerator) -> None:
+    """Keras keeps it per thread, and MirroredStrategy traces each replica in a new one."""
+    global_state.set_global_attribute("global_seed_generator", generator)
+
+
+def accumulation_state(optimizer: keras.optimizers.Optimizer) -> tuple[Any, dict[int, Any]]:
+    """The count of `apply` calls, and each weight's accumulator by the weight's id."""
+    pairs = zip(optimizer._trainable_variables, optimizer._accumulated_gradients, strict=True)
+    return optimizer._iterations, {id(weight): accumulator for weight, accumulator in pairs}
+
+
+def optimized_variables(optimizer: keras.optimizers.Optimizer) -> list[Any]:
+    """The weights that `apply(gradients)` means when it is given none."""
+    return list(optimizer._trainable_variables)
+
+
+def output_loss_trackers(model: keras.Model) -> list[Any]:
+    """The means behind each output's own loss in History."""
+    return list(model._compile_loss.metrics) if model._compile_loss else []
+
+
+def wrapped_metric_function(metric: keras.metrics.MeanMetricWrapper) -> tuple[Any, dict[str, Any]]:
+    """The function that a metric averages, and its keyword arguments."""
+    return metric._fn, metric._fn_kwargs
+
+
+def restored_epoch(model: keras.Model) -> int | None:
+    """Where BackupAndRestore leaves the epoch to go on from."""
+    return model._initial_epoch
+
+
+def profiles_batches(callback: keras.callbacks.TensorBoard) -> bool:
+    """Whether `profile_batch` was given, which the callback does not keep."""
+    return bool(callback._should_trace)
+
+
+def logs_as_list(model: keras.Model, logs: dict[str, Any]) -> Any:
+    """The order of `evaluate`'s return value, which is not that of `metrics_names`."""
+    return model._flatten_metrics_in_order(logs)
+
+
+# tf.data has no public way to look inside a dataset, which sharding one safely needs.
+
+
+def dataset_kind(dataset: tf.data.Dataset) -> str:
+    """The last transformation's name: "Map", "Shuffle", "Batch" and so on."""
+    return type(dataset).__name__.strip("_").removesuffix("V2").removesuffix("Dataset")
+
+
+def dataset_inputs(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
+    return list(dataset._inputs())
+
+
+def dataset_functions(dataset: tf.data.Dataset) -> list[Any]:
+    """The traced functions that the last transformation applies."""
+    return [wrapper.function for wrapper in dataset._functions()]
+
+
+def dataset_argument(dataset: tf.data.Dataset, name: str) -> Any:
+    """An argument of the last transformation, such as "batch_size" or "seed"; None if it has none."""
+    value: Any = getattr(dataset, f"_{name}", None)
+    return value.numpy().item() if tf.is_tensor(value) else value
+
+
+def mapped_function(dataset: tf.data.Dataset) -> Callable[[Any], Any]:
+    """A map's function as it was traced. Tracing the Python function again could see other closures."""
+    before, after = dataset._input_dataset.element_spec, dataset.element_spec
+
+    def apply(element: Any) -> Any:
+        outputs = dataset._map_func.function(*structure.to_tensor_list(before, element))
+        return structure.from_compatible_tensor_list(after, tf.nest.flatten(outputs))
+
+    return apply

@@ -1,0 +1,1 @@
+"""Devices and collectives, one module a backend."""

@@ -1,0 +1,115 @@
+"""One replica a process, on Horovod's raw all-reduce.
+
+Horovod's Keras wrappers do not work on Keras 3: DistributedOptimizer silently never reduces.
+"""
+
+import contextlib
+import dataclasses
+import importlib
+import importlib.util
+import math
+import os
+from typing import Any
+
+import tensorflow as tf
+
+from tfpar.backends import devices, heartbeats, watchdog
+from tfpar.backends.base import Backend
+from tfpar.cluster import timeouts
+from tfpar.cluster.placement import Placement
+from tfpar.errors import SetupError
+
+
+class Horovod(Backend):
+    name = "horovod"
+    compressed_types = ("float16",)
+
+    def __init__(self, place: Placement) -> None:
+        self._hvd = hvd = _load()
+        devices.claim_own_gpu(place)
+        if place.launcher in ("mpirun", "mpiexec", "srun") and not hvd.mpi_built():
+            raise SetupError(
+                f"This job was started by {place.launcher}, but Horovod was built without MPI. Install MPI's "
+                "development files and run `tfpar install-horovod` again, or start it with `tfpar launch`."
+            )
+        on_gloo = "HOROVOD_GLOO_RENDEZVOUS_PORT" in os.environ and os.environ.get("HOROVOD_CONTROLLER") == "gloo"
+        self._board = heartbeats.RendezvousBoard(place.rank, place.size) if on_gloo and place.size > 1 else None
+        alone = [] if on_gloo or place.size == 1 else [hvd.ProcessSet([rank]) for rank in range(place.size)]
+        # Gloo has one limit for the start and for silence, and aborts without a name. So wait here first.
+        with watchdog.deadline(timeouts.start(), self._explain_absence):
+            if self._board:
+                self._board.await_all()
+            hvd.init(process_sets=alone)
+        if place.launcher != "python" and hvd.size() != place.size:
+            raise SetupError(
+                f"{place.launcher} started {place.size} workers, but Horovod sees {hvd.size()}: it was built "
+                "against another MPI. Run `tfpar install-horovod --rebuild`, or start it with `tfpar launch`."
+            )
+        found = {name: getattr(hvd, name)() for name in ("rank", "size", "local_rank", "local_size")}
+        super().__init__(dataclasses.replace(place, **found), [devices.default()])
+        with tf.device(devices.CPU):
+            # Horovod's ops count as pure, so with constant input the optimizer might fold one away.
+            self._present = tf.Variable([1.0], trainable=False)
+        if alone:
+            heartbeats.repeat(lambda: self._require_progress(alone[hvd.rank()]))
+
+    def sum(self, values: tf.Tensor, site: str) -> tf.Tensor:
+        # The last element counts the workers: one that has failed takes part with zeros.
+        counted = tf.concat([values, tf.cast(self._present, values.dtype)], 0)
+        total = self._hvd.allreduce(
+            counted,
+            op=self._hvd.Sum,
+            name=f"tfpar_{site}",
+            ignore_name_scope=True,
+            device_dense="" if values.dtype.is_floating else devices.CPU,
+        )
+        sums, count = tf.split(total, [-1, 1])
+        complete = tf.equal(tf.cast(count[0], tf.int32), self.place.size)
+        with tf.control_dependencies(
+            [tf.raw_ops.Assert(condition=complete, data=["a worker has failed"], name="tfpar_complete")]
+        ):
+            return tf.ensure_shape(tf.identity(sums), values.shape)
+
+    def lost_workers(self, error: BaseException) -> dict[int, str | None]:
+        if self._board:
+            return self._board.silent()
+        return {1 - self.place.rank: None} if self.place.size == 2 else {}
+
+    def release_peers(self) -> None:
+        # TensorFlow takes the join op, which has no input, for a constant, and runs it once per function.
+        tf.function(lambda: self._hvd.join(), autograph=False)()
+
+    def _explain_absence(self) -> str:
+        absent = self._board.silent() if self._board else {}
+        return f"{watchdog.naming(absent)} has not started, or cannot be reached, after {timeouts.start():.0f} s."
+
+    def _require_progress(self, only_me: Any) -> None:
+        """MPI has no timeout. Even a sum over one worker waits for every worker's background thread."""
+
+        def explain() -> str:
+            return f"{watchdog.naming(self.lost_workers(TimeoutError()))} is frozen or cut off."
+
+        with (
+            watchdog.deadline(timeouts.silence(), explain),
+            contextlib.suppress(tf.errors.OpError, ValueError),
+            tf.device(devices.CPU),
+        ):
+            self._hvd.allreduce(tf.zeros(1), op=self._hvd.Sum, name="tfpar_alive", process_set=only_me)
+
+
+def _load() -> Any:
+    if importlib.util.find_spec("horovod") is None:
+        raise SetupError(
+            "The 'horovod' backend was asked for, but Horovod is not installed. Run `tfpar install-horovod`, "
+            "or use `tfpar launch --backend multiworker`, which needs nothing more."
+        )
+    # Each cycle takes time from a CPU that trains. The gradients come fused, and would only be copied again.
+    os.environ.setdefault("HOROVOD_CYCLE_TIME", "1" if tf.config.get_visible_devices("GPU") else "2")
+    os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", "0")
+    os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(math.ceil(timeouts.silence())))
+    try:
+        return importlib.import_module("horovod.tensorflow")
+    except Exception as error:  # Horovod raises types of its own for a build that does not match
+        raise SetupError(
+            f"Horovod does not load with TensorFlow {tf.__version__} ({error}). Run `tfpar install-horovod`."
+        ) from error

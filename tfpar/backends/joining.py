@@ -1,0 +1,78 @@
+"""Joins the job that the environment describes, once per process."""
+
+import atexit
+import os
+import socket
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from tfpar import _startup
+from tfpar.backends import devices
+from tfpar.backends.base import Backend
+from tfpar.backends.horovod import Horovod
+from tfpar.backends.job import Job
+from tfpar.backends.mirrored import Mirrored
+from tfpar.backends.multiworker import MultiWorker
+from tfpar.backends.single import Single
+from tfpar.cluster import placement
+from tfpar.cluster.placement import Placement
+from tfpar.errors import SetupError
+
+_BACKENDS: dict[str, Callable[[Placement], Backend]] = {
+    "single": Single,
+    "mirrored": Mirrored,
+    "multiworker": MultiWorker,
+    "horovod": Horovod,
+}
+_jobs: dict[str, Job] = {}
+_chosen: Job | None = None
+
+
+def init(backend: str | None = None) -> Job:
+    """Joins the job and returns it. Later calls return the same job.
+
+    Args:
+        backend: "single", "mirrored", "multiworker" or "horovod". By default it is `TFPAR_BACKEND`,
+            or follows from the launcher's variables, or else from the number of local GPUs.
+    """
+    global _chosen
+    if _chosen is not None and backend in (None, _chosen.name):
+        return _chosen
+    _startup.require_tensorflow_keras()
+    place = placement.detect(os.environ, backend)
+    if _chosen is not None:
+        raise SetupError(
+            f"This process has joined a {_chosen.name!r} job and cannot change to {backend!r}. "
+            f"Call tfpar.init({backend!r}) before anything else in tfpar, or set TFPAR_BACKEND."
+        )
+    _chosen = _join(place)
+    return _chosen
+
+
+def prepare(place: Placement) -> None:
+    """Does what cannot wait for `init`, because the first tensor fixes devices and cluster."""
+    if place.backend == "horovod":
+        devices.claim_own_gpu(place)
+    else:
+        _join(place)
+
+
+def _join(place: Placement) -> Job:
+    name = place.backend or ("mirrored" if len(tf.config.get_visible_devices("GPU")) > 1 else "single")
+    if name not in _jobs:
+        backend: Backend = _BACKENDS[name](place)
+        job = _jobs[name] = Job(backend)
+        atexit.register(job._leave)
+    _refuse_shared_gpu(_jobs[name])
+    return _jobs[name]
+
+
+def _refuse_shared_gpu(job: Job) -> None:
+    gpu = devices.assigned_gpu() if tf.config.get_visible_devices("GPU") else None
+    # Slurm confines each task to its GPU, and then all of them call theirs number 0.
+    claim = None if gpu is None or "SLURM_STEP_GPUS" in os.environ else (socket.gethostname(), gpu)
+    claims = job._exchange("init", claim)
+    for claim in claims:
+        if claim is not None and claims.count(claim) > 1:
+            raise devices.too_few_gpus(claims.count(claim), 1)

@@ -1,0 +1,105 @@
+"""One replica a process, on MultiWorkerMirroredStrategy's cluster runtime."""
+
+import contextlib
+import re
+import signal
+import threading
+from collections.abc import Callable, Iterator
+
+import tensorflow as tf
+
+from tfpar import _private
+from tfpar.backends import devices
+from tfpar.backends.base import Backend
+from tfpar.backends.collective_ops import CollectiveGroup
+from tfpar.cluster import start_watch, timeouts
+from tfpar.cluster.placement import Placement
+
+
+class MultiWorker(Backend):
+    """The strategy connects the workers. The model keeps its ordinary variables."""
+
+    name = "multiworker"
+
+    def __init__(self, place: Placement) -> None:
+        devices.claim_own_gpu(place)
+        super().__init__(place, [devices.default()])
+        self._strategy = self._connect() if place.size > 1 else None
+        self._group = CollectiveGroup(place.size, self.devices[0])
+        # A cancelled collective may leave half a message behind, so each failure moves on to new keys.
+        self._failures = 0
+        with tf.device(devices.CPU):
+            self._salt = tf.Variable(0, trainable=False)
+        self._scope = self._listen() if place.size > 1 else contextlib.nullcontext()
+        self._entered = contextlib.ExitStack()
+        self._depth = 0
+
+    def sum(self, values: tf.Tensor, site: str) -> tf.Tensor:
+        return self._group.sum(values, site, self._salt.read_value())
+
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        self._enter(self._depth + 1)
+        try:
+            yield
+        finally:
+            self._enter(self._depth - 1)
+
+    def lost_workers(self, error: BaseException) -> dict[int, str | None]:
+        text = re.sub(r"\[\[.*?\]\]|\{\{.*?\}\}", "", str(error))  # these name this worker's own devices
+        named = {int(task) for task in re.findall(r"/job:worker/replica:0/task:(\d+)", text)} - {self.place.rank}
+        # Only rank 0, which runs the coordination service, is lost without being named by it.
+        ranks = sorted(named) or ([0] if self.place.rank else [1] if self.place.size == 2 else [])
+        return {rank: self.place.addresses[rank] for rank in ranks}
+
+    def release_peers(self) -> None:
+        # On a thread: with a frozen coordinator this never returns, and the next collective will say so.
+        threading.Thread(target=_post, args=(f"tfpar/failure/{self._failures}",), daemon=True).start()
+        self._failures += 1
+        self._salt.assign(self._failures)
+        self._scope = self._listen()
+        self._enter(self._depth)
+
+    def _enter(self, depth: int) -> None:
+        """Keeps this thread in the current scope for as long as any `interruptible` block is open."""
+        self._depth = depth
+        self._entered.close()
+        if depth:
+            self._entered.enter_context(self._scope)
+
+    def _connect(self) -> tf.distribute.Strategy:
+        devices.require_unstarted_runtime(self.name)
+        resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+            tf.train.ClusterSpec({"worker": list(self.place.addresses)}),
+            task_type="worker",
+            task_id=self.place.rank,
+            num_accelerators={"GPU": len(tf.config.get_visible_devices("GPU"))},
+            rpc_layer="grpc",
+        )
+        # TensorFlow's own limit on the start comes later, since it would not say who is missing.
+        _private.set_cluster_timeouts(self.place.size, timeouts.silence(), 2 * timeouts.start() + 30)
+        with start_watch.watching(timeouts.start(), self.place.addresses):
+            strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
+        if threading.current_thread() is threading.main_thread():
+            # The strategy installs a handler that swallows SIGTERM.
+            signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
+        return strategy
+
+    def _listen(self) -> contextlib.AbstractContextManager[None]:
+        scope, cancel = _private.cancellation_scope()
+        arguments = (f"tfpar/failure/{self._failures}", cancel)
+        threading.Thread(target=_cancel_on_notice, args=arguments, daemon=True, name="tfpar-failures").start()
+        return scope
+
+
+def _post(key: str) -> None:
+    with contextlib.suppress(tf.errors.OpError):  # another worker was first, or the coordinator is gone
+        _private.post_notice(key, "released")
+
+
+def _cancel_on_notice(key: str, cancel: Callable[[], None]) -> None:
+    with contextlib.suppress(tf.errors.OpError):  # a lost coordinator ends the job too
+        _private.await_notice(key)
+    # A step that has its gradients should finish its update, rather than leave half of one.
+    threading.Event().wait(0.2)
+    cancel()
