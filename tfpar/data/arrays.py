@@ -1,0 +1,142 @@
+"""Arrays as input. Each worker copies only its own rows, a block of batches at a time."""
+
+import concurrent.futures
+import dataclasses
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfpar.backends import devices
+from tfpar.backends.job import Job
+from tfpar.data import columns
+from tfpar.data.shares import Layout, Shares, checksum, cut, spec_of
+from tfpar.data.source import INDEX_SPEC, Cursor, Source
+
+# Large enough to hide the cost of a graph call, small enough for the allocator to reuse the memory.
+_BLOCK_BYTES = 16 * 2**20
+_BLOCK_BATCHES = 1024
+
+
+class Arrays(Source):
+    def __init__(self, job: Job, data: Any, batch_size: int | None, steps: int | None, shuffle: bool) -> None:
+        self._job = job
+        self.layout = Layout.of(job)
+        self.columns = tf.nest.map_structure(columns.as_column, data)
+        self.size = common_length(self.columns)
+        self.batch_size: int = batch_size or (math.ceil(self.size / steps) if steps else 32)
+        self.length: int = math.ceil(self.size / self.batch_size)
+        self._shuffle = shuffle
+
+    def facts(self) -> dict[str, Any]:
+        shapes = tf.nest.map_structure(lambda c: None if c is None else str(tuple(c.shape)), self.columns)
+        return {"the arrays' shapes": str(shapes), "batch size": self.batch_size, "shuffle": self._shuffle}
+
+    def agree(self) -> None:
+        if self._job.num_workers == 1:
+            return
+        probes = self.take(np.linspace(0, self.size - 1, min(self.size, 16)).astype(int))
+        if len(set(self._job._exchange("array contents", checksum(probes)))) > 1:
+            warnings.warn(
+                "The workers' arrays have the same shapes but different contents, and each worker reads only "
+                "its share of its own. Load the whole data set on every worker, and seed any split or shuffle.",
+                stacklevel=2,
+            )
+
+    def sample(self) -> Any:
+        return self.take(np.arange(min(self.size, self.batch_size)))
+
+    def open(self, number: int, seed: int, skip: int) -> Cursor:
+        generator = np.random.default_rng([seed, number])
+        return _Blocks(self, generator.permutation(self.size) if self._shuffle else np.arange(self.size), skip)
+
+    def take(self, indices: np.ndarray) -> Any:
+        with tf.device(devices.CPU):
+            return tf.nest.map_structure(lambda column: columns.take(column, indices), self.columns)
+
+
+def common_length(data: Any) -> int:
+    """The number of rows that all of the columns have."""
+    shapes = [tuple(column.shape) for column in tf.nest.flatten(data) if column is not None]
+    if not shapes or not all(shapes):
+        raise ValueError("The data has no rows. Pass arrays whose first axis counts the examples.")
+    lengths = [shape[0] for shape in shapes]
+    if len(set(lengths)) > 1:
+        raise ValueError(
+            f"The arrays differ in length: {', '.join(map(str, lengths))} rows. Give x, y and sample_weight "
+            "the same number of rows, one for each example."
+        )
+    if not lengths[0]:
+        raise ValueError("The data is empty: its arrays have 0 rows. Check how it was loaded or filtered.")
+    return int(lengths[0])
+
+
+@dataclasses.dataclass(frozen=True)
+class _BlockReader:
+    """`fixed` holds each local replica's rows for many batches, their bounds, and the row counts."""
+
+    def ready(self, fixed: Any, carry: Any) -> tf.Tensor:
+        return carry < tf.shape(fixed[2])[0]
+
+    def read(self, fixed: Any, carry: Any) -> Shares:
+        blocks, bounds, rows = fixed
+        spans = [slice(*tf.unstack(pair)) for pair in tf.unstack(tf.gather(bounds, carry))]
+        return Shares(tuple(map(cut, blocks, spans)), tf.gather(rows, carry))
+
+    def advance(self, fixed: Any, carry: Any) -> Any:
+        return carry + 1
+
+
+class _Blocks(Cursor):
+    """Gathers the next block on a thread while the graph trains on this one."""
+
+    def __init__(self, source: Arrays, order: np.ndarray, skip: int) -> None:
+        self.reader, self.fixed, self.carry = _BlockReader(), None, None
+        self._source, self._order = source, order
+        layout = source.layout
+        row_bytes = sum(columns.bytes_per_row(c) for c in tf.nest.flatten(source.columns) if c is not None)
+        local_rows = math.ceil(source.batch_size / layout.count) * len(layout.local)
+        self._most = int(np.clip(_BLOCK_BYTES / max(1, row_bytes * local_rows), 1, _BLOCK_BATCHES))
+        self._next, self._stop, self._filled = skip, source.length, 0
+        self._pool = concurrent.futures.ThreadPoolExecutor(1, "tfpar-arrays")
+        self._coming: concurrent.futures.Future[Any] | None = None
+
+    def allow(self, batches: int | None) -> None:
+        length = self._source.length
+        self._stop = length if batches is None else min(length, self._next + batches)
+
+    def fill(self) -> bool:
+        if self.fixed is not None and int(self.carry) < self._filled:
+            return True
+        coming = self._coming or self._request(max(1, self._most // 8))  # nothing hides the first one's time
+        if coming is None:
+            return False
+        first, self.fixed = self.fixed is None, coming.result()
+        self._coming = self._request(self._most)
+        self.carry, self._filled = tf.constant(0), len(self.fixed[2])
+        if first:
+            self.specs = spec_of(self.fixed, any_rows=True), INDEX_SPEC
+        return True
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False)
+
+    def _request(self, count: int) -> "concurrent.futures.Future[Any] | None":
+        batches = range(self._next, min(self._next + count, self._stop))
+        self._next += len(batches)
+        return self._pool.submit(self._gather, batches) if batches else None
+
+    def _gather(self, batches: range) -> Any:
+        size, layout = self._source.batch_size, self._source.layout
+        members = [self._order[batch * size : (batch + 1) * size] for batch in batches]
+        rows = np.array([layout.rows(len(indices)) for indices in members], np.int32)
+        blocks, bounds = [], []
+        for replica in layout.local:
+            parts = [indices[layout.span(each, replica)] for indices, each in zip(members, rows, strict=True)]
+            edges = np.cumsum([0, *map(len, parts)], dtype=np.int32)
+            blocks.append(self._source.take(np.concatenate(parts)))
+            bounds.append(np.stack([edges[:-1], edges[1:]], 1))
+        with tf.device(devices.CPU):
+            return tuple(blocks), tf.constant(np.stack(bounds, 1)), tf.constant(rows)

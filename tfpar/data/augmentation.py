@@ -1,0 +1,55 @@
+"""Runs a pipeline's `augment` so that its random draws follow from the seed and the step."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfpar.data import inspection
+from tfpar.data.preprocessing import call
+
+
+class Augmentation:
+    def __init__(self, function: Callable[..., Any], spec: Any) -> None:
+        self._function, self._spec = function, spec
+        self._takes_seed = not isinstance(function, keras.Layer) and "seed" in inspect.signature(function).parameters
+        self._traced = self._trace(graph_seed=0)
+        # The `tf.random` ops that take no seed tensor can only be replayed from the start of a pass.
+        self.can_skip = not inspection.draws_randomly(self._traced)
+
+    def apply(self, batches: tf.data.Dataset, seed: int, first_step: int) -> tf.data.Dataset:
+        traced = self._traced if self.can_skip else self._trace(seed)
+        return batches.enumerate(first_step).map(
+            lambda step, batch: traced(batch, tf.stack([seed, tf.cast(step, tf.int32)])),
+            num_parallel_calls=tf.data.AUTOTUNE if self.can_skip else None,
+            deterministic=True if self.can_skip else None,
+        )
+
+    def _trace(self, graph_seed: int) -> Any:
+        def augment(batch: Any, seed: tf.Tensor) -> Any:
+            tf.compat.v1.get_default_graph().seed = graph_seed
+            seed = tf.random.fold_in(seed, 0)  # so that `seed + 1` is not the next step's seed
+            with _SeededBy(seed):
+                if not isinstance(self._function, keras.Layer):
+                    return call(self._function, batch, **({"seed": seed} if self._takes_seed else {}))
+                if isinstance(batch, tuple):
+                    return self._function(batch[0], training=True), *batch[1:]
+                return self._function(batch, training=True)
+
+        return tf.function(augment).get_concrete_function(self._spec, tf.TensorSpec([2], tf.int32))
+
+
+class _SeededBy(keras.StatelessScope):
+    """Gives every Keras seed generator a state derived from `seed`, and leaves the real ones alone."""
+
+    def __init__(self, seed: tf.Tensor) -> None:
+        super().__init__()
+        self._seed = seed
+
+    def get_current_value(self, variable: keras.Variable) -> Any:
+        if variable.name == "seed_generator_state" and id(variable) not in self.state_mapping:
+            state = tf.random.fold_in(self._seed, 1 + len(self.state_mapping)) % 2**30
+            self.state_mapping[id(variable)] = tf.cast(state, variable.dtype)
+        return super().get_current_value(variable)

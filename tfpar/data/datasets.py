@@ -1,0 +1,119 @@
+"""A user's tf.data.Dataset of global batches as input. It is prefetched and never cached."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfpar.backends.job import Job
+from tfpar.cluster import cores
+from tfpar.data import inspection
+from tfpar.data.iterables import Agreed, require_same_end
+from tfpar.data.shares import Layout, Shares
+from tfpar.data.source import Cursor, Source
+
+PREFETCH = 4
+
+
+class DatasetBatches(Source):
+    def __init__(self, job: Job, dataset: tf.data.Dataset) -> None:
+        self._job, self._dataset = job, dataset
+        cardinality = int(dataset.cardinality())
+        self.length = cardinality if cardinality >= 0 else None
+        self.endless = cardinality == tf.data.INFINITE_CARDINALITY
+        if not any(getattr(spec, "shape", None) != [] for spec in tf.nest.flatten(dataset.element_spec)):
+            raise ValueError("The dataset holds single values, not batches. Call `.batch(size)` on it.")
+        inspection.warn_of_frozen_randomness(dataset)
+        self.batch_size = inspection.facts(dataset)["batch size"]
+        self.caches = any(inspection.kind(stage) == "Cache" for stage in inspection.stages(dataset))
+
+    def facts(self) -> dict[str, Any]:
+        return inspection.facts(self._dataset) | {"batches in a pass": self.length}
+
+    def spec(self) -> Any:
+        def leaf_spec(spec: Any) -> Any:
+            return spec if hasattr(spec, "shape") else None  # tf.data has a spec for None itself
+
+        return None if self.length == 0 else tf.nest.map_structure(leaf_spec, self._dataset.element_spec)
+
+    def sample(self) -> Any:
+        return next(iter(self._dataset), None)
+
+    def skip_pass(self, batches: int) -> None:
+        iter(self._dataset)  # each new iterator moves a seeded shuffle on
+
+    def open(self, number: int, seed: int, skip: int) -> Cursor:
+        job, layout = self._job, Layout.of(self._job)
+        seed = int(np.random.default_rng([seed, number]).integers(2**31))
+        if job.num_workers == 1:
+            seeded = inspection.with_seeds(self._dataset, seed)  # so that a resumed pass has the same order
+            dataset = self._dataset if seeded is None else seeded
+            return Prefetched(dataset.skip(skip) if skip else dataset, DatasetReader(layout))
+        shared = inspection.shared(self._dataset, layout, seed)
+        if all(job._exchange("dataset plan", shared is not None)):
+            assert shared is not None
+            unsure = (self.length is None and not self.endless) or inspection.may_reorder(self._dataset)
+            cursor = _Compared(job, shared.skip(skip), unsure)
+            if cursor.matches():
+                return cursor
+        return Agreed(job, iter(self._dataset.skip(skip)))
+
+
+@dataclasses.dataclass(frozen=True)
+class DatasetReader:
+    """`fixed` is an iterator and `carry` its next element: a global batch, or without a layout, `(shares, _)`."""
+
+    layout: Layout | None = None
+
+    def ready(self, fixed: Any, carry: Any) -> tf.Tensor:
+        return carry.has_value()
+
+    def read(self, fixed: Any, carry: Any) -> Shares:
+        return self.layout.divide(carry.get_value()) if self.layout else carry.get_value()[0]
+
+    def advance(self, fixed: Any, carry: Any) -> Any:
+        return fixed.get_next_as_optional()
+
+
+class Prefetched(Cursor):
+    """Lets the graph pull batches from a dataset's iterator."""
+
+    def __init__(self, dataset: tf.data.Dataset, reader: DatasetReader) -> None:
+        self.reader, self.fixed, self.carry = reader, iter(dataset.prefetch(PREFETCH)), None
+        self.specs = tf.data.IteratorSpec(dataset.element_spec), tf.OptionalSpec(dataset.element_spec)
+
+    def fill(self) -> bool:
+        if self.carry is None:
+            # The first read starts tf.data's autotuning thread. If that pre-empts the thread that cancels it, it
+            # misses the news and sleeps on, and closing the iterator waits for up to as long as the pass took.
+            with cores.threads_without_preempting():
+                self.drop()
+        return bool(self.carry.has_value())
+
+    def close(self) -> None:
+        self.fixed = self.carry = None
+
+
+class _Compared(Prefetched):
+    """Workers read on their own. Their first batches are compared, or all where the length is in doubt."""
+
+    def __init__(self, job: Job, dataset: tf.data.Dataset, every_batch: bool) -> None:
+        super().__init__(dataset, DatasetReader())
+        self._exchange: Callable[[str, Any], list[Any]] = job._exchange
+        self.one_at_a_time = every_batch
+
+    def matches(self) -> bool:
+        digest = bytes(self.carry.get_value()[1].numpy()) if super().fill() else None
+        digests = self._exchange("next batch", digest)
+        require_same_end([each is None for each in digests])
+        return len(set(digests)) == 1
+
+    def fill(self) -> bool:
+        if self.one_at_a_time and not self.matches():
+            raise ValueError(
+                "The workers' datasets began alike and then gave different batches. Give every worker the "
+                "same files, and remove `deterministic=False` from the dataset's interleave."
+            )
+        return super().fill()

@@ -1,0 +1,207 @@
+"""Reads what a tf.data pipeline does, and rearranges it where that cannot change its batches."""
+
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from tfpar import _private
+from tfpar._private import dataset_argument as argument
+from tfpar._private import dataset_kind as kind
+from tfpar.data.shares import Layout, Shares
+
+_RANDOM_OP = re.compile(r"^(?!Stateless).*(Random|Shuffle|Multinomial|Sample|TruncatedNormal|RngRead)|^AssignVar")
+_MAPS = {"Map", "ParallelMap"}
+_BATCHES = {"Batch", "ParallelBatch"}
+_INERT = {"Prefetch", "Options"}
+# Transformations that give every worker the same elements, given the same input, functions and seeds.
+_PREDICTABLE = (
+    _MAPS
+    | _BATCHES
+    | _INERT
+    | set(
+        """TensorSlice Tensor SparseTensorSlice Range TFRecord TextLine FixedLengthRecord Csv Zip Concatenate
+        Shuffle Repeat Take Skip TakeWhile Cache Filter FlatMap Interleave ParallelInterleave PaddedBatch
+        Unbatch Rebatch Window GroupByWindow Scan AssertCardinality Shard Restructured Load Name
+        Variant IgnoreErrors""".split()  # noqa: SIM905
+    )
+)
+
+
+def op_types(function: Any) -> set[str]:
+    """Every kind of op that a traced function runs, nested functions included."""
+    graph = function.graph.as_graph_def()
+    return {node.op for nodes in (graph.node, *(f.node_def for f in graph.library.function)) for node in nodes}
+
+
+def draws_randomly(function: Any) -> bool:
+    return any(_RANDOM_OP.search(name) for name in op_types(function))
+
+
+def calls_python(function: Any) -> bool:
+    return any("PyFunc" in name for name in op_types(function))
+
+
+def stages(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
+    """The dataset and all that it is made from, last first."""
+    pending = [dataset]
+    while pending:
+        stage = pending.pop()
+        yield stage
+        pending.extend(_private.dataset_inputs(stage))
+
+
+def facts(dataset: tf.data.Dataset) -> dict[str, Any]:
+    """The settings in which workers' datasets must not differ."""
+    found = list(stages(dataset))
+    return {
+        "batch size": next((argument(s, "batch_size") for s in found if "Batch" in kind(s)), None),
+        "the dataset's shard": [argument(stage, "index") for stage in found if kind(stage) == "Shard"],
+    }
+
+
+def warn_of_frozen_randomness(dataset: tf.data.Dataset) -> None:
+    for cache in (stage for stage in stages(dataset) if kind(stage) == "Cache"):
+        for stage in stages(cache):
+            reshuffles = kind(stage) == "Shuffle" and argument(stage, "reshuffle_each_iteration")
+            if reshuffles or (kind(stage) in _MAPS and _is_random(stage)):
+                warnings.warn(
+                    f"This dataset has cache() after a {'shuffle' if reshuffles else 'random map'}, so every "
+                    "epoch repeats the first one's draws. Move cache() before it, or use tfpar.data.pipeline.",
+                    stacklevel=2,
+                )
+                return
+
+
+def may_reorder(dataset: tf.data.Dataset) -> bool:
+    """Whether parallel reads might be unordered; an interleave does not keep its `deterministic` setting."""
+    return any(kind(stage) == "ParallelInterleave" for stage in stages(dataset))
+
+
+def shared(dataset: tf.data.Dataset, layout: Layout, seed: int) -> tf.data.Dataset | None:
+    """This worker's `(shares, checksum of the global batch)`, or None if workers may read different batches.
+
+    The maps next to the last `batch` run on the worker's own rows only.
+    """
+    before, size, after, head = _split_tail(dataset)
+    head = with_seeds(head, seed)
+    if head is None:
+        return None
+
+    def divide(*element: Any) -> tuple[Shares, tf.Tensor]:
+        batch = _unwrap(element, head.element_spec)
+        return layout.divide(batch), _fingerprint(batch)
+
+    if size is None:
+        result = head.map(divide)
+    else:
+        result = head.batch(argument(size, "batch_size"), argument(size, "drop_remainder")).map(divide)
+        rows = max(1, int(layout.rows(argument(size, "batch_size"))[layout.local[0]]))
+        result = _map_rows(result, before, rows)
+        for stage in after:
+            result = result.map(_on_shares(_private.mapped_function(stage)))
+    options = tf.data.Options().merge(dataset.options())
+    options.deterministic = True
+    return result.with_options(options)
+
+
+def _split_tail(dataset: tf.data.Dataset) -> tuple[list[Any], Any, list[Any], tf.data.Dataset]:
+    """The maps before the last batch, that batch, the maps after it, and the dataset that feeds them."""
+    after, batch = _peel_maps(dataset)
+    if kind(batch) in _BATCHES:
+        before, head = _peel_maps(_private.dataset_inputs(batch)[0])
+        while before and not _is_batchable(head):  # elements of varying shape cannot be cut in blocks
+            head = before.pop(0)
+        # A map over whole batches may mix their rows. That is harmless only where the result is random anyway.
+        movable = any(map(_is_random, before + after)) if after else bool(before)
+        if movable and _is_batchable(head):
+            return before, batch, after, head
+    return [], None, [], dataset
+
+
+def _peel_maps(dataset: tf.data.Dataset) -> tuple[list[Any], tf.data.Dataset]:
+    maps: list[Any] = []
+    while kind(dataset) in _MAPS | _INERT:
+        if kind(dataset) in _MAPS:
+            maps.insert(0, dataset)
+        dataset = _private.dataset_inputs(dataset)[0]
+    return maps, dataset
+
+
+def _map_rows(batches: tf.data.Dataset, maps: list[Any], rows: int) -> tf.data.Dataset:
+    """Applies element-wise maps to the shares in `batches`; all but the last have `rows` rows."""
+    if not maps:
+        return batches
+    elements = batches.flat_map(
+        lambda shares, digest: tf.data.Dataset.zip(
+            tf.data.Dataset.from_tensor_slices(shares.batches[0]),
+            tf.data.Dataset.from_tensors(shares.rows).repeat(),
+            tf.data.Dataset.from_tensors(digest).repeat(),
+        )
+    )
+    for stage in maps:
+        function = _private.mapped_function(stage)
+        elements = elements.map(
+            lambda element, counts, digest, function=function: (function(element), counts, digest),
+            num_parallel_calls=argument(stage, "num_parallel_calls"),
+        )
+    return elements.batch(rows).map(lambda batch, counts, digests: (Shares((batch,), counts[0]), digests[0]))
+
+
+def _unwrap(arguments: tuple[Any, ...], like: Any) -> Any:
+    """`map` spreads a tuple over a function's arguments and passes anything else whole."""
+    return tf.nest.pack_sequence_as(like, tf.nest.flatten(arguments))
+
+
+def _on_shares(function: Callable[[Any], Any]) -> Callable[[Shares, tf.Tensor], tuple[Shares, tf.Tensor]]:
+    return lambda shares, digest: (Shares((function(shares.batches[0]),), shares.rows), digest)
+
+
+def with_seeds(dataset: tf.data.Dataset, seed: int) -> tf.data.Dataset | None:
+    """The dataset with `seed` given to its unseeded shuffles, if that makes it the same on every worker."""
+    if all(map(_is_predictable, stages(dataset))):
+        return dataset
+    name, inputs = kind(dataset), _private.dataset_inputs(dataset)
+    if len(inputs) != 1 or (name != "Shuffle" and not _is_predictable(dataset)):
+        return None
+    source = with_seeds(inputs[0], seed + 1)
+    if source is None or name in _INERT:
+        return source
+    if name in _MAPS:
+        function = _private.mapped_function(dataset)
+        return source.map(
+            lambda *element: function(_unwrap(element, source.element_spec)),
+            num_parallel_calls=argument(dataset, "num_parallel_calls"),
+        )
+    if name in _BATCHES:
+        return source.batch(argument(dataset, "batch_size"), argument(dataset, "drop_remainder"))
+    if name in ("Repeat", "Take", "Skip"):
+        return getattr(source, name.lower())(argument(dataset, "count"))
+    # A shuffle that is fixed once may define a train and validation split, and must stay as it is.
+    if name == "Shuffle" and argument(dataset, "reshuffle_each_iteration"):
+        return source.shuffle(argument(dataset, "buffer_size"), seed)
+    return None
+
+
+def _is_predictable(stage: tf.data.Dataset) -> bool:
+    if kind(stage) == "Shuffle":
+        return bool(argument(stage, "seed") or argument(stage, "seed2"))
+    opaque = any(calls_python(function) for function in _private.dataset_functions(stage))
+    unordered = argument(stage, "deterministic") == "false"
+    return kind(stage) in _PREDICTABLE and not (opaque or unordered or _is_random(stage))
+
+
+def _is_random(stage: tf.data.Dataset) -> bool:
+    return any(draws_randomly(function) for function in _private.dataset_functions(stage))
+
+
+def _is_batchable(dataset: tf.data.Dataset) -> bool:
+    specs = tf.nest.flatten(dataset.element_spec)
+    return all(isinstance(spec, tf.TensorSpec) and spec.shape.is_fully_defined() for spec in specs)
+
+
+def _fingerprint(batch: Any) -> tf.Tensor:
+    parts = [part for part in tf.nest.flatten(batch, expand_composites=True) if part is not None]
+    return tf.concat([tf.fingerprint(tf.reshape(part, [1, -1]))[0] for part in parts], 0)

@@ -1,0 +1,221 @@
+"""`pipeline`: shard, preprocess, cache, shuffle, augment and prefetch, in that order."""
+
+import functools
+import hashlib
+import math
+import os
+import random
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfpar.backends.job import Job
+from tfpar.cluster import cache as cache_folders
+from tfpar.data import caching
+from tfpar.data.augmentation import Augmentation
+from tfpar.data.datasets import PREFETCH, DatasetReader, Prefetched
+from tfpar.data.lanes import Lanes
+from tfpar.data.preprocessing import Preprocessing
+from tfpar.data.records import Records, Rows, as_records
+from tfpar.data.shares import Layout, Shares
+from tfpar.data.source import Cursor, Source, require_count
+
+_SHUFFLE_BUFFER = 10_000  # examples, for a source that is neither cached nor an array
+Cache = str | bool | os.PathLike[str] | None
+
+
+class Pipeline:
+    """Batches for `fit` and `Loop`, made by `pipeline`. Iterating over it gives one pass of global batches."""
+
+    _block: int | None = None  # how many examples `preprocess` takes at once, if not one
+
+    def __init__(
+        self,
+        records: Records,
+        batch_size: int,
+        preprocess: Callable[..., Any] | None,
+        augment: Callable[..., Any] | None,
+        cache: Cache,
+        shuffle: bool,
+        seed: int | None,
+        drop_remainder: bool = False,
+    ) -> None:
+        require_count("batch_size", batch_size)
+        require_count("seed", seed, least=0)
+        self.batch_size, self._records, self._augment = batch_size, records, augment
+        self._shuffle, self._seed, self._drop_remainder = shuffle, seed, drop_remainder
+        self._cache, self._folder = _read_cache_option(cache)
+        self._preprocessing = Preprocessing(
+            preprocess or (lambda *x: x if type(records.spec) is tuple else x[0]), records.spec, self._block
+        )
+        self._is_ready = preprocess is None and isinstance(records, Rows)
+        if self._cache and (self._preprocessing.is_random or not self._preprocessing.is_dense):
+            cause = "draws random numbers, which a cache would freeze: move them to `augment`"
+            cause = cause if self._preprocessing.is_random else "returns ragged or sparse tensors: pad them"
+            warnings.warn(f"This pipeline is not cached, because `preprocess` {cause}.", stacklevel=3)
+            self._cache = None
+        self._stores: dict[Lanes, Rows | None] = {}
+        self._augmentation: Augmentation | None = None
+        self._iterations = 0
+
+    def __len__(self) -> int:
+        """The number of batches in a pass."""
+        return (math.floor if self._drop_remainder else math.ceil)(self._records.size / self.batch_size)
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self._iterations:
+            self._own_seed = random.getrandbits(31)
+        self._iterations += 1
+        lanes = Lanes(self._records.size, self.batch_size, workers=1, rank=0)
+        return iter(self._batches(lanes, self._iterations - 1, self._own_seed).prefetch(PREFETCH) if len(self) else ())
+
+    def _contents(self) -> str | None:
+        """Names the preprocessed examples, or None if that cannot be done safely."""
+        function = self._preprocessing.digest()
+        return function and function + self._records.digest(with_files=self._preprocessing.reads_files)
+
+    def _batches(
+        self, lanes: Lanes, number: int, seed: int, skip: int = 0, ordered: bool = False, neighbours: int = 1
+    ) -> tf.data.Dataset:
+        """One worker's batches of pass `number`, from step `skip`. `neighbours` is its host's worker count."""
+        seed = seed if self._seed is None else self._seed
+        if lanes not in self._stores:
+            self._stores[lanes] = self._store(lanes, neighbours)
+        shuffled = functools.partial(
+            self._plain_batches, lanes, [seed, number] if self._shuffle and not ordered else None
+        )
+        if self._augment is None:
+            return shuffled(skip).take(len(self) - skip)
+        self._augmentation = self._augmentation or Augmentation(self._augment, shuffled(0).element_spec)
+        first = skip if self._augmentation.can_skip else 0
+        draws = int(np.random.default_rng([seed, number, 1 + lanes.rank]).integers(1, 2**31))
+        return self._augmentation.apply(shuffled(first), draws, first).skip(skip - first).take(len(self) - skip)
+
+    def _plain_batches(self, lanes: Lanes, seeds: list[int] | None, skip: int) -> tf.data.Dataset:
+        generator = None if seeds is None else np.random.default_rng(seeds)
+        order, records = lanes.order(generator)[skip * lanes.width :], self._records
+        if store := self._stores[lanes]:
+            return store.batches(order, lanes.width).map(self._preprocessing.unpack)
+        if isinstance(records, Rows):
+            batches = records.batches(lanes.members()[order], lanes.width)
+            return batches if self._is_ready else self._preprocessing.apply(batches.unbatch()).batch(lanes.width)
+        examples = records.owned(lanes)
+        if generator is not None:
+            examples = examples.shuffle(_SHUFFLE_BUFFER, int(generator.integers(1, 2**31)))
+        # The example after the last is the row that a batch without rows of its own borrows.
+        examples = examples.concatenate(records.owned(lanes).take(1)).skip(skip * lanes.width).take(len(order))
+        return self._preprocessing.apply(examples).batch(lanes.width)
+
+    def _store(self, lanes: Lanes, neighbours: int) -> Rows | None:
+        if not self._cache or self._is_ready:
+            return None
+        owned, count = self._records.owned(lanes), len(lanes.members())
+        examples = self._preprocessing.apply(owned, packed=True)
+        size = count * caching.bytes_per_example(self._preprocessing.apply(owned.take(1), packed=True))
+        if self._cache == "memory" or (self._cache == "auto" and caching.fits_in_memory(size, neighbours)):
+            return Rows(tuple(caching.in_memory(examples, count)), exact_types=True)
+        contents = self._contents()
+        entry = self._folder / hashlib.sha256(repr((caching.FORMAT, contents, lanes)).encode()).hexdigest()[:32]
+        arrays = caching.stored(entry, count) if contents else None
+        if arrays is None and not caching.fits_on_disk(size, neighbours, self._folder):
+            problem = f"The cache needs {size * neighbours / 1e9:.1f} GB, more than is free in {self._folder}"
+            if self._cache == "disk":
+                raise OSError(f"{problem}. Pass another folder as `cache`, or cache=None.")
+            warnings.warn(
+                f"{problem}, so every epoch will preprocess again. Set TFPAR_CACHE to a larger disk.",
+                stacklevel=2,
+            )
+            return None
+        if arrays is None and contents:
+            arrays = caching.in_named_files(examples, count, entry)
+        return Rows(tuple(arrays or caching.in_private_files(examples, count, self._folder)), exact_types=True)
+
+
+def pipeline(
+    source: Any,
+    batch_size: int = 32,
+    preprocess: Callable[..., Any] | None = None,
+    augment: Callable[..., Any] | None = None,
+    cache: Cache = "auto",
+    *,
+    shuffle: bool = True,
+    seed: int | None = None,
+    drop_remainder: bool = False,
+    split: str = "train",
+) -> Pipeline:
+    """Input that each worker preprocesses only its share of, and only once.
+
+    Args:
+        source: Arrays (several as a tuple or dict), a dataset of single examples, TFRecord files (a path,
+            pattern or list), or the name of a TFDS data set.
+        batch_size: The global batch.
+        preprocess: Maps one example, as in `Dataset.map`. Its result is cached, so it must not be random.
+        augment: Maps one batch, anew in each pass. If it has a `seed` parameter, it gets a seed for
+            stateless random ops. A Keras layer is applied to the first part of the batch.
+        cache: "memory", "disk", a folder, None, or "auto": memory where it fits, else disk.
+        shuffle: Gives each pass a new order. `predict` ignores it.
+        seed: Fixes order and augmentation. By default they follow from `keras.utils.set_random_seed`.
+        drop_remainder: Leaves out a short last batch.
+        split: The split of a TFDS data set.
+    """
+    return Pipeline(as_records(source, split), batch_size, preprocess, augment, cache, shuffle, seed, drop_remainder)
+
+
+class PipelineBatches(Source):
+    """A pipeline as one worker of a job reads it."""
+
+    def __init__(self, job: Job, data: Pipeline, ordered: bool) -> None:
+        self._job, self._data, self._ordered = job, data, ordered
+        self._lanes = Lanes(data._records.size, data.batch_size, job.num_workers, job.rank)
+        self.length: int = len(data)
+        self.batch_size = data.batch_size
+
+    def facts(self) -> dict[str, Any]:
+        data = self._data
+        facts = {
+            "examples": data._records.size,
+            "batch size": data.batch_size,
+            "shuffle and seed": (data._shuffle, data._seed),
+        }
+        if self._job.num_workers > 1 and self._lanes not in data._stores:
+            facts["the examples or their order (is the source shuffled?)"] = data._records.digest(with_files=False)[:8]
+        return facts
+
+    def spec(self) -> Any:
+        return self._batches(0, 0, 0).element_spec if self.length else None
+
+    def sample(self) -> Any:
+        return next(iter(self._batches(0, 0, 0))) if self.length else None
+
+    def open(self, number: int, seed: int, skip: int) -> Cursor:
+        batches = self._batches(number, seed, skip)
+        if self._job.num_workers == 1:
+            return Prefetched(batches, DatasetReader(Layout.of(self._job)))
+        rows = tf.data.Dataset.from_tensor_slices(self._lanes.rows()[skip:])
+        return Prefetched(
+            tf.data.Dataset.zip(batches, rows).map(lambda batch, counts: (Shares((batch,), counts),)),
+            DatasetReader(),
+        )
+
+    def _batches(self, number: int, seed: int, skip: int) -> tf.data.Dataset:
+        return self._data._batches(self._lanes, number, seed, skip, self._ordered, self._job._backend.place.local_size)
+
+
+def _read_cache_option(cache: Cache) -> tuple[str | None, Path]:
+    if isinstance(cache, os.PathLike) or (isinstance(cache, str) and os.sep in cache):
+        return "disk", Path(cache)
+    modes: dict[Any, str | None] = {
+        True: "auto",
+        False: None,
+        None: None,
+        "auto": "auto",
+        "memory": "memory",
+        "disk": "disk",
+    }
+    if cache not in modes:
+        raise ValueError(f'cache is {cache!r}. Pass "auto", "memory", "disk", None, or a path such as "./cache".')
+    return modes[cache], cache_folders.folder("data")

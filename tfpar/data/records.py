@@ -1,0 +1,183 @@
+"""A pipeline's raw examples: arrays, datasets, TFRecord files or a TFDS data set."""
+
+import abc
+import functools
+import hashlib
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfpar.data import columns, tfds
+from tfpar.data.arrays import common_length
+from tfpar.data.lanes import Lanes
+from tfpar.data.shares import spec_of
+
+_BLOCK = 256
+
+
+class Records(abc.ABC):
+    spec: Any  # of one example
+
+    @property
+    @abc.abstractmethod
+    def size(self) -> int: ...
+
+    @abc.abstractmethod
+    def digest(self, with_files: bool) -> str:
+        """Changes with the contents; `with_files`, also with the files that the examples name."""
+
+    @abc.abstractmethod
+    def owned(self, lanes: Lanes) -> tf.data.Dataset:
+        """The examples of `lanes.members()`."""
+
+
+class Rows(Records):
+    """Arrays, whose examples can be read in any order."""
+
+    def __init__(self, data: Any, exact_types: bool = False) -> None:
+        """Without `exact_types`, floats are read in Keras's default precision."""
+        self._exact_types = exact_types
+        self._columns = tf.nest.map_structure(columns.as_column, keras.tree.lists_to_tuples(data))
+        if not all(isinstance(column, np.ndarray) for column in tf.nest.flatten(self._columns)):
+            raise ValueError("A pipeline reads dense arrays. Wrap others in tf.data.Dataset.from_tensor_slices.")
+        self._size = common_length(self._columns)
+        self._batch_spec = spec_of(self._take(np.arange(1)), any_rows=True)
+        self.spec = tf.nest.map_structure(lambda spec: tf.TensorSpec(spec.shape[1:], spec.dtype), self._batch_spec)
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    def digest(self, with_files: bool) -> str:
+        blocks = (self._take(np.arange(i, min(i + _BLOCK, self.size))) for i in range(0, self.size, _BLOCK))
+        return _digest(blocks, with_files)[0]
+
+    def owned(self, lanes: Lanes) -> tf.data.Dataset:
+        return self.batches(lanes.members(), _BLOCK).unbatch()
+
+    def batches(self, indices: np.ndarray, size: int) -> tf.data.Dataset:
+        specs = tf.nest.flatten(self._batch_spec)
+
+        def load(batch: tf.Tensor) -> Any:
+            parts = tf.numpy_function(self._take_flat, [batch], [spec.dtype for spec in specs], stateful=False)
+            shaped = [
+                tf.ensure_shape(part, spec.shape) for part, spec in zip(tf.nest.flatten(parts), specs, strict=True)
+            ]
+            return tf.nest.pack_sequence_as(self._batch_spec, shaped)
+
+        return tf.data.Dataset.from_tensor_slices(indices).batch(size).map(load)
+
+    def _take(self, indices: np.ndarray) -> Any:
+        return tf.nest.pack_sequence_as(self._columns, [*map(tf.convert_to_tensor, self._take_flat(indices))])
+
+    def _take_flat(self, indices: np.ndarray) -> list[np.ndarray]:
+        flat = tf.nest.flatten(self._columns)
+        return [np.asarray(each[indices]) if self._exact_types else columns.take_array(each, indices) for each in flat]
+
+
+class Streamed(Records):
+    """A dataset of single examples, which can only be read from its start."""
+
+    def __init__(self, dataset: tf.data.Dataset) -> None:
+        if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
+            raise ValueError("The pipeline's source never ends. Remove `.repeat()`; a pipeline repeats by itself.")
+        options = tf.data.Options()
+        options.deterministic = True
+        self._dataset, self.spec = dataset.with_options(options), dataset.element_spec
+        self._digests: dict[bool, tuple[str, int]] = {}
+
+    @functools.cached_property
+    def size(self) -> int:
+        known = int(self._dataset.cardinality())
+        return known if known >= 0 else self._scan(with_files=False)[1]
+
+    def digest(self, with_files: bool) -> str:
+        return self._scan(with_files)[0]
+
+    def owned(self, lanes: Lanes) -> tf.data.Dataset:
+        if lanes.workers == 1:
+            return self._dataset
+
+        def mine(index: tf.Tensor, _: Any) -> tf.Tensor:
+            lane = index % lanes.batch_size
+            return (lanes.span.start <= lane) & (lane < lanes.span.stop)
+
+        return self._dataset.enumerate().filter(mine).map(lambda _, example: example)
+
+    def _scan(self, with_files: bool) -> tuple[str, int]:
+        def summary(*example: Any) -> list[tf.Tensor]:
+            """Small and of one shape, so that examples can be read in blocks."""
+            parts = tf.nest.flatten(example, expand_composites=True)
+            names = [part for part in parts if with_files and part.dtype == tf.string and part.shape == []]
+            return [*(tf.fingerprint(tf.reshape(part, [1, -1]))[0] for part in parts), *names]
+
+        if with_files not in self._digests:
+            self._digests[with_files] = _digest(self._dataset.map(summary).batch(_BLOCK), with_files)
+        return self._digests[with_files]
+
+
+class _FromTfds(Streamed):
+    """Known by its name and version, so never scanned, and decoded only where it is owned."""
+
+    def __init__(self, encoded: tf.data.Dataset, decode: Callable[[Any], Any], name: str) -> None:
+        super().__init__(encoded)
+        self._decode, self._name, self.spec = decode, name, encoded.map(decode).element_spec
+
+    def digest(self, with_files: bool) -> str:
+        return hashlib.sha256(self._name.encode()).hexdigest()
+
+    def owned(self, lanes: Lanes) -> tf.data.Dataset:
+        return super().owned(lanes).map(self._decode, num_parallel_calls=tf.data.AUTOTUNE)
+
+
+def as_records(source: Any, split: str) -> Records:
+    if isinstance(source, Records):
+        return source
+    if isinstance(source, tf.data.Dataset):
+        return Streamed(source)
+    paths = source if isinstance(source, list | tuple) else [source]
+    if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
+        if not all(map(columns.is_array, tf.nest.flatten(source))):
+            raise ValueError("A pipeline's source is arrays, a dataset of examples, TFRecord files or a TFDS name.")
+        return Rows(source)
+    if isinstance(source, str) and tfds.is_name(source) and not os.path.isfile(source):
+        return _FromTfds(*tfds.load(source, split))
+    files = [file for path in paths for file in _record_files(os.fspath(path))]
+    with tf.io.gfile.GFile(files[0], "rb") as first:
+        compression = "GZIP" if first.read(3) == b"\x1f\x8b\x08" else ""
+    return Streamed(tf.data.TFRecordDataset(files, compression))
+
+
+def file_state(path: Any) -> tuple[int, ...]:
+    """What changes when a file does. The time of the last status change cannot be set back."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return ()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _record_files(pattern: str) -> list[str]:
+    if tf.io.gfile.isdir(pattern):
+        raise ValueError(f"{pattern} is a folder. Name its TFRecord files, or use tfpar.data.image_folder for images.")
+    files = [pattern] if tf.io.gfile.exists(pattern) else sorted(tf.io.gfile.glob(pattern))
+    if not files:
+        raise ValueError(f"No TFRecord file matches {pattern!r}. Check the path.")
+    return files
+
+
+def _digest(blocks: Iterable[Any], with_files: bool) -> tuple[str, int]:
+    digest, count = hashlib.sha256(), 0
+    for block in blocks:
+        arrays = [np.asarray(part) for part in tf.nest.flatten(block)]
+        count += len(arrays[0])
+        for array in arrays:
+            items = array.ravel().tolist() if array.dtype == object else None
+            digest.update(array.tobytes() if items is None else repr(items).encode())
+            if items and with_files:
+                digest.update(repr([*map(file_state, items)]).encode())
+    return digest.hexdigest(), count

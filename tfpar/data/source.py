@@ -1,0 +1,115 @@
+"""The interface between any kind of input and the compiled loop."""
+
+import abc
+import dataclasses
+import numbers
+from collections.abc import Hashable
+from typing import Any, Protocol
+
+import tensorflow as tf
+
+from tfpar.data.shares import Layout, Shares, spec_of
+
+NO_BATCHES = "The data is empty: it has no batches. Check how it was loaded or filtered."
+
+
+class Reader(Hashable, Protocol):
+    """The part of a cursor that runs inside the graph. It holds no data, so equal readers share a trace.
+
+    `fixed` stays the same during one graph call, and `carry` moves on with each step.
+    """
+
+    def ready(self, fixed: Any, carry: Any) -> tf.Tensor: ...
+
+    def read(self, fixed: Any, carry: Any) -> Shares: ...
+
+    def advance(self, fixed: Any, carry: Any) -> Any: ...
+
+
+class Cursor(abc.ABC):
+    """A position in one pass over the data."""
+
+    reader: Reader
+    fixed: Any
+    carry: Any
+    specs: tuple[Any, Any]  # of `fixed` and `carry`
+    one_at_a_time = False  # whether `fill` must run before every step
+
+    @abc.abstractmethod
+    def fill(self) -> bool:
+        """Makes the next batch ready; False at the end of the pass. All workers call it together."""
+
+    def peek(self) -> Shares:
+        return self.reader.read(self.fixed, self.carry)
+
+    def drop(self) -> None:
+        self.carry = self.reader.advance(self.fixed, self.carry)
+
+    def allow(self, batches: int | None) -> None:  # noqa: B027 - matters only where reading uses data up
+        """Says how many more batches will be asked for, so that none is read ahead and lost."""
+
+    def close(self) -> None:  # noqa: B027
+        """Stops any reading ahead."""
+
+
+class Source(abc.ABC):
+    """Global batches that can be passed over again and again."""
+
+    length: int | None = None  # batches in a pass, where known
+    batch_size: int | None = None
+    endless = False
+    caches = False  # whether the first pass may be slower than the later ones
+
+    @abc.abstractmethod
+    def facts(self) -> dict[str, Any]:
+        """What must be equal on every worker, by the name to use in an error."""
+
+    @abc.abstractmethod
+    def sample(self) -> Any:
+        """A batch to build the model on, or None if there is none. It is not used up."""
+
+    @abc.abstractmethod
+    def open(self, number: int, seed: int, skip: int) -> Cursor:
+        """Starts pass `number` after its first `skip` batches. Any shuffling follows from `seed`."""
+
+    def spec(self) -> Any:
+        """The type of a batch, or None if there is none."""
+        sample = self.sample()
+        return None if sample is None else spec_of(sample, any_rows=True)
+
+    def agree(self) -> None:  # noqa: B027
+        """Further checks and preparation that involve the other workers."""
+
+    def skip_pass(self, batches: int) -> None:  # noqa: B027
+        """Has the effect on later passes that one of `batches` batches, made before a restart, has had."""
+
+    def begin_epoch(self) -> None:  # noqa: B027
+        pass
+
+    def end_epoch(self) -> None:  # noqa: B027
+        pass
+
+
+@dataclasses.dataclass(frozen=True)
+class OneBatch:
+    """Reads the single batch in `fixed`: a global one that it divides, or without a layout, ready shares."""
+
+    layout: Layout | None = None
+
+    def ready(self, fixed: Any, carry: Any) -> tf.Tensor:
+        return carry < 1
+
+    def read(self, fixed: Any, carry: Any) -> Shares:
+        return self.layout.divide(fixed) if self.layout else fixed
+
+    def advance(self, fixed: Any, carry: Any) -> Any:
+        return carry + 1
+
+
+INDEX_SPEC = tf.TensorSpec([], tf.int32)
+
+
+def require_count(name: str, value: Any, least: int = 1) -> None:
+    """Refuses anything but None or a whole number from `least` up."""
+    if value is not None and (not isinstance(value, numbers.Integral) or int(value) < least):
+        raise ValueError(f"{name} is {value!r}. Pass a whole number from {least} up.")
