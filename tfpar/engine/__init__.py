@@ -1,0 +1,1 @@
+"""The compiled step, and the reduction of gradients and metrics."""

@@ -1,0 +1,54 @@
+"""How a step is compiled and combined."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+
+from tfpar.data.source import require_count
+
+_CHOICES = {
+    "reduction": ("mean", "sum"),
+    "xla": ("auto", "model", "optimizer", "off"),
+    "compression": (None, "float16", "bfloat16"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """See `tfpar.Loop` for the meaning of each."""
+
+    reduction: str = "mean"
+    run_eagerly: bool = False
+    xla: str = "auto"
+    steps_per_call: int | None = None
+    compression: str | None = None
+    profile: bool = False
+    recompute: Any = False  # becomes a bool, or a tuple of layers' names
+    micro_batch_size: int | str | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "recompute", _layer_names(self.recompute))
+        if self.profile not in (True, False):
+            raise ValueError(f"profile is {self.profile!r}. Pass True, and then call `report.save(folder)`.")
+        if self.micro_batch_size is True or (isinstance(self.micro_batch_size, str) and not self.sizes_pieces):
+            raise ValueError(f'micro_batch_size is {self.micro_batch_size!r}. Pass a number of rows, or "auto".')
+        require_count("micro_batch_size", None if self.sizes_pieces else self.micro_batch_size)
+        require_count("steps_per_call", self.steps_per_call)
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} is {getattr(self, name)!r}. Choose one of {choices}.")
+
+    @property
+    def sizes_pieces(self) -> bool:
+        return self.micro_batch_size == "auto"
+
+
+def _layer_names(recompute: Any) -> bool | tuple[str, ...]:
+    if recompute is None or isinstance(recompute, bool):
+        return bool(recompute)
+    layers = list(recompute) if isinstance(recompute, Iterable) and not isinstance(recompute, str) else [recompute]
+    if not all(isinstance(each, str | keras.Layer) for each in layers):
+        raise ValueError(f"recompute is {recompute!r}. Pass True, or a list of layers or of their names.")
+    return tuple(each if isinstance(each, str) else each.name for each in layers)
