@@ -1,0 +1,58 @@
+"""Keras 3 training on many devices and machines, with the result of one device."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tfpar import _startup
+from tfpar.errors import Interrupted, SetupError, WorkerError
+
+if TYPE_CHECKING:
+    from tfpar import data
+    from tfpar.backends.job import Job
+    from tfpar.backends.joining import init
+    from tfpar.training.fitting import fit
+    from tfpar.training.inference import evaluate, predict
+    from tfpar.training.loop import Loop
+    from tfpar.training.report import Report
+
+__version__ = "0.1.0"
+__all__ = [
+    "Interrupted",
+    "Job",
+    "Loop",
+    "Report",
+    "SetupError",
+    "WorkerError",
+    "data",
+    "evaluate",
+    "fit",
+    "init",
+    "predict",
+]
+
+# Imported on first use, so that the command line does not wait for TensorFlow.
+_HOMES = {
+    "Job": "tfpar.backends.job",
+    "init": "tfpar.backends.joining",
+    "fit": "tfpar.training.fitting",
+    "evaluate": "tfpar.training.inference",
+    "predict": "tfpar.training.inference",
+    "Loop": "tfpar.training.loop",
+    "Report": "tfpar.training.report",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'tfpar' has no attribute {name!r}")
+    _startup.require_tensorflow_keras()
+    if name == "data":
+        return importlib.import_module("tfpar.data")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
+
+
+_startup.prepare_process()

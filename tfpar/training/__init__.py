@@ -1,0 +1,1 @@
+"""fit, evaluate, predict and Loop: the engine with callbacks and progress around it."""

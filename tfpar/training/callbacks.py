@@ -1,0 +1,141 @@
+"""Keras callbacks on a cluster: which worker runs which, how often, and how their decisions spread."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from tfpar import _private
+from tfpar.backends.job import Job
+from tfpar.engine.logs import Tally
+from tfpar.engine.observers import Observer
+from tfpar.engine.runner import Runner
+from tfpar.engine.state import LOCAL_KINDS
+
+_WRITERS = tuple(
+    getattr(keras.callbacks, name)
+    for name in (
+        "BackupAndRestore",
+        "CSVLogger",
+        "ModelCheckpoint",
+        "OrbaxCheckpoint",
+        "ProgbarLogger",
+        "RemoteMonitor",
+        "TensorBoard",
+    )
+    if hasattr(keras.callbacks, name)
+)
+_BATCH_HOOKS = {
+    "train": ("on_train_batch_begin", "on_train_batch_end", "on_batch_begin", "on_batch_end"),
+    "test": ("on_test_batch_begin", "on_test_batch_end"),
+    "predict": ("on_predict_batch_begin", "on_predict_batch_end"),
+}
+_STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
+
+
+class Callbacks:
+    """The callbacks of one call. Those that write files or print progress run on the chief alone."""
+
+    def __init__(self, job: Job, model: keras.Model, callbacks: Any, history: bool = False, **params: Any) -> None:
+        self._job, self._model = job, model
+        given = callbacks.callbacks if isinstance(callbacks, keras.callbacks.CallbackList) else callbacks
+        chosen = [each for each in keras.tree.flatten(given or []) if job.is_chief or not isinstance(each, _WRITERS)]
+        # Keras would run batch hooks on other threads, where they could meet the model in mid-step.
+        self.list = keras.callbacks.CallbackList(
+            (*chosen, _Synchronous()),
+            add_history=history,
+            add_progbar=params["verbose"] != 0 and job.is_chief,
+            model=model,
+            **params,
+        )
+        needs = {mode: max(_need(each, mode) for each in self.list.callbacks) for mode in _BATCH_HOOKS}
+        everyones = job._exchange("the callbacks", needs)
+        self._needs = {mode: max(each[mode] for each in everyones) for mode in needs}
+
+    def every_batch(self, mode: str) -> bool:
+        return self._needs[mode] == _EVERY_BATCH
+
+    def any_batch(self, mode: str) -> bool:
+        return self._needs[mode] != _NEVER
+
+    @contextlib.contextmanager
+    def deciding(self, runner: Runner, mode: str) -> Iterator[None]:
+        """A stop or a new learning rate that any worker's callbacks set in this block reaches all."""
+        if self._job.num_workers == 1:
+            yield
+            return
+        settings = runner.state.settings()
+        before = [variable.numpy() for variable in settings]
+        yield
+        changes = {index: now for index, variable in enumerate(settings) if (now := variable.numpy()) != before[index]}
+        decisions = self._job._exchange("the callbacks' decisions", (self.stopped(mode), changes))
+        setattr(self._model, _STOP_FLAGS[mode], any(stop for stop, _ in decisions))
+        for _, changes in decisions[::-1]:  # the chief's come last, and win
+            for index, value in changes.items():
+                settings[index].assign(value)
+
+    def stopped(self, mode: str) -> bool:
+        return bool(getattr(self._model, _STOP_FLAGS[mode], False))
+
+
+class BatchHooks(Observer):
+    """Calls the batch hooks of one mode around each graph call."""
+
+    def __init__(self, callbacks: Callbacks, runner: Runner, model: keras.Model, mode: str) -> None:
+        self._callbacks, self._runner, self._mode = callbacks, runner, mode
+        self._begin, self._end = (getattr(callbacks.list, name) for name in _BATCH_HOOKS[mode][:2])
+        self.stride = model.steps_per_execution if callbacks.every_batch(mode) else None
+        self._stopped_early = callbacks.stopped(mode)  # at the epoch's start; Keras then makes one more step
+        self.stride = 1 if self._stopped_early else self.stride
+
+    def before(self, tally: Tally) -> None:
+        if self.stride is None:
+            self._begin(tally.steps)
+            return
+        with self._callbacks.deciding(self._runner, self._mode):
+            self._begin(tally.steps)
+        self._runner.state.spread_shared()
+
+    def after(self, tally: Tally) -> bool:
+        runner = self._runner
+        if not self._callbacks.any_batch(self._mode):
+            return self._stopped_early
+        # A hook that sees every batch may save or evaluate the model, and so needs all of it.
+        whole = runner.state.merged(LOCAL_KINDS, tally.rows) if self.stride else runner.showing_metrics(tally)
+        with whole, self._callbacks.deciding(runner, self._mode):
+            self._end(tally.steps - 1, runner.latest(tally))
+        if self.stride:
+            runner.state.spread_shared()
+        return self._callbacks.stopped(self._mode)
+
+
+class _Synchronous(keras.callbacks.Callback):
+    """Its mere presence makes a CallbackList call every hook in the caller's thread."""
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        pass
+
+    on_test_batch_end = on_predict_batch_end = on_train_batch_end
+
+
+_NEVER, _NOW_AND_THEN, _EVERY_BATCH = range(3)
+
+
+def _need(callback: keras.callbacks.Callback, mode: str) -> int:
+    """How often a callback must see the batches of `mode`."""
+
+    def inherits(base: type) -> bool:
+        hooks = _BATCH_HOOKS[mode]
+        return all(getattr(getattr(callback, name), "__func__", None) is getattr(base, name) for name in hooks)
+
+    if isinstance(callback, _Synchronous) or inherits(keras.callbacks.Callback):
+        return _NEVER
+    if inherits(keras.callbacks.ProgbarLogger) or inherits(keras.callbacks.TerminateOnNaN):
+        return _NOW_AND_THEN
+    if inherits(keras.callbacks.ModelCheckpoint) or inherits(keras.callbacks.BackupAndRestore):
+        return _NEVER if callback.save_freq == "epoch" else _EVERY_BATCH
+    if inherits(keras.callbacks.TensorBoard):
+        by_epoch = callback.update_freq == "epoch" and not callback.write_steps_per_second
+        return _NEVER if by_epoch and not _private.profiles_batches(callback) else _EVERY_BATCH
+    return _EVERY_BATCH

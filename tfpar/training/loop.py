@@ -1,0 +1,191 @@
+"""`Loop`: a custom training or evaluation step on the engine behind `fit`."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfpar import _private
+from tfpar.backends.joining import init
+from tfpar.data.inputs import as_source
+from tfpar.data.source import NO_BATCHES
+from tfpar.data.stream import Position, Stream
+from tfpar.engine.inventory import require_state
+from tfpar.engine.logs import Tally
+from tfpar.engine.observers import Observer, Observers
+from tfpar.engine.options import Options
+from tfpar.engine.runner import Runner
+from tfpar.engine.sessions import session
+from tfpar.engine.step import Work
+from tfpar.training import models, snapshots
+from tfpar.training.checkpoints import Checkpoints, require_folder
+from tfpar.training.profiling import Profiler
+from tfpar.training.report import Report
+
+
+class Loop:
+    """Runs `step(batch)`, written for one device, compiled and on all replicas.
+
+    Args:
+        step: Takes one batch. It may use its own GradientTape and Keras optimizers, update metrics, and
+            return a dict of scalars.
+        state: The models, layers, optimizers, metrics and variables that the step uses.
+        checkpoint_dir: Saves there, and resumes from there. After a restart, the runs that were finished
+            return their results at once, so the program needs no change to go on.
+        checkpoint_every: Steps between checkpoints. By default, about a minute.
+        profile: Measures where the time goes. `loop.report` then covers all runs so far.
+        recompute: Saves memory by computing activations again in the backward pass. True divides the step into
+            blocks; a list of layers, or of their names, makes those the blocks.
+        micro_batch_size: Saves memory by running each replica's share in pieces of at most this many rows, with
+            one update for all. "auto" finds the largest that fits.
+        reduction: "mean" if the step's loss and returned scalars are means over its rows, "sum" if sums.
+        run_eagerly: Runs the step without tracing it, for debugging.
+        xla: What XLA compiles: "model" (the whole step), "optimizer" or "off". "auto" measures.
+        steps_per_call: Steps in one graph call. By default, as many as take about a third of a second.
+        compression: "float16" or "bfloat16" halves what gradients take on the network, and rounds them.
+    """
+
+    def __init__(
+        self,
+        step: Callable[[Any], Any],
+        state: Iterable[Any] = (),
+        *,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        checkpoint_every: int | None = None,
+        profile: bool = False,
+        recompute: bool | Sequence[str | keras.Layer] = False,
+        micro_batch_size: int | str | None = None,
+        reduction: str = "mean",
+        run_eagerly: bool = False,
+        xla: str = "auto",
+        steps_per_call: int | None = None,
+        compression: str | None = None,
+    ) -> None:
+        if not callable(step):
+            raise TypeError(f"step is a {type(step).__name__}. Pass a function that takes one batch.")
+        roots = tuple(state) if isinstance(state, list | tuple) else (state,)
+        require_state(roots)
+        require_folder(checkpoint_dir, checkpoint_every)
+        if isinstance(step, tf.types.experimental.PolymorphicFunction):
+            xla = "model" if xla == "auto" and _private.asks_for_xla(step) else xla
+            step = step.python_function
+        eager = run_eagerly or tf.config.functions_run_eagerly()
+        options = Options(reduction, eager, xla, steps_per_call, compression, profile, recompute, micro_batch_size)
+        self._job = init()
+        self._runner = Runner(
+            self._job, Work(step if eager else _private.with_autograph(step), roots, options, "means")
+        )
+        self._seed: int | None = None
+        self._runs = 0
+        self._profiler = Profiler(self._runner) if profile else None
+        self.report: Report | None = None
+        self._resuming = _Resuming(self._runner, checkpoint_dir, checkpoint_every) if checkpoint_dir else None
+
+    def run(
+        self,
+        data: Any,
+        batch_size: int | None = None,
+        steps: int | None = None,
+        shuffle: bool = False,
+        *,
+        verbose: int = 0,
+    ) -> Any:
+        """Makes one pass, and returns the row-weighted mean of each scalar that the step returned.
+
+        Args:
+            data: Arrays (several as a tuple or dict), or global batches from a dataset, pipeline, PyDataset
+                or iterator. An iterator goes on where the last run stopped; the others start again.
+            batch_size: The global batch, for arrays.
+            steps: Ends the pass after this many batches.
+            shuffle: Gives arrays and PyDatasets a new order in each run.
+            verbose: 1 shows a progress bar on the chief, 2 one line at the end.
+        """
+        job, runner = self._job, self._runner
+        with session(job, "Loop.run"):
+            source = as_source(job, data, batch_size, steps, shuffle)
+            job._require_same("the arguments", {"steps": steps, "checkpointing": bool(self._resuming)})
+            if self._seed is None:
+                self._seed = models.agreed_seed(job)
+            stream = Stream(source, steps, Position(self._seed, passes=self._runs))
+            runner.prepare(source, needs_variables=bool(self._resuming))
+            progress = _Progress(runner, stream.epoch_length, job.broadcast(verbose), self._profiler)
+            with contextlib.closing(stream), self._profiler.active() if self._profiler else contextlib.nullcontext():
+                result = self._resuming.run(stream, progress) if self._resuming else progress.make_pass(stream)[1]
+            self._seed, self._runs = stream.position.seed, self._runs + 1
+            self.report = self._profiler.report() if self._profiler else None
+        return result
+
+
+class _Resuming:
+    """The runs of a Loop with checkpoints. Those that were finished before a restart are only replayed."""
+
+    def __init__(self, runner: Runner, folder: str | os.PathLike[str], every: int | None) -> None:
+        self._runner, self._every = runner, every
+        self._checkpoints = Checkpoints(runner, folder, every, "Loop")
+        self._checkpoints.progress = lambda tally: {
+            "runs": list(self._runs),
+            "means": tally and runner.means(tally),
+        }
+        self._runs: list[tuple[int, Any]] = []  # the steps and the result of each
+        self._saved: dict[str, Any] | None = None
+
+    def run(self, stream: Stream, progress: "_Progress") -> Any:
+        checkpoints = self._checkpoints
+        with checkpoints.active(stream):
+            saved = self._saved if self._runs else checkpoints.load()
+            if saved and len(self._runs) < len(saved["progress"]["runs"]):
+                return self._replay(saved, stream)
+            self._saved, tally = None, None
+            if saved and saved["engine"]["tallies"]:
+                stream.position = checkpoints.position(saved)
+                tally = snapshots.restore(self._runner, saved["engine"])
+            before = tally.steps if tally else 0
+            steps, result = progress.make_pass(stream, checkpoints, tally)
+            self._runs.append((steps, saved["progress"]["means"] if saved and steps == before else result))
+            stream.position.offset = 0
+            checkpoints.offer(None, wanted=bool(self._every) or checkpoints.is_cheap())
+        return self._runs[-1][1]
+
+    def _replay(self, saved: dict[str, Any], stream: Stream) -> Any:
+        finished = saved["progress"]["runs"]
+        # At the last one too, since the program may have changed variables between its runs.
+        if len(self._runs) in (0, len(finished) - 1):
+            snapshots.restore(self._runner, saved["engine"], resuming=False)
+        steps, result = finished[len(self._runs)]
+        stream.source.begin_epoch()
+        stream.source.skip_pass(steps)
+        stream.source.end_epoch()
+        stream.position.seed, self._saved = saved["position"]["seed"], saved
+        self._runs.append((steps, result))
+        return result
+
+
+class _Progress(Observer):
+    def __init__(self, runner: Runner, length: int | None, verbose: int, profiler: Profiler | None) -> None:
+        self._runner, self._verbose, self._profiler = runner, verbose, profiler
+        self._bar = keras.utils.Progbar(length, verbose=verbose) if verbose and runner.job.is_chief else None
+
+    def after(self, tally: Tally) -> bool:
+        if self._verbose == 1:
+            self._show(tally, final=False)
+        return False
+
+    def make_pass(self, stream: Stream, also: Observer | None = None, tally: Tally | None = None) -> tuple[int, Any]:
+        """The number of steps, and the means."""
+        tally = self._runner.run(stream, Observers(self._profiler, self, also), None, tally)
+        if not tally.steps:
+            raise ValueError(NO_BATCHES)
+        return tally.steps, self._show(tally, final=True)
+
+    def _show(self, tally: Tally, final: bool) -> Any:
+        means = self._runner.means(tally)
+        if self._bar:
+            named = means if isinstance(means, dict) else {"value": means}
+            shown = [(name, value) for name, value in named.items() if isinstance(value, float)]
+            self._bar.stateful_metrics.update(named)  # they are means already
+            self._bar.target = tally.steps if final else self._bar.target
+            self._bar.update(tally.steps, shown, finalize=final)
+        return means
