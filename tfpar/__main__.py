@@ -1,0 +1,7 @@
+"""`python -m tfpar`, the same as the `tfpar` command."""
+
+import sys
+
+from tfpar.cli.main import main
+
+sys.exit(main())

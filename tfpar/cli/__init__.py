@@ -1,0 +1,1 @@
+"""The `tfpar` command: one module a subcommand."""

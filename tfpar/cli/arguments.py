@@ -1,0 +1,53 @@
+"""Arguments that several commands share."""
+
+import argparse
+import os
+from collections.abc import Callable
+
+from tfpar.cluster import hosts, placement
+from tfpar.cluster.commands import Launch
+from tfpar.cluster.preflight import Ssh
+from tfpar.errors import SetupError
+
+
+def count(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} up")
+        return int(text)
+
+    return parse
+
+
+def add_job_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-n", type=count(1), metavar="N", help="replicas: devices for mirrored, else processes")
+    parser.add_argument("--backend", choices=placement.BACKENDS, help="default: TFPAR_BACKEND, else multiworker")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("-H", "--hosts", metavar="a:1,b:1", help="hosts, each with its number of workers")
+    where.add_argument("--hostfile", metavar="FILE", help="one host a line, as `name slots=2`")
+    parser.add_argument("--ssh-port", type=count(1), metavar="PORT")
+    parser.add_argument("--ssh-identity-file", metavar="FILE")
+    parser.add_argument("-x", action="append", default=[], metavar="NAME[=VALUE]", help="a variable for every worker")
+
+
+def asked_backend(options: argparse.Namespace) -> str | None:
+    return placement.detect({"TFPAR_BACKEND": os.environ.get("TFPAR_BACKEND", "")}, options.backend).backend
+
+
+def read_job(
+    options: argparse.Namespace, program: list[str], timeout: float, default_replicas: int = 0
+) -> tuple[Launch, list[hosts.Host]]:
+    listed = []
+    if options.hosts is not None or options.hostfile is not None:
+        listed = hosts.from_file(options.hostfile) if options.hosts is None else hosts.from_list(options.hosts)
+    replicas = options.n or sum(host.slots for host in listed) or default_replicas
+    if not replicas:
+        raise SetupError("Say how many replicas to start, with -n N, or name hosts with -H.")
+    backend = asked_backend(options) or ("single" if replicas == 1 and not listed else "multiworker")
+    if listed and backend in ("single", "mirrored"):
+        raise SetupError(f"The {backend!r} backend runs in one process. For hosts, use multiworker or horovod.")
+    pairs = (text.partition("=") for text in options.x)
+    exported = {name: value if given else os.environ.get(name, "") for name, given, value in pairs}
+    return Launch(
+        backend, replicas, program, timeout, Ssh(options.ssh_port, options.ssh_identity_file), exported
+    ), listed

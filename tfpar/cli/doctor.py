@@ -1,0 +1,52 @@
+"""Check this machine or a cluster, measure its links, and name what is wrong with its fix."""
+
+import argparse
+import json
+import sys
+
+from tfpar.cli import arguments
+from tfpar.cluster import probe, timeouts
+from tfpar.diagnostics import doctor
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_job_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON, which `tfpar plan --link` reads")
+
+
+def run(options: argparse.Namespace) -> int:
+    launch, hosts = arguments.read_job(options, doctor.PROGRAM, timeouts.silence(), len(probe.gpus()) or 2)
+    only = arguments.asked_backend(options)
+    result = doctor.examine(launch, hosts, only, lambda text: print(text, file=sys.stderr, flush=True))
+    print(json.dumps(result, indent=2) if options.json else _as_text(result))
+    return 0 if result["ok"] else 1
+
+
+def _as_text(result: doctor.Result) -> str:
+    lines = []
+    for name, facts in result["hosts"].items():
+        versions = (f"{package} {version}" for package, version in facts["versions"].items() if version != "none")
+        gpus = ", ".join(f"{gpu['name']} ({gpu['memory'] / 1e9:.0f} GB)" for gpu in facts["gpus"]) or "no GPU"
+        lines += [f"\n{name}: {facts['cores']} cores, {gpus}", f"  {', '.join(versions)}"]
+        if facts["horovod_built_for"]:
+            lines.append(f"  Horovod was built for TensorFlow {facts['horovod_built_for']}")
+    lines.append("")
+    for name, outcome in result["backends"].items():
+        if not outcome["usable"]:
+            lines.append(f"{name}: {outcome['reason']}")
+            continue
+        built = f"; built with {', '.join(outcome['transports'])}" if outcome["transports"] else ""
+        lines.append(
+            f"{name}: {outcome['replicas']} replica(s) on {', '.join(dict.fromkeys(outcome['devices']))}{built}. "
+            f"Training differs from one device by {outcome['difference']:.0e}."
+        )
+        if link := outcome["link"]:
+            lines.append(
+                f"  All-reduce: latency {1000 * outcome['all_reduce_seconds']:.2f} ms, bandwidth "
+                f"{link['bandwidth'] / 1e6:,.0f} MB/s. "
+                f"Side by side, computing takes {link['slowdown']:.2f} times as long."
+            )
+    for finding in result["findings"]:
+        lines += [f"\n{finding['level'].upper()}: {finding['problem']}", f"  Fix: {finding['fix']}"]
+    failures = sum(finding["level"] == "failure" for finding in result["findings"])
+    return "\n".join([*lines, f"\n{failures} failure(s)." if failures else "\nNo failure."])

@@ -1,0 +1,71 @@
+"""Predict a model's memory on one device, and its speed on 1 to 512."""
+
+import argparse
+import json
+import math
+import os
+import re
+from pathlib import Path
+
+from tfpar import _startup
+from tfpar.cli.arguments import count
+from tfpar.cluster import cores
+from tfpar.diagnostics import doctor, plan_views, scaling
+from tfpar.errors import SetupError
+
+_GIGABYTES = {"T4": 16, "V100": 16, "L4": 24, "A10": 24, "L40S": 48, "A100": 40, "H100": 80, "H200": 141}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a .keras file, or a keras.applications name")
+    parser.add_argument("--batch-size", type=count(1), required=True, metavar="B", help="the batch of one device")
+    parser.add_argument("--divide-batch", action="store_true", help="B is the global batch, which workers share")
+    parser.add_argument(
+        "--device", type=_capacity, help=f"its memory, as in 24GB, or one of {', '.join(_GIGABYTES)} (default: here)"
+    )
+    parser.add_argument("--step-ms", type=_positive, help="one step's time on that device (default: measured here)")
+    parser.add_argument("--link", type=Path, metavar="FILE", help="adds the links that `tfpar doctor --json` measured")
+    parser.add_argument("--lengths", type=count(1), nargs="+", default=[], help="of input axes that have none")
+    parser.add_argument("--plot", type=Path, default=Path("plan.png"), metavar="FILE", help="default: plan.png")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
+
+
+def run(options: argparse.Namespace) -> int:
+    if options.plot.suffix.lower() not in (".png", ".svg", ".pdf") or not os.access(options.plot.parent, os.W_OK):
+        raise SetupError(
+            f"The plot cannot go to {options.plot}. Pass a .png, .svg or .pdf in a folder you can write to."
+        )
+    measured, threads = doctor.read_links(options.link) if options.link else ({}, None)
+    cores.configure(max(1, cores.available() // threads) if threads else 1)  # compute as one of those workers would
+    os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")  # the CPU allocator that counts every tensor
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    _startup.import_tensorflow_quietly()
+    from tfpar.diagnostics import plans
+
+    plan = plans.make(
+        options.model,
+        options.batch_size,
+        capacity=options.device,
+        links=measured | scaling.LINKS,
+        divided=options.divide_batch,
+        step_seconds=options.step_ms and options.step_ms / 1000,
+        open_lengths=options.lengths,
+    )
+    plan_views.draw(plan, options.plot)
+    print(json.dumps(plan, indent=2) if options.json else f"{plan_views.as_text(plan)}\nThe plot is {options.plot}")
+    return 0
+
+
+def _capacity(text: str) -> float:
+    if text.upper() in _GIGABYTES:
+        return _GIGABYTES[text.upper()] * 1e9
+    size = re.fullmatch(r"(\d+\.?\d*) *(?:([MG])(I?)B?)?", text.strip().upper())
+    if not size or not float(size[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is no size such as 24GB, and none of {', '.join(_GIGABYTES)}")
+    return float(size[1]) * (1024 if size[3] else 1000) ** (2 if size[2] == "M" else 3)
+
+
+def _positive(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+    return float(text)

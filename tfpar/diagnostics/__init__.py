@@ -1,0 +1,1 @@
+"""Checks a machine or cluster, and predicts memory and scaling."""

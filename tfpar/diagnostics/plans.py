@@ -1,0 +1,70 @@
+"""Puts measurements of one step together into a plan: memory for each device, and speed for many."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tfpar.backends import devices
+from tfpar.backends.joining import init
+from tfpar.diagnostics import footprint, model_files, scaling
+from tfpar.diagnostics.samples import Samples
+from tfpar.engine import memory
+from tfpar.errors import SetupError
+
+FORMAT = 1
+_USABLE = 0.9  # of a device's memory; the rest goes to its runtime and to gaps
+
+
+def make(
+    name: str,
+    batch_size: int,
+    *,
+    capacity: float | None,
+    links: Mapping[str, scaling.Link],
+    divided: bool,
+    step_seconds: float | None,
+    open_lengths: Sequence[int],
+) -> dict[str, Any]:
+    """With `divided`, workers share the batch; otherwise each has one of that size."""
+    init("single")
+    capacity = capacity or memory.free(devices.default())
+    if capacity == float("inf"):
+        raise SetupError("nvidia-smi does not tell this GPU's memory. Give it, as in --device 24GB.")
+    model = model_files.load(name)
+    if not model.trainable_weights:
+        raise SetupError(f"{name} has no trainable weights, so there is no training to plan.")
+    bench = footprint.Bench(model, model_files.example(model, open_lengths))
+    prints = {"plain": bench.footprint(batch_size), "recompute": bench.footprint(batch_size, recompute=True)}
+    timed = min(batch_size, prints["plain"].step.rows[-1])
+    sizes = sorted({timed, max(1, timed // 2), *((1, max(1, timed // 8)) if divided else ())})
+    if step_seconds:
+        compute = Samples([0, batch_size], [0, step_seconds])
+    else:
+        compute = bench.step_seconds(sizes[-1:] if timed == batch_size and not divided else sizes)
+    footprint.use_mixed_precision(model)
+    prints["mixed precision"] = bench.footprint(batch_size)
+    prints["both"] = bench.footprint(batch_size, recompute=True)
+    batches = [batch_size / count if divided else batch_size for count in scaling.WORKERS]
+    batches, size = [batch for batch in batches if batch >= 1], prints["plain"].gradients
+    return {
+        "format": FORMAT,
+        "model": name,
+        "parameters": model.count_params(),
+        "optimizer": type(bench.optimizer).__name__,
+        "batch_size": batch_size,
+        "divided": divided,
+        "measured_on": "GPU" if "GPU" in devices.default() else "CPU",
+        "measured_up_to": timed,
+        "step_seconds": compute.at(batch_size),
+        "capacity": capacity,
+        "memory": {
+            key: each.parts(batch_size)
+            | {"total": sum(each.parts(batch_size).values()), "largest_batch": each.largest_batch(_USABLE * capacity)}
+            for key, each in prints.items()
+        },
+        "scaling": [
+            dataclasses.asdict(scaling.predict(key, link, method, size, batches, compute.at))
+            for method in scaling.METHODS
+            for key, link in links.items()
+        ],
+    }

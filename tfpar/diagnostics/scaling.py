@@ -1,0 +1,71 @@
+"""Predicts the time of a synchronous step from the size of its gradients and the link between workers."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+WORKERS = tuple(2**power for power in range(10))
+METHODS = ("ring all-reduce", "parameter server")
+_NEAR_ENOUGH = 0.8  # of the best speed; beyond it, more workers do not pay
+
+
+@dataclasses.dataclass(frozen=True)
+class Link:
+    latency: float  # seconds for one message
+    bandwidth: float  # bytes a second, each way
+    slowdown: float = 1.0  # of computing, when workers do it side by side and wait for the slowest
+
+    def seconds(self, method: str, workers: int, size: float) -> float:
+        """To sum `size` bytes over the workers, and give all of them the result."""
+        if workers == 1:
+            return 0.0
+        if method == "parameter server":  # all gradients go in, then all weights come out, over its one link
+            return 2 * (self.latency + workers * size / self.bandwidth)
+        return 2 * (workers - 1) * (self.latency + size / workers / self.bandwidth)
+
+    @classmethod
+    def from_ring(cls, workers: int, empty: float, size: float, full: float, slowdown: float) -> "Link":
+        """The link on which a ring takes `empty` seconds for nothing, and `full` for `size` bytes."""
+        hops = 2 * (workers - 1)
+        return cls(empty / hops, hops * size / workers / max(full - empty, full / 10), slowdown)
+
+
+# Assumed, not measured: about 80% of the nominal rate within a host, and 93% on a network.
+LINKS = {
+    "PCIe 4": Link(10e-6, 25e9),
+    "NVLink 3": Link(5e-6, 240e9),
+    "10 GbE": Link(50e-6, 1.16e9),
+    "25 GbE": Link(40e-6, 2.9e9),
+    "100 GbE": Link(30e-6, 11.6e9),
+    "InfiniBand HDR": Link(5e-6, 23e9),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Curve:
+    """Each list has one value for each of `workers`."""
+
+    link: str
+    method: str
+    workers: list[int]
+    step_seconds: list[float]
+    examples_per_second: list[float]
+    efficiency: list[float]
+    pays_up_to: int
+
+
+def predict(
+    name: str, link: Link, method: str, size: float, batches: Sequence[float], compute: Callable[[float], float]
+) -> Curve:
+    """`batches` is one worker's for each of the first counts in WORKERS, and `compute` its seconds for a batch.
+
+    Sending is taken to start when computing has ended, which is the slow side of the truth on GPUs.
+    """
+    workers = list(WORKERS[: len(batches)])
+    seconds = [
+        compute(batch) * (link.slowdown if count > 1 else 1) + link.seconds(method, count, size)
+        for count, batch in zip(workers, batches, strict=True)
+    ]
+    speeds = [count * batch / step for count, batch, step in zip(workers, batches, seconds, strict=True)]
+    efficiency = [speed / (count * speeds[0]) for count, speed in zip(workers, speeds, strict=True)]
+    enough = next(count for count, speed in zip(workers, speeds, strict=True) if speed >= _NEAR_ENOUGH * max(speeds))
+    return Curve(name, method, workers, seconds, speeds, efficiency, enough)
