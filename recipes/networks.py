@@ -1,0 +1,112 @@
+"""The models of `--model`. Each is made of plain Keras layers, takes pixels from 0 to 255, and gives probabilities."""
+
+import difflib
+import inspect
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers
+from tfpar.recipes.settings import Settings
+
+# Blocks in each stage, and whether they are bottlenecks.
+RESNETS = {"resnet18": ((2, 2, 2, 2), False), "resnet50": ((3, 4, 6, 3), True)}
+_IMAGENET_MEAN, _IMAGENET_STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
+_APPLICATIONS = {name.lower(): each for name, each in vars(keras.applications).items() if inspect.isfunction(each)}
+
+
+def require_known(name: str) -> None:
+    known = ["small_cnn", *RESNETS, *(each.__name__ for each in _APPLICATIONS.values())]
+    if name not in known and name.lower() not in _APPLICATIONS:
+        spellings = {each.lower(): each for each in known[::-1]}
+        close = [spellings[each] for each in difflib.get_close_matches(name.lower(), spellings, cutoff=0.5)]
+        raise ValueError(f"There is no model {name!r}. Did you mean {' or '.join(close or known[:3])}?")
+
+
+def build(settings: Settings, channels: int, classes: int, synchronized: bool = False) -> keras.Model:
+    images = keras.Input((settings.image_size, settings.image_size, channels), name="image")
+    if settings.model == "small_cnn":
+        features = _small_cnn(layers.Rescaling(1 / 127.5, -1)(images), synchronized)
+    else:
+        colour = layers.Concatenate()([images] * 3) if channels == 1 else images
+        features = (
+            _resnet(colour, settings, synchronized)
+            if settings.model in RESNETS
+            else _application(colour, settings.model)
+        )
+    return keras.Model(images, layers.Dense(classes, "softmax", dtype="float32", name="classifier")(features))
+
+
+def _small_cnn(x: Any, synchronized: bool) -> Any:
+    def block(x: Any, filters: int, pool: bool) -> Any:
+        x = layers.Conv2D(filters, 3, padding="same", use_bias=False)(x)
+        x = layers.MaxPooling2D(padding="same")(x) if pool else x  # before the rest, which then has less to do
+        return layers.ReLU()(layers.BatchNormalization(momentum=0.9, synchronized=synchronized)(x))
+
+    x = block(x, 32, pool=True)
+    while x.shape[1] > 16:
+        x = block(x, 48, pool=True)
+    x = block(block(x, 64, pool=False), 64, pool=True)
+    x = block(block(x, 128, pool=False), 128, pool=True)
+    return layers.Dropout(0.25)(layers.Flatten()(x))
+
+
+def _resnet(x: Any, settings: Settings, synchronized: bool) -> Any:
+    """Layers are named as in timm, whose weights fit them."""
+
+    def conv(x: Any, filters: int, size: int, stride: int, name: str, norm: str, **norm_options: Any) -> Any:
+        # PyTorch pads both sides alike, which Keras's "same" does not do under a stride.
+        x = layers.ZeroPadding2D(size // 2)(x) if stride > 1 and size > 1 else x
+        x = layers.Conv2D(
+            filters,
+            size,
+            stride,
+            "same" if stride == 1 else "valid",
+            use_bias=False,
+            kernel_initializer="he_normal",
+            name=name,
+        )(x)
+        return layers.BatchNormalization(
+            momentum=0.9, epsilon=1e-5, synchronized=synchronized, name=norm, **norm_options
+        )(x)
+
+    depths, bottleneck = RESNETS[settings.model]
+    x = layers.Rescaling((1 / 255 / _IMAGENET_STD).tolist(), (-_IMAGENET_MEAN / _IMAGENET_STD).tolist())(x)
+    if settings.pretrained or settings.image_size > 64:
+        x = layers.ReLU()(conv(x, 64, 7, 2, "conv1", "bn1"))
+        x = layers.MaxPooling2D(3, 2)(layers.ZeroPadding2D(1)(x))
+    else:  # small images have no resolution to spare
+        x = layers.ReLU()(conv(x, 64, 3, 1, "conv1", "bn1"))
+    for stage, depth in enumerate(depths):
+        for index in range(depth):
+            name, width, stride = f"layer{stage + 1}.{index}", 64 * 2**stage, 2 if stage and not index else 1
+            plan = (
+                [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
+                if bottleneck
+                else [(width, 3, stride), (width, 3, 1)]
+            )
+            shortcut = x
+            if stride > 1 or x.shape[-1] != plan[-1][0]:
+                shortcut = conv(x, plan[-1][0], 1, stride, f"{name}.downsample.0", f"{name}.downsample.1")
+            for number, shape in enumerate(plan, 1):
+                last = number == len(plan)  # each block starts as the identity
+                x = conv(
+                    x,
+                    *shape,
+                    f"{name}.conv{number}",
+                    f"{name}.bn{number}",
+                    gamma_initializer="zeros" if last else "ones",
+                )
+                x = layers.ReLU()(layers.Add()([x, shortcut]) if last else x)
+    return layers.GlobalAveragePooling2D()(x)
+
+
+def _application(x: Any, name: str) -> Any:
+    make = _APPLICATIONS[name.lower()]
+    base = make(include_top=False, weights=None, input_shape=x.shape[1:], pooling="avg")
+    for layer in base.layers:  # their default suits runs of 100,000 steps, and lags behind in short ones
+        if isinstance(layer, layers.BatchNormalization):
+            layer.momentum = 0.9
+    white = np.full((1, 1, 1, 3), 255.0)
+    scales_itself = np.array_equal(inspect.getmodule(make).preprocess_input(white.copy()), white)  # type: ignore[union-attr]
+    return base(x if scales_itself else layers.Rescaling(1 / 127.5, -1)(x))

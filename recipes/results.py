@@ -1,0 +1,127 @@
+"""A run's folder: what claims it, and what is written to it."""
+
+import dataclasses
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from absl import flags
+from tfpar.recipes import command, figures, networks
+from tfpar.recipes.datasets import Data
+from tfpar.recipes.settings import Settings
+
+import tfpar
+
+FORMAT = 1  # of run.json
+
+
+class Run:
+    """The output folder of one recipe with one set of settings. Only the chief reads or writes it."""
+
+    def __init__(self, recipe: str, settings: Settings, data: Data) -> None:
+        self._settings, self._data, self._job = settings, data, tfpar.init()
+        identity = {
+            "format": FORMAT,
+            "recipe": recipe,
+            **dataclasses.asdict(settings),
+            "class_names": data.class_names,
+            "steps_per_epoch": len(data.train),
+        }
+        digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:6]
+        name = re.sub(r"[^\w.-]", "_", f"{Path(settings.dataset).name}-{settings.model}-{digest}")
+        self.folder = Path(flags.FLAGS.output_dir or Path("runs", name)).expanduser()
+        self.checkpoints = {
+            "checkpoint_dir": self.folder / "checkpoints",
+            "checkpoint_every": flags.FLAGS.checkpoint_every,
+        }
+        problem, finished = self._job.broadcast(self._claim(identity) if self._job.is_chief else None) or (
+            None,
+            None,
+        )
+        if problem:
+            raise ValueError(f"{self.folder} {problem}, and is left as it is. Pass another --output_dir.")
+        if finished:
+            self._conclude(finished)
+            raise SystemExit(0)
+        command.say(
+            f"Training {settings.model} on {settings.dataset}: {len(data.class_names)} classes, "
+            f"{self._job.num_replicas} replica(s), {settings.precision}"
+        )
+
+    def log_epoch(self, epoch: int, logs: dict[str, float]) -> None:
+        """For TensorBoard, which need not be installed to write them."""
+        if self._job.is_chief:
+            values = [tf.compat.v1.Summary.Value(tag=name, simple_value=value) for name, value in logs.items()]
+            writer = tf.summary.create_file_writer(str(self.folder / "tensorboard"))
+            with writer.as_default():
+                tf.summary.experimental.write_raw_pb(tf.compat.v1.Summary(value=values).SerializeToString(), epoch + 1)
+            writer.close()
+
+    def finish(self, trained: keras.Model, history: dict[str, list[float]], seconds: float) -> None:
+        """Scores the test set, once, with a float32 copy of the model, and saves that copy."""
+        names = self._data.class_names
+        model = networks.build(self._settings, self._data.channels, len(names))
+        model.set_weights(trained.get_weights())
+        model.compile("sgd", "sparse_categorical_crossentropy", metrics=["accuracy"])
+        counts = keras.metrics.MeanIoU(len(names), sparse_y_pred=False)  # its state is the confusion matrix
+        tfpar.Loop(lambda batch: counts.update_state(batch[1], model(batch[0])), [model, counts]).run(self._data.test)
+        confusion = counts.total_cm.numpy().astype(int)
+        if not self._job.is_chief:
+            return
+        model.save(self.folder / "model.keras")
+        figures.curves(history, self.folder / "curves.png")
+        figures.confusion_matrix(confusion, names, self.folder / "confusion_matrix.png")
+        images = self._settings.epochs * len(self._data.train) * self._settings.batch_size
+        metrics = {
+            "test_accuracy": float(np.trace(confusion) / confusion.sum()),
+            "test_images": int(confusion.sum()),
+            "validation_accuracy": history["val_accuracy"][-1],
+            "train_seconds": seconds,
+            "images_per_second": None if self._resumed else images / seconds,
+            "history": history,
+        }
+        _write_json(self.folder / "metrics.json", metrics)  # last: it marks the run as finished
+        self._conclude(metrics)
+
+    def _conclude(self, metrics: dict[str, Any]) -> None:
+        command.say(
+            f"Test accuracy {metrics['test_accuracy']:.2%} after {metrics['train_seconds']:.0f} s of training. "
+            f"The results are in {self.folder}"
+        )
+
+    def _claim(self, identity: dict[str, Any]) -> tuple[str | None, Any]:
+        """Why the folder cannot be used, if so, and the metrics of a finished run."""
+        earlier = _read_json(self.folder / "run.json")
+        self._resumed = earlier is not None
+        if earlier is None and any(
+            (self.folder / name).exists() for name in ("run.json", "model.keras", "metrics.json")
+        ):
+            return "holds other results", None
+        for name, value in identity.items():
+            if earlier is not None and earlier.get(name) != value:
+                return f"holds a different run ({name} was {earlier.get(name)!r}, and is now {value!r})", None
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if earlier is None:
+            used = "".join(f"--{name}={value}\n" for name, value in dataclasses.asdict(self._settings).items())
+            (self.folder / "flags.txt").write_text(used, encoding="utf-8")
+            _write_json(self.folder / "class_names.json", self._data.class_names)
+            _write_json(self.folder / "run.json", identity)
+        return None, _read_json(self.folder / "metrics.json")
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_text(encoding="utf-8-sig"))
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def _write_json(path: Path, value: Any) -> None:
+    partial = path.with_suffix(".partial")
+    partial.write_text(json.dumps(value, indent=2) + "\n")
+    partial.replace(path)

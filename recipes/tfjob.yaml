@@ -1,0 +1,33 @@
+# Four workers with one GPU each. Set the image (it needs tfpar) and the volume claim, then: kubectl apply -f tfjob.yaml
+# A Chief replica may be added with the same template. PS replicas are refused.
+apiVersion: kubeflow.org/v1
+kind: TFJob
+metadata:
+  name: tfpar
+spec:
+  tfReplicaSpecs:
+    Worker:
+      replicas: 4
+      # When one worker is lost the others exit too. All start again, and resume from the checkpoint.
+      restartPolicy: OnFailure
+      template:
+        metadata:
+          annotations:
+            sidecar.istio.io/inject: "false"
+        spec:
+          terminationGracePeriodSeconds: 60
+          containers:
+            - name: tensorflow
+              image: YOUR_IMAGE
+              command: [python, -m, tfpar.recipes.image_classification]
+              args: [--dataset=/shared/photos, --output_dir=/shared/run1]
+              resources:
+                limits:
+                  nvidia.com/gpu: 1
+              volumeMounts:
+                - name: shared
+                  mountPath: /shared
+          volumes:
+            - name: shared
+              persistentVolumeClaim:
+                claimName: YOUR_CLAIM
