@@ -1,0 +1,33 @@
+"""Runs every case in one job, and saves each worker's outcomes in $RESULTS for the tests to judge."""
+
+import os
+import pickle
+import sys
+import traceback
+import warnings
+from functools import partial
+from pathlib import Path
+
+import loops
+import parity
+import promises
+
+import tfpar
+
+warnings.simplefilter("ignore")
+job = tfpar.init()
+cases = {name: partial(parity.outcome, name, tfpar.fit) for name in parity.CASES}
+cases |= {name: partial(loops.outcome, name, distributed=True) for name in loops.CASES}
+cases |= {
+    name: partial(function, job)
+    for name, (function, replicas, workers) in promises.CHECKS.items()
+    if job.num_replicas >= replicas and job.num_workers >= workers
+}
+outcomes = {"job": (job.name, job.num_replicas)}
+for name in sys.argv[1:] or cases:
+    try:
+        outcomes[name] = cases[name]()
+    except BaseException:
+        outcomes[name] = traceback.format_exc()
+        print(name, outcomes[name])
+Path(os.environ["RESULTS"], f"{job.rank}.pickle").write_bytes(pickle.dumps(outcomes))

@@ -1,0 +1,95 @@
+"""Every backend gives the result of one device. Each job is launched once, and runs all cases."""
+
+import concurrent.futures
+import functools
+import pickle
+import sys
+import tempfile
+from pathlib import Path
+
+import keras
+import loops
+import numpy as np
+import parity
+import promises
+import pytest
+from processes import PROGRAMS, launch, run
+
+PROGRAM = PROGRAMS / "run_cases.py"
+CASES = [*parity.CASES, *loops.CASES]
+# Horovod differs from multiworker in its sum alone, which whole programs use in no new way.
+ON_HOROVOD = [name for name in CASES if not name.startswith("program_")]
+# By backend: replicas, workers and the command.
+JOBS = {
+    "single": (1, 1, [sys.executable, PROGRAM]),
+    "mirrored": (3, 1, launch("mirrored", 3, PROGRAM)),
+    "multiworker": (2, 2, launch("multiworker", 2, PROGRAM)),
+    "horovod": (2, 2, ["horovodrun", "--gloo", "-np", 2, sys.executable, PROGRAM, *ON_HOROVOD, *promises.CHECKS]),
+}
+
+
+@functools.cache
+def launched(backend):
+    """The two jobs of one process each run side by side, and the shorter one leaves a core for stock Keras."""
+    together = ("single", "mirrored") if JOBS[backend][1] == 1 else (backend,)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        jobs = {name: pool.submit(run_job, name) for name in together}
+        for name in CASES if "single" in jobs and jobs["single"].result() else ():
+            on_one_device(name)
+        return jobs[backend].result()
+
+
+@functools.cache
+def run_job(backend):
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            code, output = run(JOBS[backend][2], timeout=560, env={"RESULTS": folder})
+        except AssertionError as error:  # remembered, so that the other cases do not launch it again
+            code, output = None, str(error)
+        return (
+            code,
+            output,
+            [pickle.loads(path.read_bytes()) for path in sorted(Path(folder).glob("*.pickle"))],
+        )
+
+
+def outcomes(backend, name):
+    code, output, workers = launched(backend)
+    assert code == 0, output[-6000:]
+    assert [each["job"] for each in workers] == [(backend, JOBS[backend][0])] * JOBS[backend][1]
+    for each in workers:
+        assert not isinstance(each[name], str), each[name]
+    return [each[name] for each in workers]
+
+
+@functools.cache
+def on_one_device(name):
+    return parity.outcome(name, keras.Model.fit) if name in parity.CASES else loops.outcome(name, distributed=False)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("backend", "name"),
+    [(backend, name) for backend in JOBS for name in (ON_HOROVOD if backend == "horovod" else CASES)],
+)
+def test_result_equals_one_device(backend, name):
+    for actual in outcomes(backend, name):
+        expected = on_one_device(name)
+        assert actual["history"].keys() == expected["history"].keys()
+        for key, values in expected["history"].items():
+            np.testing.assert_allclose(actual["history"][key], values, rtol=2e-4, atol=1e-5, err_msg=key)
+        for got, wanted in zip(actual["weights"], expected["weights"], strict=True):
+            np.testing.assert_allclose(got, wanted, rtol=0, atol=2e-5, equal_nan=False)
+
+
+@pytest.mark.parametrize(
+    ("backend", "name"),
+    [
+        (backend, name)
+        for backend, (replicas, workers, _) in JOBS.items()
+        for name, (_, least_replicas, least_workers) in promises.CHECKS.items()
+        if replicas >= least_replicas and workers >= least_workers
+    ],
+)
+def test_promise(backend, name):
+    assert outcomes(backend, name) == [None] * JOBS[backend][1]

@@ -1,0 +1,175 @@
+"""`tfpar.data.pipeline`: order, sources, caching and augmentation."""
+
+import concurrent.futures
+import types
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+from parity import batched, dense
+
+import tfpar
+from tfpar.cluster import memory
+from tfpar.data import caching, pipeline
+from tfpar.data.lanes import Lanes
+
+IMAGES = np.random.default_rng(0).integers(0, 256, (12, 16, 16, 3), np.uint8)
+
+
+def rows(data):
+    return np.concatenate([tf.nest.flatten(batch)[0] for batch in data])
+
+
+def shrink(image):
+    return tf.image.resize(image, (5, 5)) / 255
+
+
+@given(st.integers(1, 50), st.integers(1, 12), st.integers(1, 5), st.booleans())
+def test_lanes_give_the_same_batches_on_any_number_of_workers(size, batch_size, workers, shuffle):
+    def batches(count, rank):
+        lanes = Lanes(size, batch_size, count, rank)
+        order = lanes.members()[lanes.order(np.random.default_rng(1) if shuffle else None)]
+        parts = [order[start : start + lanes.width] for start in range(0, len(order), lanes.width)]
+        return [part[: rows[rank]].tolist() for part, rows in zip(parts, lanes.rows(), strict=True)]
+
+    whole = batches(1, 0)
+    flat = [index for batch in whole for index in batch]
+    assert (sorted(flat) if shuffle else flat) == list(range(size))
+    shares = zip(*(batches(workers, rank) for rank in range(workers)), strict=True)
+    assert [[index for part in batch for index in part] for batch in shares] == whole
+
+
+@pytest.mark.parametrize("cache", ["memory", "disk", None])
+@pytest.mark.parametrize("kind", ["arrays", "dataset", "records"])
+def test_each_pass_has_every_example_in_a_new_order(tmp_path, kind, cache):
+    with tf.io.TFRecordWriter(str(tmp_path / "a.tfrecord"), "GZIP") as writer:
+        for number in range(30):
+            writer.write(str(number).encode())
+    texts = np.arange(30).astype(str)
+    source = {
+        "arrays": texts,
+        "dataset": tf.data.Dataset.from_tensor_slices(texts),
+        "records": str(tmp_path / "*.tfrecord"),
+    }
+    data = pipeline(source[kind], 4, lambda text: (tf.strings.to_number(text), text), cache=cache)
+    first, second = rows(data), rows(data)
+    assert len(data) == 8 and sorted(first) == sorted(second) == list(range(30)) and (first != second).any()
+
+
+@pytest.mark.parametrize(
+    "augment",
+    [
+        lambda x, seed: x + tf.random.stateless_uniform(tf.shape(x), seed),
+        lambda x: x + tf.random.uniform(tf.shape(x)),
+        keras.layers.GaussianNoise(1.0),
+    ],
+    ids=["seed", "tf.random", "layer"],
+)
+def test_augmentation_follows_from_seed_and_step(augment):
+    def make(seed=1):
+        return pipeline(np.zeros((12, 2)), 3, augment=augment, seed=seed)
+
+    data = make()
+    first, second = rows(data), rows(data)
+    assert len(np.unique([first, second, rows(make(2))])) == 3 * first.size
+    np.testing.assert_array_equal(rows(make()), first)
+    np.testing.assert_array_equal(rows(make()._batches(Lanes(12, 3, 1, 0), number=1, seed=0, skip=2)), second[6:])
+
+
+def test_images_are_cached_as_bytes_and_other_floats_as_they_are(tmp_path):
+    data = pipeline(IMAGES, 12, lambda image: (shrink(image), tf.sin(shrink(image))), cache=tmp_path, shuffle=False)
+    ((pixels, sines),) = data
+    assert [np.load(path).dtype for path in sorted(tmp_path.glob("*/*.npy"))] == [np.uint8, np.float32]
+    np.testing.assert_allclose(pixels, shrink(IMAGES), atol=0.501 / 255)
+    np.testing.assert_allclose(sines, tf.sin(shrink(IMAGES)), atol=1e-6)
+
+
+def test_a_disk_cache_is_reused_but_never_stale(tmp_path):
+    paths = np.array([str(tmp_path / name) for name in "ab"])
+
+    def read(factor=1.0):
+        def preprocess(path):
+            return tf.cond(tf.strings.length(path) > 0, lambda: factor, lambda: 0.0) * tf.strings.to_number(
+                tf.io.read_file(path)
+            )
+
+        return rows(pipeline(paths, 2, preprocess, cache=tmp_path / "store", shuffle=False)).tolist()
+
+    (tmp_path / "a").write_text("1")
+    (tmp_path / "b").write_text("2")
+    assert read() == read() == [1, 2]
+    (entry,) = tmp_path.glob("store/*/0.npy")
+    entry.write_bytes(entry.read_bytes()[:-3])
+    assert read() == [1, 2] and read(3.0) == [3, 6]
+    (tmp_path / "b").write_text("5")
+    assert read() == [1, 5]
+
+
+def test_an_interrupted_cache_is_not_served_and_rivals_fill_it_once(tmp_path):
+    passes = []
+
+    def numbers(fail):
+        passes.append(fail)
+        yield from ((number,) for number in range(100))
+        if fail:
+            raise OSError
+
+    def fill(fail=False):
+        examples = tf.data.Dataset.from_generator(
+            lambda: numbers(fail), output_signature=(tf.TensorSpec([], tf.int32),)
+        )
+        return caching.in_named_files(examples, 100, tmp_path / "entry")[0].tolist()
+
+    with pytest.raises(tf.errors.OpError):
+        fill(fail=True)
+    assert caching.stored(tmp_path / "entry", 100) is None
+    (tmp_path / "entry.partial").mkdir()  # as a kill leaves it
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        assert list(pool.map(fill, [False] * 3)) == [list(range(100))] * 3
+    assert passes == [True, False]
+
+
+@pytest.mark.parametrize(("free", "on_disk"), [(10**9, False), (1000, True)])
+def test_auto_uses_the_disk_when_memory_is_short(tmp_path, monkeypatch, free, on_disk):
+    monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: types.SimpleNamespace(available=free))
+    assert len(rows(pipeline(IMAGES, 4, shrink))) == 12
+    assert bool(list(tmp_path.glob("cache/data/*/0.npy"))) == on_disk
+    assert caching.fits_in_memory(free // 8, 1) and not caching.fits_in_memory(free // 8, 8)
+
+
+def test_a_parent_cgroups_limit_counts(tmp_path):
+    files = {"proc/self/cgroup": "0::/job/step", "sys/fs/cgroup/job/step/memory.max": "max"}
+    files |= {
+        f"sys/fs/cgroup/job/memory.{name}": text
+        for name, text in {"max": "900", "current": "500", "stat": "inactive_file 100"}.items()
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert memory.available(tmp_path) == 500
+
+
+def test_randomness_before_a_cache_gets_a_warning():
+    with pytest.warns(UserWarning, match="move them to `augment`"):
+        pipeline(IMAGES, 4, tf.image.random_flip_left_right)
+    for data in batched().shuffle(3), batched().map(lambda x, y: (x + tf.random.normal([]), y)):
+        with pytest.warns(UserWarning, match=r"cache\(\) after"):
+            tfpar.fit(dense(), data.cache(), verbose=0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (lambda: {"source": "./nothing-*.tfrecord"}, "No TFRecord file"),
+        (lambda: {"source": IMAGES, "cache": "memroy"}, '"memory"'),
+        (lambda: {"source": tf.data.Dataset.range(2).repeat()}, "never ends"),
+        (lambda: {"source": (IMAGES, np.zeros(3))}, "differ in length"),
+        (lambda: {"source": "fashon_mnist"}, "Did you mean fashion_mnist"),
+    ],
+)
+def test_bad_input(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        pipeline(**arguments())

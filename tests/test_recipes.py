@@ -1,0 +1,195 @@
+"""The recipes, run as their users run them."""
+
+import csv
+import gzip
+import json
+import shutil
+import socket
+import sys
+import types
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import safetensors.numpy
+from absl import flags
+from absl.testing import flagsaver
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from processes import PROGRAMS, launch, run
+from tfpar.recipes import command, idx, networks, pretrained, results, settings, training
+
+from tfpar.data import tfds
+
+FIT = ["-m", "tfpar.recipes.image_classification"]
+NAMES = ["=dark", "light"]
+
+
+def photos(root, names=NAMES, count=24):
+    generator = np.random.default_rng(0)
+    for label, name in enumerate(names):
+        (root / name).mkdir(parents=True)
+        for number in range(count):
+            pixels = generator.integers(0, 90, (16, 16, 3), np.uint8) + np.uint8(160 * bool(label))
+            Image.fromarray(pixels).save(root / name / f"{number}.png")
+    return root
+
+
+def prepare(**values):
+    flags.FLAGS.mark_as_parsed()
+    with flagsaver.flagsaver(**{name: str(v) if isinstance(v, Path) else v for name, v in values.items()}):
+        data, chosen, model = training.prepare()
+        return data, chosen, model, "output_dir" in values and results.Run("fit", chosen, data)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    root = tmp_path_factory.mktemp("recipe")
+    options = {"dataset": photos(root / "my photos"), "output_dir": root / "run", "epochs": 12, "batch_size": 8}
+    options["precision"] = "float32"
+    code, output = run(launch("multiworker", 2, *FIT, *(f"--{name}={value}" for name, value in options.items())))
+    assert code == 0, output
+    return options, output
+
+
+def test_a_run_leaves_its_results_and_says_where(trained):
+    options, output = trained
+    folder = options["output_dir"]
+    assert output.splitlines()[-1].endswith(f"The results are in {folder}") and "[1]" not in output
+    metrics = json.loads((folder / "metrics.json").read_text())
+    assert metrics["test_accuracy"] == 1 and metrics["train_seconds"] > 0
+    assert json.loads((folder / "class_names.json").read_text()) == NAMES
+    assert "--epochs=12\n" in (folder / "flags.txt").read_text() and list(folder.glob("tensorboard/events*"))
+    assert all(Image.open(folder / f"{name}.png").width > 400 for name in ("curves", "confusion_matrix"))
+    plain = (
+        f"import sys, keras, numpy; sys.modules['tfpar'] = None\n"
+        f"model = keras.saving.load_model('{folder}/model.keras')"
+        "\nnoise = numpy.random.default_rng(0).integers(0, 90, (16, 16, 3))"
+        "\nprint(model(numpy.stack([noise, noise + 160])).numpy().argmax(1))"
+    )
+    _, printed = run([sys.executable, "-c", plain])
+    assert "[0 1]" in printed and "UserWarning" not in printed, printed
+
+
+def test_a_finished_run_is_not_repeated_and_another_does_not_overwrite_it(trained):
+    with pytest.raises(SystemExit, match="0"):
+        prepare(**trained[0])
+    with pytest.raises(ValueError, match=r"different run \(epochs was 12, and is now 2\)"):
+        prepare(**trained[0] | {"epochs": 2})
+
+
+def test_predictions_keep_file_names_as_text(trained, tmp_path):
+    for name, label in ("=1+1.png", 1), ("0012", 0), ('a, "b" é.png', 1):
+        shutil.copy(trained[0]["dataset"] / NAMES[label] / "0.png", tmp_path / name)
+    arguments = [f"--run_dir={trained[0]['output_dir']}", f"--images={tmp_path}", f"--output={tmp_path}/out.csv"]
+    code, output = run(launch("mirrored", 2, "-m", "tfpar.recipes.predict", *arguments))
+    assert code == 0, output
+    rows = [row[:2] for row in csv.reader((tmp_path / "out.csv").read_text("utf-8-sig").splitlines())]
+    assert rows[1:] == [["./0012", "'=dark"], ["./=1+1.png", "light"], ['a, "b" é.png', "light"]]
+
+
+def test_the_custom_loop_on_a_tfds_data_set_that_two_workers_prepare_once(tmp_path):
+    arguments = [
+        "--dataset=shades",
+        "--epochs=12",
+        "--batch_size=8",
+        "--precision=float32",
+        f"--output_dir={tmp_path}/run",
+    ]
+    code, output = run(
+        launch("multiworker", 2, PROGRAMS / "shades.py", *arguments), env={"TFDS_DATA_DIR": str(tmp_path)}
+    )
+    assert code == 0 and output.count("preparing the shades") == 1, output
+    metrics = json.loads((tmp_path / "run" / "metrics.json").read_text())
+    assert (metrics["test_accuracy"], metrics["test_images"], len(metrics["history"]["val_loss"])) == (1, 10, 12)
+
+
+def test_tfds_without_a_network_says_what_to_do(tmp_path, monkeypatch):
+    monkeypatch.setattr("urllib.request.getproxies", dict)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        urls = {f"http://127.0.0.1:{closed.getsockname()[1]}/a.zip": types.SimpleNamespace(filename="a.zip")}
+        with pytest.raises(ValueError, match=r"127\.0\.0\.1 cannot be reached.*TFDS_DATA_DIR"):
+            tfds._require_network(types.SimpleNamespace(name="a", url_infos=urls, code_path="a.py"), tmp_path)
+
+
+def test_a_mistake_gets_a_message_and_no_traceback():
+    code, output = run([sys.executable, *FIT, "--model=resnet81"])
+    assert code == 1 and output.startswith("Error: There is no model 'resnet81'. Did you mean resnet18")
+    assert len(output.splitlines()) == 1
+
+
+def test_the_sample_is_small_and_the_rate_follows_the_batch():
+    assert sum(path.stat().st_size for path in (Path(idx.__file__).parent / "data").glob("*.gz")) < 3e6
+    (data, small, *_), (_, large, *_) = prepare(batch_size=32), prepare(batch_size=512)
+    assert (len(data.class_names), data.channels, small.image_size) == (10, 1, 28)
+    assert large.learning_rate == pytest.approx(4 * small.learning_rate)
+    assert isinstance(training.make_optimizer(prepare(batch_size=2048)[1], data), keras.optimizers.Lamb)
+
+
+def test_split_folders_are_used_and_must_agree(tmp_path):
+    photos(tmp_path / "Train")
+    photos(tmp_path / "val", count=3)
+    data = prepare(dataset=tmp_path)[0]
+    assert all("val" in Path(path).parts for path in data.test.paths) and len(data.test.paths) == 6
+    assert len({*data.train.paths, *data.validation.paths}) == 48 > len(data.train.paths)
+    photos(tmp_path / "test", ["light", "other"], 2)
+    with pytest.raises(ValueError, match=r"Only in test: \['other'\]. Only in train: \['=dark'\]"):
+        prepare(dataset=tmp_path)
+    with pytest.raises(ValueError, match="only one class"):
+        prepare(dataset=photos(tmp_path / "one", ["light"]))
+    with pytest.raises(ValueError, match=r"Did you mean .*Train"):
+        prepare(dataset=tmp_path / "Trian")
+
+
+@given(st.integers(0, 51), st.booleans())
+def test_a_cut_off_idx_file_is_named(tmp_path_factory, length, zipped):
+    path = tmp_path_factory.mktemp("idx") / "train-images-idx3-ubyte.gz"
+    idx.write(path, np.arange(36).reshape(4, 3, 3))
+    path.write_bytes(path.read_bytes() if zipped else gzip.decompress(path.read_bytes()))
+    np.testing.assert_array_equal(idx.read(path).ravel(), np.arange(36))
+    path.write_bytes(path.read_bytes()[:length])
+    with pytest.raises(ValueError, match=r"ubyte\.gz is .*cut off"):
+        idx.read(path)
+
+
+@pytest.mark.parametrize("first", ["", "# größe\r\n"])
+def test_a_flag_file_as_windows_saves_it(tmp_path, first):
+    (tmp_path / "flags.txt").write_bytes(f"\ufeff{first}--epochs=3 \r\n\r\n--noflip".encode())
+    with flagsaver.flagsaver():
+        assert command._parse(["recipe", f"--flagfile={tmp_path}/flags.txt"]) == ["recipe"]
+        chosen = settings.resolve("photos", None, 100)
+    assert (chosen.epochs, chosen.flip) == (3, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"), [("resnet18", 11_176_512), ("resnet50", 23_508_032), ("MobileNetV2", 2_223_872)]
+)
+def test_models_have_their_published_size(name, parameters):
+    model = networks.build(types.SimpleNamespace(model=name, image_size=96, pretrained=""), 1, 2)
+    assert sum(np.prod(weight.shape) for weight in model.trainable_weights[:-2]) == parameters
+
+
+def test_timm_weights_load_from_a_file_and_others_are_refused(tmp_path):
+    def block(name):
+        return [
+            keras.layers.Conv2D(4, (1, 2), use_bias=False, name=f"{name}conv1"),
+            keras.layers.BatchNormalization(name=f"{name}bn1"),
+        ]
+
+    kernel = np.arange(24, dtype="float32").reshape(4, 3, 1, 2)
+    names = "weight", "bias", "running_mean", "running_var"
+    tensors = {f"bn1.{name}": np.full(4, index, "float32") for index, name in enumerate(names)}
+    safetensors.numpy.save_file(tensors | {"conv1.weight": kernel, "fc.bias": kernel}, tmp_path / "model.safetensors")
+    model = keras.Sequential([keras.Input((4, 4, 3)), *block("")])
+    pretrained.load(model, str(tmp_path))
+    assert model.weights[0][0, 1, 2, 3] == kernel[3, 2, 0, 1] and [w[0] for w in model.get_weights()[1:]] == [
+        0,
+        1,
+        2,
+        3,
+    ]
+    with pytest.raises(ValueError, match=r"no fitting layer1\.0\.conv1\.weight"):
+        pretrained.load(keras.Sequential([keras.Input((4, 4, 3)), *block("layer1.0.")]), str(tmp_path))
