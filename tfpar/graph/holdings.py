@@ -1,0 +1,131 @@
+"""What a replica holds of each tensor, and how it gets the tensor in another layout."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tfpar.graph import conversions, empty_shares, rules
+from tfpar.graph.building import Builder
+from tfpar.graph.ir import Effect, Node, Value
+from tfpar.graph.layouts import REPLICATED, Layout, Own, Partial, Replicated, Sharded
+from tfpar.graph.lengths import Length, Symbol
+from tfpar.graph.rules.base import Dims, Plan
+
+_MOST_STEPS_UPSTREAM = 60
+_LEAST_TO_SCATTER = 1 << 16  # bytes; a smaller sum is better sent along with others
+
+
+class Held(NamedTuple):
+    layout: Layout
+    local: Value
+
+
+class Holdings:
+    def __init__(self, replicas: int, in_pieces: bool, banned: set[Node]) -> None:
+        self.builder = Builder(replicas, in_pieces, self._measure)
+        self.held: dict[Value, Held] = {}
+        self.banned = banned  # nodes that must run whole
+        self.repeatable: set[Node] = set()  # pure nodes that ran whole, and can run again for a share
+        self.batch_rows: set[Length] = set()  # those whose counts come with the batch
+        self.checks: dict[Node, Node] = {}
+        self.consumer: Any = None  # the node that is being divided
+        self._steps_upstream = 0
+
+    def layout(self, value: Value) -> Layout:
+        return self.held[value].layout
+
+    def get(self, value: Value, layout: Layout = REPLICATED) -> Value:
+        held = self.held[value]
+        if held.layout == layout:
+            return held.local
+        depth = max(value.depth, layout.depth if isinstance(layout, Sharded) else 0)
+        return self.builder.once((held.local, layout), depth, lambda: self._convert(value, held, layout))
+
+    def run(self, node: Node, plan: Plan) -> list[Value]:
+        """Adds the node to the replica's graph, as `plan` divides it."""
+        builder = self.builder
+        inputs = [
+            builder.dims(wanted.lengths, value.dtype, value.dims)
+            if isinstance(wanted, Dims)
+            else self.get(value, wanted)
+            for value, wanted in zip(node.inputs, plan.inputs, strict=True)
+        ]
+        if len(plan.broadcast) > 1:
+            index = next(index for index, wanted in enumerate(plan.inputs) if isinstance(wanted, Sharded))
+            inputs[index] = conversions.with_matching_lengths(builder, inputs[index], plan.broadcast, broadcasts=True)
+        inputs += map(builder.length, plan.lengths)
+        outputs = [conversions.local_like(*pair) for pair in zip(node.outputs, plan.outputs, strict=True)]
+        function = empty_shares.function_for(node, plan, self.batch_rows)
+        checks = tuple(self.checks[check] for check in node.checks if check in self.checks)
+        local = dataclasses.replace(node, inputs=inputs, outputs=outputs, function=function, checks=checks)
+        self.checks[node] = builder.add(local)
+        for value, layout in zip(outputs, plan.outputs, strict=True):
+            value.is_uniform = isinstance(layout, Replicated)
+        return outputs
+
+    def _convert(self, value: Value, held: Held, layout: Layout) -> Value:
+        builder = self.builder
+        is_whole = isinstance(held.layout, Replicated)
+        if is_whole and isinstance(layout, Sharded) and (share := self._computed_as_share(value, layout)):
+            return share
+        if value.dtype in (tf.variant, tf.resource) or isinstance(layout, Own) or isinstance(held.layout, Own):
+            attrs = {"value": value, "consumer": self.consumer}
+            return builder.add(Node("Stuck", [held.local], [value.like()], attrs, builder.origin)).output
+        if isinstance(layout, Partial):
+            return conversions.as_term(builder, value, self.get(value), layout)
+        if isinstance(layout, Sharded):
+            if isinstance(held.layout, Sharded) and layout.lines_up_with(held.layout):
+                totals = [held.layout.total, layout.total]
+                return conversions.with_matching_lengths(builder, held.local, totals, broadcasts=False)
+            if self._is_worth_scattering(value, held, layout):
+                return conversions.reduce_scatter(builder, value, held.local, layout)
+            return conversions.take_share(builder, value, self.get(value), layout)
+        if isinstance(held.layout, Partial):
+            return conversions.all_reduce(builder, value, held.local, held.layout)
+        assert isinstance(held.layout, Sharded)
+        return conversions.all_gather(builder, value, held.local, held.layout)
+
+    def _is_worth_scattering(self, value: Value, held: Held, layout: Sharded) -> bool:
+        if held.layout != Partial() or self.builder.in_pieces or self.builder.made((held.local, REPLICATED)):
+            return False
+        fits = conversions.is_plain(layout) and value.dims is not None and value.dims[0] == layout.total
+        return fits and value.dtype.is_floating and value.bytes >= _LEAST_TO_SCATTER
+
+    def _computed_as_share(self, value: Value, layout: Sharded) -> Value | None:
+        """Runs the value's node again for a share, so that the whole is never made unless something else needs it."""
+        node = value.node
+        if node not in self.repeatable or node in self.banned or self._steps_upstream >= _MOST_STEPS_UPSTREAM:
+            return None
+        if value.dtype != tf.variant and (value.dims is None or value.dims[layout.axis] != layout.total):
+            return None
+        index, rule = node.outputs.index(value), rules.find(node)
+        plan = rule and rule.from_output(node, index, layout)
+        if not plan or plan.outputs[index] != layout or any(isinstance(each, Own) for each in plan.inputs):
+            return None
+        consumer, self.consumer = self.consumer, node
+        self._steps_upstream += 1
+        outputs = self.run(node, plan)
+        self._steps_upstream -= 1
+        self.consumer = consumer
+        return outputs[index]
+
+    def _measure(self, symbol: Symbol) -> Value:
+        source, index = symbol.source, symbol.index
+        scalar = Value(source.dtype if not symbol.is_axis else tf.int32, [])
+        if not symbol.is_axis:
+            return self.builder.call("Dims", lambda tensor: tf.reshape(tensor, [-1])[index], [self.get(source)], scalar)
+        layout, local = self.held[source]
+        if isinstance(layout, Sharded) and layout.axis == index:
+            return self.builder.length(layout.total)
+        length = self.builder.call("Dims", lambda tensor: tf.shape(tensor)[index], [local], scalar)
+        length.is_uniform = True
+        return length
+
+
+def whole_plan(node: Node) -> Plan:
+    return Plan([REPLICATED] * len(node.inputs), [REPLICATED] * len(node.outputs))
+
+
+def is_repeatable(node: Node) -> bool:
+    return node.effect is Effect.NONE and not node.bodies

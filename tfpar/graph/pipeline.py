@@ -1,0 +1,171 @@
+"""From the function that was traced for one device to the graph that each replica runs: all passes, in order."""
+
+import dataclasses
+import enum
+import functools
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tfpar.graph import (
+    batch_norm,
+    empty_shares,
+    loops,
+    micro_batches,
+    pacing,
+    pruning,
+    ranks,
+    reading,
+    readings,
+    recompute,
+    rewrites,
+    scheduling,
+    shapes,
+    tags,
+    xla,
+)
+from tfpar.graph.deferral import Deferral, find_deferral
+from tfpar.graph.ir import Facts, Graph, Value
+from tfpar.graph.lengths import UNKNOWN_LENGTH, Symbol, length_of
+from tfpar.graph.partitioning import MEASURED, partition
+
+
+@dataclasses.dataclass(frozen=True)
+class Input:
+    """One argument of the traced function."""
+
+    group: int | None = None  # inputs of one group have the same rows; None for one that all replicas get whole
+    example: Sequence[int] = ()  # a typical shape, by which to choose among ways that are all exact
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    replicas: int = 1
+    variables: Mapping[int, Any] = dataclasses.field(default_factory=dict)  # by the id of their handle
+    keeps_partial: bool = False  # whether variables may hold one term of a sum between steps
+    returns: str = "outputs"  # or "means", for its scalars alone; or "logs", for those and its readings
+    generator: Callable[[int, int, int], tf.Tensor] | None = None  # see `rewrites.with_stateless_draws`
+    piece_limits: tf.Tensor | None = None  # see `micro_batches.in_pieces`
+    recompute: bool | Collection[str] = False
+    compression: tf.DType | None = None
+    can_overlap: bool = False
+    shares_process: bool = False  # whether several replicas run in one
+    rank: int = 0
+    exchange: ranks.Exchange | None = None  # with the other workers, if there are any
+
+
+class Result(enum.Enum):
+    """Where one of the traced function's results is found."""
+
+    STEP = enum.auto()
+    READING = enum.auto()  # it only reads variables, as a metric's result does, and is computed when it is wanted
+    DROPPED = enum.auto()
+
+
+@dataclasses.dataclass
+class Divided:
+    """Both graphs take, last, a matrix of each group's rows on each replica. Their results are whole."""
+
+    step: Graph
+    readings: Graph
+    results: list[Result]
+    partial: list[tf.Tensor]  # the handles of the variables of which each replica holds a term
+    has_recomputed: bool
+    shares_process: bool
+
+    @functools.cached_property
+    def trains(self) -> bool:
+        return any(node.origin.is_backward for node in self.step.walk())
+
+    @functools.cached_property
+    def pads_empty_shares(self) -> bool:
+        return bool(empty_shares.padded_for_the_batch(self.step))
+
+    def compiled(self, mode: str, allows_empty_shares: bool = True) -> Graph:
+        graph = self.step.copy()
+        for node, function in {} if allows_empty_shares else empty_shares.padded_for_the_batch(graph).items():
+            node.function = function
+        xla.compile_stretches(graph, mode)
+        if self.shares_process:
+            pacing.keep_pace(graph)
+        return graph
+
+
+def divide(function: Any, inputs: Sequence[Input], settings: Settings) -> Divided:
+    graph = reading.read(function)
+    loops.without_lists_of_invariants(graph)
+    pruning.prune(graph)
+    tags.remove_from_texts(graph)
+    if settings.exchange:
+        ranks.reconcile(graph, settings.rank, settings.exchange)
+    later, results = _sort_results(graph, settings.returns)
+    in_pieces = settings.piece_limits is not None
+    is_divided = settings.replicas > 1 or in_pieces
+    if is_divided:
+        _prepare(graph, settings)
+    _infer(graph, inputs)
+    rewrites.with_known_broadcasts(graph)
+    deferral = Deferral(set(), set())
+    if is_divided:
+        rewrites.with_dense_updates(graph, lambda handle: getattr(settings.variables.get(id(handle)), "shape", None))
+        deferral = find_deferral(
+            graph, _handles(graph, settings.variables if settings.keeps_partial and not in_pieces else ())
+        )
+    groups = [each.group if is_divided else None for each in inputs]
+    step = partition(graph, groups, settings.replicas, in_pieces, deferral)
+    if in_pieces:
+        micro_batches.in_pieces(step, settings.piece_limits)
+    blocks = None if isinstance(settings.recompute, bool) else settings.recompute
+    has_recomputed = bool(settings.recompute) and recompute.recompute(step, blocks)
+    scheduling.schedule(step, settings.compression, settings.can_overlap)
+    partial = [node.attrs["tensor"] for node in graph.nodes if node.outputs and node.output in deferral.variables]
+    later = _divide_readings(later, partial, settings.replicas)
+    return Divided(step, later, results, partial, has_recomputed, settings.shares_process)
+
+
+def _sort_results(graph: Graph, returns: str) -> tuple[Graph, list[Result]]:
+    """Leaves those in `graph` that every step must give, and returns the graph of the readings."""
+    later, is_reading = readings.split_readings(graph) if returns == "logs" else (Graph(), [False] * len(graph.results))
+    is_kept = [returns == "outputs" or value.shape.rank == 0 for value in graph.results]
+    if not all(is_kept):
+        graph.results = list(itertools.compress(graph.results, is_kept))
+        pruning.prune(graph)
+    others = (Result.STEP if kept else Result.DROPPED for kept in is_kept)
+    return later, [Result.READING if each else next(others) for each in is_reading]
+
+
+def _prepare(graph: Graph, settings: Settings) -> None:
+    graph.rewrite(lambda node: batch_norm.with_global_statistics(node) or rewrites.with_small_checks(node))
+    if settings.generator:
+        rewrites.with_stateless_draws(graph, settings.generator)
+    if settings.shares_process:
+        rewrites.with_one_user_of_changing_tables(graph)
+    pruning.prune(graph)
+
+
+def _infer(graph: Graph, inputs: Sequence[Input]) -> None:
+    rows: dict[int | None, Any] = {}
+    for param, each in zip(graph.params, inputs, strict=True):
+        dims: Any = None if param.shape.rank is None else param.shape.as_list()
+        for axis, length in enumerate(dims or ()):
+            if length is None:
+                example = each.example[axis] if axis < len(each.example) else UNKNOWN_LENGTH
+                dims[axis] = length_of(Symbol(param, axis, is_axis=True, example=example))
+        if dims and each.group not in (None, MEASURED):
+            dims[0] = rows.setdefault(each.group, dims[0])
+        shapes.settle(param, Facts(None if dims is None else tuple(dims)), 0)
+    shapes.infer(graph)
+
+
+def _handles(graph: Graph, ids: Collection[int]) -> set[Value]:
+    return {node.output for node in graph.nodes if node.type == "Captured" and id(node.attrs["tensor"]) in ids}
+
+
+def _divide_readings(graph: Graph, partial: list[tf.Tensor], replicas: int) -> Graph:
+    shapes.infer(graph)
+    everything = {value for node in graph.walk() for value in node.outputs}
+    local = partition(graph, [], replicas, False, Deferral(everything, _handles(graph, set(map(id, partial)))))
+    scheduling.schedule(local, None, False)
+    return local

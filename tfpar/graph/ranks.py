@@ -1,0 +1,141 @@
+"""Gives all workers the same graph, although their steps may differ in prints, summaries and assertions."""
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tfpar.graph import ops, pruning
+from tfpar.graph.ir import Effect, Graph, Node, Value
+
+Exchange = Callable[[str, Any], list[Any]]  # gives every worker's value
+_CONSTANTS = ("value", "tensor", "seed", "seed2")
+
+
+def reconcile(graph: Graph, rank: int, exchange: Exchange) -> None:
+    """Raises ValueError on all workers if their steps compute different things."""
+    if len(set(exchange("the traced step", _digest(_described(list(graph.walk()), graph, True))))) == 1:
+        return
+    main, _ = pruning.needed(graph, graph.results, lambda node: node.effect is Effect.WRITE)
+    nodes = [node for node in graph.walk() if node in main]
+    _require_same_ops(nodes, graph, exchange)
+    _adopt_constants(nodes, exchange, rank)
+    _share_demands(graph, nodes, rank, exchange)
+
+
+def _attributes(node: Node, with_constants: bool) -> list[Any]:
+    fixed = (value for name, value in sorted(node.attrs.items()) if name not in (*_CONSTANTS, "token"))
+    return [*map(_checksum, fixed), *(map(zlib.crc32, _constants(node).values()) if with_constants else ())]
+
+
+def _checksum(value: Any) -> Any:
+    return zlib.crc32(value.SerializeToString(deterministic=True)) if hasattr(value, "ListFields") else value
+
+
+def _constants(node: Node) -> dict[str, bytes]:
+    """The attributes in which the chief's wins."""
+    found = {name: node.attrs[name] for name in _CONSTANTS if name in node.attrs}
+    if node.type == "Captured":
+        is_data = node.output.dtype not in (tf.resource, tf.variant)
+        found = {"tensor": ops.attribute(tensor=tf.make_tensor_proto(found["tensor"].numpy()))} if is_data else {}
+    return {name: value.SerializeToString(deterministic=True) for name, value in found.items()}
+
+
+def _numbered(nodes: list[Node], graph: Graph) -> dict[Value, int]:
+    values = [*graph.params]
+    for node in nodes:
+        values += [*node.outputs, *(param for body in node.bodies for param in body.params)]
+    return {value: number for number, value in enumerate(values)}
+
+
+def _described(nodes: list[Node], graph: Graph, with_constants: bool) -> list[str]:
+    number = _numbered(nodes, graph)
+
+    def describe(node: Node) -> str:
+        used = [number.get(value) for value in (*node.inputs, *(v for body in node.bodies for v in body.results))]
+        given = [(value.dtype.as_datatype_enum, value.shape.dims and value.shape.as_list()) for value in node.outputs]
+        return repr((node.type, used, given, _attributes(node, with_constants)))
+
+    return [*map(describe, nodes), repr([number[value] for value in graph.results])]
+
+
+def _digest(value: Any) -> int:
+    return zlib.crc32(repr(value).encode())
+
+
+def _require_same_ops(nodes: list[Node], graph: Graph, exchange: Exchange) -> None:
+    everyones = exchange("the step's ops", list(map(_digest, _described(nodes, graph, False))))
+    other = next((rank for rank, each in enumerate(everyones) if each != everyones[0]), None)
+    if other is None:
+        return
+    pairs = enumerate(zip(everyones[0], everyones[other], strict=False))
+    index = next((index for index, (first, second) in pairs if first != second), min(map(len, everyones)) - 1)
+    own = "its end"
+    if index < len(nodes):
+        own = f"{nodes[index].type} ({nodes[index].origin.name or 'a variable or tensor'})"
+    places = exchange("where the steps differ", own)
+    raise ValueError(
+        f"The workers' steps differ, so their collectives would not match: rank 0 has {places[0]} where rank {other} "
+        f"has {places[other]}. Let job.rank decide only prints, summaries and assertions."
+    )
+
+
+def _adopt_constants(nodes: list[Node], exchange: Exchange, rank: int) -> None:
+    everyones = exchange("the step's constants", [_digest(_attributes(node, True)) for node in nodes])
+    differing = [node for node, *digests in zip(nodes, *everyones, strict=True) if len(set(digests)) > 1]
+    chiefs = exchange("the chief's constants", list(map(_constants, differing)) if rank == 0 else None)[0]
+    for node, attrs in zip(differing, chiefs, strict=True):
+        node.attrs = node.attrs | {name: tf.compat.v1.AttrValue.FromString(text) for name, text in attrs.items()}
+        if node.type == "Captured":
+            node.attrs["tensor"] = tf.constant(tf.make_ndarray(node.attrs["tensor"].tensor), node.output.dtype)
+
+
+def _share_demands(graph: Graph, nodes: list[Node], rank: int, exchange: Exchange) -> None:
+    """Puts a "Demand" on every worker in the place of each op that only serves some worker's side effects.
+
+    It takes the op's inputs whole, so all workers make the collectives that one of them needs.
+    """
+    number, main = _numbered(nodes, graph), set(nodes)
+    graphs = [graph, *(body for node in nodes for body in node.bodies)]
+    _drop_what_the_chief_does(graph, main, number, rank, exchange)
+    private: list[tuple[Node, list[Value]]] = []
+    places = []
+    for index, each in enumerate(graphs):
+        position = 0
+        for node in each.nodes:
+            if node in main:
+                position += 1
+            else:
+                private.append((node, [value for value in node.operands() if value in number]))
+                places.append((index, position, [number[value] for value in private[-1][1]]))
+        each.nodes = [node for node in each.nodes if node in main]
+    values = list(number)
+    demands: dict[tuple[int, int], list[Node]] = {}
+    for owner, theirs in enumerate(exchange("the step's side effects", places)):
+        for ordinal, (index, position, inputs) in enumerate(theirs):
+            attrs = dict(zip(("node", "takes"), private[ordinal], strict=True)) if owner == rank else {}
+            demand = Node("Demand", [values[each] for each in inputs], [], attrs, effect=Effect.ONCE)
+            demands.setdefault((index, position), []).append(demand)
+    for (index, position), inserted in sorted(demands.items(), key=lambda item: item[0], reverse=True):
+        graphs[index].nodes[position:position] = inserted
+
+
+def _drop_what_the_chief_does(
+    graph: Graph, main: set[Node], number: dict[Value, int], rank: int, exchange: Exchange
+) -> None:
+    """A print or a summary that the chief's step has too is made once, as if the steps were equal."""
+    digests: dict[Any, int] = {**number}
+    for node in graph.walk():
+        if node not in main:
+            inner = [(each.type, _attributes(each, True)) for each in node.walk()]
+            digests[node] = _digest((inner, [digests.get(value) for value in node.operands()]))
+            digests.update({value: _digest((digests[node], index)) for index, value in enumerate(node.outputs)})
+    once = {node: digests[node] for node in graph.walk() if node not in main and node.effect is Effect.ONCE}
+    chiefs = set(exchange("the chief's side effects", list(once.values()))[0])
+    for node, digest in once.items():
+        if rank and digest in chiefs:
+            node.effect = Effect.NONE
+    needed, _ = pruning.needed(graph, graph.results, lambda node: node.effect >= Effect.WRITE)
+    for each in graph.graphs():
+        each.nodes = [node for node in each.nodes if node in needed]

@@ -1,0 +1,30 @@
+"""Takes the results that only read variables, such as a metric's, out of a step, to be computed when wanted."""
+
+from tfpar.graph import effects, pruning
+from tfpar.graph.ir import Effect, Graph, Value
+
+
+def split_readings(graph: Graph) -> tuple[Graph, list[bool]]:
+    """The graph of those results, which are removed from `graph`; and for each former result, whether it moved."""
+    changed: set[Value] = set()  # by the nodes from here on
+    sources = list(graph.params)
+    for node in reversed(graph.nodes):
+        accessed = list(effects.accesses(node))
+        is_hidden = any(not effects.is_captured(handle) for handle, _ in accessed) or effects.is_python_call(node)
+        if is_hidden:
+            return Graph(), [False] * len(graph.results)
+        if effects.strongest(node) in (Effect.WRITE, Effect.ONCE) or any(handle in changed for handle, _ in accessed):
+            sources += node.outputs
+        changed.update(handle for handle, changes in accessed if changes)
+    of_the_step = set(sources)
+    for node in graph.nodes:
+        if not of_the_step.isdisjoint(node.operands()):
+            of_the_step.update(node.outputs)
+    moved = [value not in of_the_step for value in graph.results]
+    results = [value for value in graph.results if value not in of_the_step]
+    nodes, _ = pruning.needed(graph, results, lambda _: False)
+    readings = Graph([], [node for node in graph.nodes if node in nodes], results).copy()
+    graph.results = [value for value in graph.results if value in of_the_step]
+    for each in readings, graph:
+        pruning.prune(each)
+    return readings, moved

@@ -1,0 +1,35 @@
+"""How each op may be divided, with a file for each family of ops. An op without a rule runs whole."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tfpar.graph.ir import Node
+from tfpar.graph.rules import (  # noqa: F401 - they register their rules
+    containers,
+    convolution,
+    indexing,
+    matrix,
+    normalization,
+    pointwise,
+    random,
+    recurrent,
+    reductions,
+    slicing,
+    strided,
+    views,
+)
+from tfpar.graph.rules.base import RULES, Rule
+
+
+def find(node: Node) -> Rule | None:
+    maker = RULES.get(node.type)
+    # That gradient's last input is a reserve whose rank only the kernel knows.
+    inputs = node.inputs[:-1] if node.type == "FusedBatchNormGradV3" else node.inputs
+    return maker(node) if maker and all(value.dims is not None for value in inputs) else None
+
+
+def output_dims(node: Node) -> Sequence[Sequence[Any] | None]:
+    if all(value.shape.is_fully_defined() for value in node.outputs):
+        return []
+    rule = views.Reshape(node) if node.type == "Reshape" else find(node)  # that needs no rank of its input
+    return rule.dims(node) if rule else []
