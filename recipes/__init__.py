@@ -1,5 +1,5 @@
-"""Example programs on the public interface. Importing them starts TensorFlow without its log lines."""
+"""Example programs on the public interface. Importing them turns TensorFlow's log lines off."""
 
-from tfpar._startup import import_tensorflow_quietly
+import os
 
-import_tensorflow_quietly()
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

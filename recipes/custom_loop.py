@@ -37,7 +37,7 @@ def main() -> None:
 
     # What is in `state` is in the checkpoints, so the curves outlast a restart too.
     curves = tf.Variable(np.full((settings.epochs, len(CURVES)), np.nan))
-    train = tfpar.Loop(step, state=[model, optimizer, curves], **run.checkpoints)
+    train = tfpar.Loop(step, state=[model, optimizer, curves], batch_norm=settings.batch_norm, **run.checkpoints)
     validate = tfpar.Loop(score, state=[model])
 
     started = time.perf_counter()

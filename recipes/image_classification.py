@@ -23,6 +23,7 @@ def main() -> None:
         epochs=settings.epochs,
         validation_data=data.validation,
         callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=run.log_epoch)],
+        batch_norm=settings.batch_norm,
         **run.checkpoints,
     )
     run.finish(model, history.history, time.perf_counter() - started)

@@ -23,25 +23,21 @@ def require_known(name: str) -> None:
         raise ValueError(f"There is no model {name!r}. Did you mean {' or '.join(close or known[:3])}?")
 
 
-def build(settings: Settings, channels: int, classes: int, synchronized: bool = False) -> keras.Model:
+def build(settings: Settings, channels: int, classes: int) -> keras.Model:
     images = keras.Input((settings.image_size, settings.image_size, channels), name="image")
     if settings.model == "small_cnn":
-        features = _small_cnn(layers.Rescaling(1 / 127.5, -1)(images), synchronized)
+        features = _small_cnn(layers.Rescaling(1 / 127.5, -1)(images))
     else:
         colour = layers.Concatenate()([images] * 3) if channels == 1 else images
-        features = (
-            _resnet(colour, settings, synchronized)
-            if settings.model in RESNETS
-            else _application(colour, settings.model)
-        )
+        features = _resnet(colour, settings) if settings.model in RESNETS else _application(colour, settings.model)
     return keras.Model(images, layers.Dense(classes, "softmax", dtype="float32", name="classifier")(features))
 
 
-def _small_cnn(x: Any, synchronized: bool) -> Any:
+def _small_cnn(x: Any) -> Any:
     def block(x: Any, filters: int, pool: bool) -> Any:
         x = layers.Conv2D(filters, 3, padding="same", use_bias=False)(x)
         x = layers.MaxPooling2D(padding="same")(x) if pool else x  # before the rest, which then has less to do
-        return layers.ReLU()(layers.BatchNormalization(momentum=0.9, synchronized=synchronized)(x))
+        return layers.ReLU()(layers.BatchNormalization(momentum=0.9)(x))
 
     x = block(x, 32, pool=True)
     while x.shape[1] > 16:
@@ -51,7 +47,7 @@ def _small_cnn(x: Any, synchronized: bool) -> Any:
     return layers.Dropout(0.25)(layers.Flatten()(x))
 
 
-def _resnet(x: Any, settings: Settings, synchronized: bool) -> Any:
+def _resnet(x: Any, settings: Settings) -> Any:
     """Layers are named as in timm, whose weights fit them."""
 
     def conv(x: Any, filters: int, size: int, stride: int, name: str, norm: str, **norm_options: Any) -> Any:
@@ -66,9 +62,7 @@ def _resnet(x: Any, settings: Settings, synchronized: bool) -> Any:
             kernel_initializer="he_normal",
             name=name,
         )(x)
-        return layers.BatchNormalization(
-            momentum=0.9, epsilon=1e-5, synchronized=synchronized, name=norm, **norm_options
-        )(x)
+        return layers.BatchNormalization(momentum=0.9, epsilon=1e-5, name=norm, **norm_options)(x)
 
     depths, bottleneck = RESNETS[settings.model]
     x = layers.Rescaling((1 / 255 / _IMAGENET_STD).tolist(), (-_IMAGENET_MEAN / _IMAGENET_STD).tolist())(x)

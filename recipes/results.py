@@ -32,6 +32,8 @@ class Run:
             "class_names": data.class_names,
             "steps_per_epoch": len(data.train),
         }
+        if settings.batch_norm == "global":  # a run from before this flag keeps its folder, and resumes
+            del identity["batch_norm"]
         digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:6]
         name = re.sub(r"[^\w.-]", "_", f"{Path(settings.dataset).name}-{settings.model}-{digest}")
         self.folder = Path(flags.FLAGS.output_dir or Path("runs", name)).expanduser()
@@ -102,9 +104,11 @@ class Run:
             (self.folder / name).exists() for name in ("run.json", "model.keras", "metrics.json")
         ):
             return "holds other results", None
-        for name, value in identity.items():
-            if earlier is not None and earlier.get(name) != value:
-                return f"holds a different run ({name} was {earlier.get(name)!r}, and is now {value!r})", None
+        if earlier is not None:
+            before, now = ({"batch_norm": "global"} | each for each in (earlier, identity))
+            for name, value in now.items():
+                if before.get(name) != value:
+                    return f"holds a different run ({name} was {before.get(name)!r}, and is now {value!r})", None
         self.folder.mkdir(parents=True, exist_ok=True)
         if earlier is None:
             used = "".join(f"--{name}={value}\n" for name, value in dataclasses.asdict(self._settings).items())

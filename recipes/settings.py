@@ -25,6 +25,7 @@ flags.DEFINE_float(
     "validation_fraction", 0.05, "Held out of the training images, if there is no such split.", 0.001, 0.5
 )
 flags.DEFINE_enum("precision", "auto", ["auto", "float32", "mixed_float16", "mixed_bfloat16"], "For training.")
+flags.DEFINE_enum("batch_norm", "global", ["global", "local"], "Statistics of the whole batch, or of each share.")
 flags.DEFINE_integer("checkpoint_every", None, "Steps between checkpoints. Default: a minute.", lower_bound=1)
 flags.DEFINE_integer("seed", 0, "For weights, splits, order and augmentation.", 0, 2**31 - 1)
 
@@ -52,6 +53,7 @@ class Settings:
     validation_fraction: float
     precision: str
     seed: int
+    batch_norm: str
 
 
 def resolve(dataset: str, native_size: int | None, count: int) -> Settings:

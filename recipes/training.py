@@ -13,7 +13,6 @@ from tfpar.recipes.settings import Settings
 
 import tfpar
 
-_LEAST_ROWS_FOR_BATCH_NORM = 16
 _FRESH_KERNEL = 0.035  # the standard deviation of one that has just been initialised
 
 
@@ -27,8 +26,7 @@ def prepare() -> tuple[Data, Settings, keras.Model]:
         )
     keras.utils.set_random_seed(settings.seed)
     keras.config.set_dtype_policy(settings.precision)
-    few_rows = settings.batch_size < _LEAST_ROWS_FOR_BATCH_NORM * tfpar.init().num_replicas
-    model = networks.build(settings, data.channels, len(data.class_names), synchronized=few_rows)
+    model = networks.build(settings, data.channels, len(data.class_names))
     keras.config.set_dtype_policy("float32")
     if settings.pretrained:
         job = tfpar.init()  # training starts from the chief's weights

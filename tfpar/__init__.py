@@ -4,12 +4,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tfpar import _startup
+from tfpar.backends.imports import require_tensorflow_keras
 from tfpar.errors import Interrupted, SetupError, WorkerError
 
 if TYPE_CHECKING:
     from tfpar import data
     from tfpar.backends.job import Job
     from tfpar.backends.joining import init
+    from tfpar.diagnostics.explaining import explain
+    from tfpar.diagnostics.explanation import Explanation
     from tfpar.training.fitting import fit
     from tfpar.training.inference import evaluate, predict
     from tfpar.training.loop import Loop
@@ -17,6 +20,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Explanation",
     "Interrupted",
     "Job",
     "Loop",
@@ -25,6 +29,7 @@ __all__ = [
     "WorkerError",
     "data",
     "evaluate",
+    "explain",
     "fit",
     "init",
     "predict",
@@ -39,13 +44,15 @@ _HOMES = {
     "predict": "tfpar.training.inference",
     "Loop": "tfpar.training.loop",
     "Report": "tfpar.training.report",
+    "explain": "tfpar.diagnostics.explaining",
+    "Explanation": "tfpar.diagnostics.explanation",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'tfpar' has no attribute {name!r}")
-    _startup.require_tensorflow_keras()
+    require_tensorflow_keras()
     if name == "data":
         return importlib.import_module("tfpar.data")
     return getattr(importlib.import_module(_HOMES[name]), name)

@@ -16,14 +16,10 @@ from keras.src.random import seed_generator
 from tensorflow.python.data.util import structure
 from tensorflow.python.distribute import collective_all_reduce_strategy, distribute_lib
 from tensorflow.python.eager import cancellation, context
-from tensorflow.python.framework import auto_control_deps_utils, config
+from tensorflow.python.framework import config, function_def_to_graph
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.saved_model import save_context
 
-# Methods that are replaced on single objects while a step is traced; Keras has no public hook for them.
-BATCH_NORM_MOMENTS = "_moments"
-TOTAL_LOSS_OF_STOCK_STEP = "_compute_loss"
-ADDED_LOSS = "_aggregate_additional_loss"
 # What ModelCheckpoint, SwapEMAWeights and TensorBoard count; a resumed job must go on with the counts.
 CALLBACK_COUNTERS = (
     "_batches_seen_since_last_saving",
@@ -89,18 +85,22 @@ def outside_strategy() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def inside_strategy(replica_context: Any) -> Iterator[None]:
-    """Undoes `outside_strategy`, for the strategy's own all-reduce."""
-    distribute_lib._push_per_thread_mode(distribute_lib._InReplicaThreadMode(replica_context))
-    try:
-        yield
-    finally:
-        distribute_lib._pop_per_thread_mode()
+def independent_of_other_replicas() -> Iterator[None]:
+    """tf.function runs stateful ops that use no variable in the order of their creation, across all devices.
+
+    A replica that is traced after another would then wait for the other's end, while that waits in a collective.
+    """
+    graph = tf.compat.v1.get_default_graph()
+    first = graph.version
+    yield
+    for op in graph.get_operations()[first:]:
+        if op._is_stateful and not any(each.dtype == tf.resource for each in op.inputs):
+            graph.experimental_acd_manager.run_independently(op)
 
 
 @contextlib.contextmanager
 def fresh_traces() -> Iterator[None]:
-    """Makes the user's nested tf.functions trace again, so that they see this replica's hooks.
+    """Makes the user's nested tf.functions trace again, so that they see the hooks, and keep none.
 
     The save policy is the only part of tf.function's cache key that changes nothing else.
     """
@@ -115,9 +115,34 @@ def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
     return autograph.tf_convert(function, type(status)(type(status.status).ENABLED))
 
 
+def function_graph(graph: tf.Graph, name: str) -> tf.Graph:
+    """The traced body of a call, loop or branch in `graph`. Its GraphDef would lose shapes and stack traces."""
+    function = graph._get_function(name)
+    if getattr(function, "graph", None) is not None:
+        return function.graph
+    with graph.as_default():  # one of TensorFlow 1's functions, as in the CTC loss, has only a definition
+        definition = getattr(function, "cached_definition", None) or function.definition
+        return function_def_to_graph.function_def_to_graph(definition, include_library_functions=True)
+
+
+def calls_by_type(op: tf.Operation) -> bool:
+    """A call of one of TensorFlow 1's functions is an op whose type is the function's name."""
+    return bool(op.graph._is_function(op.type))
+
+
+def create_op(graph: tf.Graph, kind: str, inputs: list[Any], types: list[Any], attrs: Any, name: str | None) -> Any:
+    """`Graph.create_op`, without the search for a deprecated argument that doubles its cost."""
+    return graph._create_op_internal(kind, inputs, types, name=name, attrs=attrs)
+
+
 def asks_for_xla(function: Any) -> bool:
     """Whether a tf.function was made with jit_compile=True."""
     return bool(function._jit_compile)
+
+
+def never_inlined(function: Callable[..., Any]) -> Any:
+    """A tf.function that stays a call, and so runs outside the frame of any loop that calls it."""
+    return tf.function(function, autograph=False, experimental_attributes={"_noinline": True})
 
 
 def create_eagerly(**arguments: Any) -> tf.Variable:
@@ -127,35 +152,11 @@ def create_eagerly(**arguments: Any) -> tf.Variable:
 
 
 def replace_input(op: tf.Operation, position: int, tensor: tf.Tensor) -> None:
-    """Rewires a traced op: the one way to get in between the ops of a user's tape, or between it and their clipping."""
+    """Rewires a traced op, so that it can take a tensor that is traced after it."""
     op._update_input(position, tensor)
 
 
-def written_resources(op: tf.Operation) -> list[tf.Tensor]:
-    """The handles through which an op, or a function that it calls, may change a variable."""
-    return list(auto_control_deps_utils.get_read_write_resource_inputs(op)[1])
-
-
-def set_storage(variable: tf.Variable, handle: tf.Tensor) -> None:
-    """Points a variable at another's memory, so that a model made without a scope can be mirrored."""
-    variable._handle = handle
-
-
 # Keras
-
-
-def keras_mask(tensor: Any) -> Any:
-    """The mask that Keras carries beside a tensor."""
-    return getattr(tensor, "_keras_mask", None)
-
-
-def set_keras_mask(tensor: Any, mask: Any) -> None:
-    tensor._keras_mask = mask
-
-
-def attributes_for_replica(layer: keras.Layer) -> dict[str, Any]:
-    """A layer's attributes with a list of its own for `add_loss`, which replicas must not share."""
-    return {**vars(layer), "_losses": []}
 
 
 def global_seed_generator() -> keras.random.SeedGenerator:
@@ -166,30 +167,14 @@ def global_seed_generator() -> keras.random.SeedGenerator:
     return generator
 
 
-def use_global_seed_generator(generator: keras.random.SeedGenerator) -> None:
-    """Keras keeps it per thread, and MirroredStrategy traces each replica in a new one."""
-    global_state.set_global_attribute("global_seed_generator", generator)
-
-
-def accumulation_state(optimizer: keras.optimizers.Optimizer) -> tuple[Any, dict[int, Any]]:
-    """The count of `apply` calls, and each weight's accumulator by the weight's id."""
-    pairs = zip(optimizer._trainable_variables, optimizer._accumulated_gradients, strict=True)
-    return optimizer._iterations, {id(weight): accumulator for weight, accumulator in pairs}
-
-
-def optimized_variables(optimizer: keras.optimizers.Optimizer) -> list[Any]:
-    """The weights that `apply(gradients)` means when it is given none."""
-    return list(optimizer._trainable_variables)
+def keras_globals() -> dict[str, Any]:
+    """Holds that generator and the counts behind automatic names, which `explain` must put back."""
+    return vars(global_state.GLOBAL_STATE_TRACKER)
 
 
 def output_loss_trackers(model: keras.Model) -> list[Any]:
     """The means behind each output's own loss in History."""
     return list(model._compile_loss.metrics) if model._compile_loss else []
-
-
-def wrapped_metric_function(metric: keras.metrics.MeanMetricWrapper) -> tuple[Any, dict[str, Any]]:
-    """The function that a metric averages, and its keyword arguments."""
-    return metric._fn, metric._fn_kwargs
 
 
 def restored_epoch(model: keras.Model) -> int | None:

@@ -1,9 +1,10 @@
-"""Measures what tfpar costs at the edges: short jobs, large arrays, long jobs, growing data and profiling.
+"""Measures what tfpar costs at the edges: short jobs, large arrays, long jobs, growing data, profiling and tracing.
 
 python tools/limits.py
 """
 
 import argparse
+import functools
 import resource
 import statistics
 import subprocess
@@ -91,9 +92,35 @@ def profiling(rounds: int) -> None:
         print(f"profiling {workload}: {np.median(np.divide(seconds[True], seconds[False])[1:]):.3f} times the time")
 
 
+def tracing(rounds: int) -> None:
+    """Each model is new, so both sides build its optimizer. `explain` traces and divides a step as `fit` does."""
+    import tfpar  # isort: skip - before TensorFlow
+    import keras
+    import tensorflow as tf
+
+    def stack(depth: int) -> keras.Model:
+        return keras.Sequential([keras.Input((8,)), *(keras.layers.Dense(8, "relu") for _ in range(depth))])
+
+    def seconds(model: keras.Model, library: str) -> float:
+        model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+        batch = np.zeros((8, *model.input_shape[1:]), np.float32), np.zeros(8, np.int32)
+        started = time.perf_counter()
+        if library == "tfpar":
+            tfpar.explain(model, *batch, batch_size=8, replicas=2)
+        else:
+            tf.function(model.train_step, autograph=False).get_concrete_function(tuple(map(tf.constant, batch)))
+        return time.perf_counter() - started
+
+    resnet = functools.partial(keras.applications.ResNet50, weights=None)
+    times = np.array([[seconds(resnet(), library) for library in ("keras", "tfpar")] for _ in range(rounds)])
+    print(f"ResNet50: {np.median(times[:, 0]):.1f} s with Keras, {np.median(times[:, 1] / times[:, 0]):.2f} times that")
+    ratio = statistics.median(seconds(stack(400), "tfpar") / seconds(stack(40), "tfpar") for _ in range(rounds))
+    print(f"ten times the layers: {ratio:.1f} times the time")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parts = {part.__name__: part for part in (short_jobs, memory_and_growth, profiling)}
+    parts = {part.__name__: part for part in (short_jobs, memory_and_growth, profiling, tracing)}
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--job", nargs=2, help=argparse.SUPPRESS)

@@ -1,4 +1,4 @@
-"""What a backend provides: devices, one collective, and a way out of it."""
+"""What a backend provides: devices, collectives, and a way out of them."""
 
 import abc
 import contextlib
@@ -7,6 +7,7 @@ from typing import ClassVar, TypeVar
 
 import tensorflow as tf
 
+from tfpar.backends.collectives import Collectives
 from tfpar.cluster import cores
 from tfpar.cluster.placement import Placement
 
@@ -26,14 +27,18 @@ class Backend(abc.ABC):
         self.can_overlap = "GPU" in devices[0] or cores.share(place.local_size) > 2
 
     @abc.abstractmethod
-    def sum(self, values: tf.Tensor, site: str) -> tf.Tensor:
-        """Sums a vector over all replicas, in a graph or eagerly. `site` is unique within one step.
+    def collectives(self, local: int) -> Collectives:
+        """The collectives of this process's replica number `local`, for the graph that `run` traces."""
 
-        Gathers and broadcasts are sums over zero padding, so a backend needs no other collective.
-        """
+    def host_collectives(self) -> Collectives:
+        """Collectives on the CPU, with one member for each worker. Only jobs of several workers need them."""
+        return self.collectives(0)
 
     def run(self, function: Callable[[int], T]) -> list[T]:
-        """Calls `function(local index)` for each of this process's replicas."""
+        """Calls `function(local index)` for each of this process's replicas.
+
+        If the graph that this traces runs in a loop, that loop must have the same name and turns on all workers.
+        """
         return [function(0)]
 
     def interruptible(self) -> contextlib.AbstractContextManager[None]:
@@ -43,6 +48,10 @@ class Backend(abc.ABC):
     def lost_workers(self, error: BaseException) -> dict[int, str | None]:
         """After `error` in a collective: the ranks that no longer answer, with their hosts, where known."""
         return {}
+
+    def was_released(self, error: BaseException) -> bool:
+        """Whether `error` only tells that a peer has called `release_peers`."""
+        return isinstance(error, tf.errors.CancelledError)
 
     def release_peers(self) -> None:  # noqa: B027 - a lone process has no peers
         """Frees the other workers from their collectives. All call it; then collectives work again."""

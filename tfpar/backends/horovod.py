@@ -1,4 +1,4 @@
-"""One replica a process, on Horovod's raw all-reduce.
+"""One replica a process, on Horovod's raw collectives.
 
 Horovod's Keras wrappers do not work on Keras 3: DistributedOptimizer silently never reduces.
 """
@@ -15,6 +15,8 @@ import tensorflow as tf
 
 from tfpar.backends import devices, heartbeats, watchdog
 from tfpar.backends.base import Backend
+from tfpar.backends.collectives import Collectives
+from tfpar.backends.horovod_ops import HorovodOps, met_a_join
 from tfpar.cluster import timeouts
 from tfpar.cluster.placement import Placement
 from tfpar.errors import SetupError
@@ -47,28 +49,19 @@ class Horovod(Backend):
             )
         found = {name: getattr(hvd, name)() for name in ("rank", "size", "local_rank", "local_size")}
         super().__init__(dataclasses.replace(place, **found), [devices.default()])
-        with tf.device(devices.CPU):
-            # Horovod's ops count as pure, so with constant input the optimizer might fold one away.
-            self._present = tf.Variable([1.0], trainable=False)
+        self._collectives = HorovodOps(hvd, self.devices[0])
+        self._host_collectives = HorovodOps(hvd, devices.CPU)
         if alone:
             heartbeats.repeat(lambda: self._require_progress(alone[hvd.rank()]))
 
-    def sum(self, values: tf.Tensor, site: str) -> tf.Tensor:
-        # The last element counts the workers: one that has failed takes part with zeros.
-        counted = tf.concat([values, tf.cast(self._present, values.dtype)], 0)
-        total = self._hvd.allreduce(
-            counted,
-            op=self._hvd.Sum,
-            name=f"tfpar_{site}",
-            ignore_name_scope=True,
-            device_dense="" if values.dtype.is_floating else devices.CPU,
-        )
-        sums, count = tf.split(total, [-1, 1])
-        complete = tf.equal(tf.cast(count[0], tf.int32), self.place.size)
-        with tf.control_dependencies(
-            [tf.raw_ops.Assert(condition=complete, data=["a worker has failed"], name="tfpar_complete")]
-        ):
-            return tf.ensure_shape(tf.identity(sums), values.shape)
+    def collectives(self, local: int) -> Collectives:
+        return self._collectives
+
+    def host_collectives(self) -> Collectives:
+        return self._host_collectives
+
+    def was_released(self, error: BaseException) -> bool:
+        return super().was_released(error) or met_a_join(error)
 
     def lost_workers(self, error: BaseException) -> dict[int, str | None]:
         if self._board:
@@ -77,7 +70,7 @@ class Horovod(Backend):
 
     def release_peers(self) -> None:
         # TensorFlow takes the join op, which has no input, for a constant, and runs it once per function.
-        tf.function(lambda: self._hvd.join(), autograph=False)()
+        tf.function(lambda: self._hvd.join(), autograph=False).get_concrete_function()()
 
     def _explain_absence(self) -> str:
         absent = self._board.silent() if self._board else {}

@@ -1,15 +1,16 @@
 """Joins the job that the environment describes, once per process."""
 
 import atexit
+import functools
 import os
 import socket
 from collections.abc import Callable
 
 import tensorflow as tf
 
-from tfpar import _startup
-from tfpar.backends import devices
+from tfpar.backends import devices, imports
 from tfpar.backends.base import Backend
+from tfpar.backends.communicator import Communicator
 from tfpar.backends.horovod import Horovod
 from tfpar.backends.job import Job
 from tfpar.backends.mirrored import Mirrored
@@ -25,8 +26,8 @@ _BACKENDS: dict[str, Callable[[Placement], Backend]] = {
     "multiworker": MultiWorker,
     "horovod": Horovod,
 }
-_jobs: dict[str, Job] = {}
-_chosen: Job | None = None
+_jobs: dict[str, Communicator] = {}
+_chosen: Communicator | None = None
 
 
 def init(backend: str | None = None) -> Job:
@@ -36,10 +37,15 @@ def init(backend: str | None = None) -> Job:
         backend: "single", "mirrored", "multiworker" or "horovod". By default it is `TFPAR_BACKEND`,
             or follows from the launcher's variables, or else from the number of local GPUs.
     """
+    return _public(communicator(backend))
+
+
+def communicator(backend: str | None = None) -> Communicator:
+    """`init`, for tfpar's own modules."""
     global _chosen
     if _chosen is not None and backend in (None, _chosen.name):
         return _chosen
-    _startup.require_tensorflow_keras()
+    imports.require_tensorflow_keras()
     place = placement.detect(os.environ, backend)
     if _chosen is not None:
         raise SetupError(
@@ -58,21 +64,26 @@ def prepare(place: Placement) -> None:
         _join(place)
 
 
-def _join(place: Placement) -> Job:
+@functools.cache
+def _public(job: Communicator) -> Job:
+    return Job(job)
+
+
+def _join(place: Placement) -> Communicator:
     name = place.backend or ("mirrored" if len(tf.config.get_visible_devices("GPU")) > 1 else "single")
     if name not in _jobs:
         backend: Backend = _BACKENDS[name](place)
-        job = _jobs[name] = Job(backend)
-        atexit.register(job._leave)
+        job = _jobs[name] = Communicator(backend)
+        atexit.register(job.leave)
     _refuse_shared_gpu(_jobs[name])
     return _jobs[name]
 
 
-def _refuse_shared_gpu(job: Job) -> None:
+def _refuse_shared_gpu(job: Communicator) -> None:
     gpu = devices.assigned_gpu() if tf.config.get_visible_devices("GPU") else None
     # Slurm confines each task to its GPU, and then all of them call theirs number 0.
     claim = None if gpu is None or "SLURM_STEP_GPUS" in os.environ else (socket.gethostname(), gpu)
-    claims = job._exchange("init", claim)
+    claims = job.exchange("init", claim)
     for claim in claims:
         if claim is not None and claims.count(claim) > 1:
             raise devices.too_few_gpus(claims.count(claim), 1)

@@ -1,6 +1,7 @@
-"""Passes Python values between workers, over the backend's all-reduce."""
+"""Passes Python values and arrays between workers, over the backend's collectives."""
 
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,39 +10,75 @@ import tensorflow as tf
 from tfpar.backends import devices
 from tfpar.backends.base import Backend
 
-# Every exchange opens with a slot of this many words for each worker. Most messages fit, and workers
-# that are at different calls still meet and can say so.
+# Every exchange opens with an all-reduce of a slot of this many words for each worker. Most messages fit,
+# and workers that are at different calls still meet and can say so.
 _SLOT = 256
+_CHUNK = 2**24  # words that a worker passes to one collective; gRPC takes no message over 2 GB
+_WORDS = tf.TensorSpec([None], tf.int32)
 
 
 class Mailbox:
-    """Gathers one picklable value from each worker."""
+    """Each method is a collective: every worker calls it."""
 
     def __init__(self, backend: Backend) -> None:
+        self._backend = backend
         self._rank, self._size = backend.place.rank, backend.place.size
-        self._sum_slots, self._sum_rest = (
-            tf.function(
-                lambda words, site=site: backend.sum(words, site),
-                input_signature=[tf.TensorSpec([length], tf.int32)],
-                autograph=False,
-            )
-            for site, length in (("slots", self._size * _SLOT), ("rest", None))
-        )
+        self._functions: dict[str, Any] = {}
 
     def gather(self, value: Any) -> list[Any]:
-        data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-        words = np.frombuffer(data + bytes(-len(data) % 4), np.int32)  # pickle ignores the padding
+        """One picklable value from each worker."""
+        words = _words(np.frombuffer(pickle.dumps(value, pickle.HIGHEST_PROTOCOL), np.uint8))
         head, rest = words[: _SLOT - 1], words[_SLOT - 1 :]
         slots = np.zeros((self._size, _SLOT), np.int32)
         slots[self._rank, : 1 + len(head)] = np.concatenate([[len(rest)], head])
+        slots = self._run("slots", self._backend.host_collectives().all_reduce, slots.ravel()).reshape(slots.shape)
+        rests = self._gather_words(rest, slots[:, 0])
+        # pickle ignores the padding
+        return [pickle.loads(b"".join([slot[1:].data, *rest])) for slot, rest in zip(slots, rests, strict=True)]
+
+    def reduce(self, vector: np.ndarray, reduction: Callable[..., np.ndarray]) -> np.ndarray:
+        """`reduction(every worker's vector, axis=0)`, for vectors of one type and length.
+
+        Each worker reduces a shard, which sends what a ring all-reduce does. Unlike one, it keeps NumPy's
+        types, NaNs and order of addition.
+        """
+        step, results = 4 * _CHUNK // vector.itemsize, []
+        for start in range(0, len(vector), step):
+            chunk = vector[start : start + step]
+            width = 4 * -(-len(chunk) // (4 * self._size))  # whole words, whatever the type
+            padded = np.pad(chunk, (0, width * self._size - len(chunk)))
+            shards = self._run("shards", self._backend.host_collectives().all_to_all, padded.view(np.int32))
+            own = reduction(shards.view(vector.dtype).reshape(self._size, width), axis=0)
+            parts = self._gather_words(own.view(np.int32), np.full(self._size, own.nbytes // 4, np.int32))
+            results.append(np.concatenate([part for each in parts for part in each]).view(own.dtype)[: len(chunk)])
+        return np.concatenate(results)
+
+    def _gather_words(self, words: np.ndarray, lengths: np.ndarray) -> list[list[Any]]:
+        """Each worker's words, in chunks."""
+        collectives = self._backend.host_collectives()
+        chunks: list[list[Any]] = [[] for _ in lengths]
+        for start in range(0, lengths.max(), _CHUNK):
+            own, counts = words[start : start + _CHUNK], np.clip(lengths - start, 0, _CHUNK)
+            root, *other_senders = map(int, np.flatnonzero(counts))
+            if other_senders:
+                joined = self._run("words", collectives.all_gather, own, counts)
+            else:
+                own = own if self._rank == root else np.zeros(counts[root], np.int32)
+                joined = self._run(f"words of {root}", collectives.broadcast, own, root=root)
+            for each, chunk in zip(chunks, np.split(joined, np.cumsum(counts)[:-1]), strict=True):
+                each.append(chunk)
+        return chunks
+
+    def _run(self, site: str, collective: Callable[..., tf.Tensor], *vectors: np.ndarray, **options: int) -> np.ndarray:
+        if site not in self._functions:
+            self._functions[site] = tf.function(
+                lambda *tensors: collective(*tensors, site=f"job {site}", **options),
+                input_signature=[_WORDS] * len(vectors),
+                autograph=False,
+            )
         with tf.device(devices.CPU):
-            slots = self._sum_slots(slots.ravel()).numpy().reshape(slots.shape)
-            bounds = np.concatenate([[0], np.cumsum(slots[:, 0])])
-            rests = np.zeros(bounds[-1], np.int32)
-            if len(rests):
-                rests[bounds[self._rank] : bounds[self._rank + 1]] = rest
-                rests = self._sum_rest(rests).numpy()
-        return [
-            pickle.loads(slots[rank, 1:].tobytes() + rests[bounds[rank] : bounds[rank + 1]].tobytes())
-            for rank in range(self._size)
-        ]
+            return self._functions[site](*vectors).numpy()
+
+
+def _words(data: np.ndarray) -> np.ndarray:
+    return np.pad(data, (0, -len(data) % 4)).view(np.int32)

@@ -1,28 +1,31 @@
 """Several devices in one process, on MirroredStrategy."""
 
-import threading
-from collections.abc import Callable
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 
 from tfpar import _private
 from tfpar.backends import devices
 from tfpar.backends.base import Backend, T
-from tfpar.backends.collective_ops import CollectiveGroup
+from tfpar.backends.collective_ops import CollectiveOps, Group
+from tfpar.backends.collectives import Collectives
 from tfpar.cluster.placement import Placement
 
 
 class Mirrored(Backend):
-    """The strategy runs the replicas and sums over them; Keras, inside, sees a single device."""
+    """The strategy places each replica on its device; what is traced there sees no strategy."""
 
     name = "mirrored"
 
     def __init__(self, place: Placement) -> None:
         super().__init__(place, devices.claim_local_devices(place.replicas))
         self._strategy = tf.distribute.MirroredStrategy(self.devices)
-        self._groups = [CollectiveGroup(len(self.devices), device) for device in self.devices]
-        self._replica = threading.local()
+        group, self._sums = Group(self.devices, 0, len(self.devices)), _Sums()
+        self._collectives = [_Member(group, rank, device, self._sums) for rank, device in enumerate(self.devices)]
+
+    def collectives(self, local: int) -> Collectives:
+        return self._collectives[local]
 
     def run(self, function: Callable[[int], T]) -> list[T]:
         results: dict[int, T] = {}
@@ -32,27 +35,50 @@ class Mirrored(Backend):
 
         @tf.autograph.experimental.do_not_convert
         def on_replica(index: int) -> None:
-            self._replica.index = index
-            self._replica.context = tf.distribute.get_replica_context()
-            self._replica.graph = tf.compat.v1.get_default_graph()
             with _private.outside_strategy():
                 results[index] = function(index)
 
-        self._strategy.run(on_replica, args=(indices,))
+        with self._sums.in_this_graph():
+            self._strategy.run(on_replica, args=(indices,))
         return [results[index] for index in range(len(self.devices))]
 
-    def sum(self, values: tf.Tensor, site: str) -> tf.Tensor:
-        if tf.compat.v1.get_default_graph() is not self._replica.graph:
-            # Inside a tf.cond or a nested function, the strategy cannot bring its replicas together.
-            return self._groups[self._replica.index].sum(values, site, host_types=False)
-        context = self._replica.context
-        with _private.inside_strategy(context):
-            if values.dtype.is_floating and values.shape.is_fully_defined():
-                return context.all_reduce("sum", values)
-            return context.merge_call(_add_on_host, args=(values,))
+
+class _Sums:
+    """Sums over CPU replicas that are traced into one graph: one addition, far quicker than a collective."""
+
+    def __init__(self) -> None:
+        self.graph: tf.Graph | None = None
+        self._open: dict[str, tuple[tf.Tensor, set[int]]] = {}  # by site: the sum, and the ranks that it lacks
+
+    @contextlib.contextmanager
+    def in_this_graph(self) -> Iterator[None]:
+        outer = self.graph, self._open
+        self.graph, self._open = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph(), {}
+        try:
+            yield
+            for site, (_, absent) in self._open.items():
+                raise RuntimeError(f"Replica {min(absent)} takes no part in the all-reduce {site!r}.")
+        finally:
+            self.graph, self._open = outer
+
+    def add(self, values: tf.Tensor, site: str, rank: int, size: int) -> tf.Tensor:
+        """The first replica needs the sum before the others are traced, so they put their terms in later."""
+        if site not in self._open:
+            self._open[site] = tf.add_n([values] * size), set(range(size))
+        total, absent = self._open[site]
+        _private.replace_input(total.op, rank, values)
+        absent.remove(rank)
+        if not absent:
+            del self._open[site]
+        return tf.identity(total)
 
 
-def _add_on_host(strategy: tf.distribute.Strategy, values: Any) -> tf.Tensor:
-    """NCCL, as the strategy calls it, takes neither integers nor a size that changes within a loop."""
-    with tf.device(devices.CPU):
-        return tf.add_n(list(strategy.experimental_local_results(values)))
+class _Member(CollectiveOps):
+    def __init__(self, group: Group, rank: int, device: str, sums: _Sums) -> None:
+        super().__init__(group, rank, device)
+        self._sums = sums
+
+    def _all_reduce(self, values: tf.Tensor, site: str, op: str) -> tf.Tensor:
+        if op == "sum" and not self._on_gpu and tf.compat.v1.get_default_graph() is self._sums.graph:
+            return self._sums.add(values, site, self.rank, self.size)
+        return super()._all_reduce(values, site, op)

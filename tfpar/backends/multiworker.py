@@ -10,8 +10,9 @@ import tensorflow as tf
 
 from tfpar import _private
 from tfpar.backends import devices
-from tfpar.backends.base import Backend
-from tfpar.backends.collective_ops import CollectiveGroup
+from tfpar.backends.base import Backend, T
+from tfpar.backends.collective_ops import CollectiveOps, Group
+from tfpar.backends.collectives import Collectives
 from tfpar.cluster import start_watch, timeouts
 from tfpar.cluster.placement import Placement
 
@@ -25,17 +26,24 @@ class MultiWorker(Backend):
         devices.claim_own_gpu(place)
         super().__init__(place, [devices.default()])
         self._strategy = self._connect() if place.size > 1 else None
-        self._group = CollectiveGroup(place.size, self.devices[0])
-        # A cancelled collective may leave half a message behind, so each failure moves on to new keys.
+        self._groups = {
+            device: Group([device], place.rank, place.size) for device in dict.fromkeys([devices.CPU, *self.devices])
+        }
+        self._members = {device: CollectiveOps(group, place.rank, device) for device, group in self._groups.items()}
         self._failures = 0
-        with tf.device(devices.CPU):
-            self._salt = tf.Variable(0, trainable=False)
         self._scope = self._listen() if place.size > 1 else contextlib.nullcontext()
         self._entered = contextlib.ExitStack()
         self._depth = 0
 
-    def sum(self, values: tf.Tensor, site: str) -> tf.Tensor:
-        return self._group.sum(values, site, self._salt.read_value())
+    def collectives(self, local: int) -> Collectives:
+        return self._members[self.devices[0]]
+
+    def host_collectives(self) -> Collectives:
+        return self._members[devices.CPU]
+
+    def run(self, function: Callable[[int], T]) -> list[T]:
+        with self._members[self.devices[0]].tracing_step():
+            return super().run(function)
 
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:
@@ -56,7 +64,8 @@ class MultiWorker(Backend):
         # On a thread: with a frozen coordinator this never returns, and the next collective will say so.
         threading.Thread(target=_post, args=(f"tfpar/failure/{self._failures}",), daemon=True).start()
         self._failures += 1
-        self._salt.assign(self._failures)
+        for group in self._groups.values():
+            group.renew_keys()
         self._scope = self._listen()
         self._enter(self._depth)
 

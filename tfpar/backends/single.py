@@ -1,9 +1,9 @@
 """One device."""
 
-import tensorflow as tf
-
 from tfpar.backends import devices
 from tfpar.backends.base import Backend
+from tfpar.backends.collective_ops import local_collectives
+from tfpar.backends.collectives import Collectives
 from tfpar.cluster.placement import Placement
 
 
@@ -13,5 +13,5 @@ class Single(Backend):
     def __init__(self, place: Placement) -> None:
         super().__init__(place, [devices.default()])
 
-    def sum(self, values: tf.Tensor, site: str) -> tf.Tensor:
-        return values
+    def collectives(self, local: int) -> Collectives:
+        return local_collectives(self.devices)[0]

@@ -5,14 +5,14 @@ import sys
 from collections.abc import Sequence
 
 import tfpar
-from tfpar.cli import doctor, install_horovod, launch, plan
+from tfpar.cli import doctor, explain, install_horovod, launch, plan
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="tfpar", description=tfpar.__doc__)
     parser.add_argument("--version", action="version", version=f"tfpar {tfpar.__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for module in launch, install_horovod, doctor, plan:
+    for module in launch, install_horovod, doctor, plan, explain:
         name = module.__name__.rpartition(".")[2].replace("_", "-")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)

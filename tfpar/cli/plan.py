@@ -7,7 +7,7 @@ import os
 import re
 from pathlib import Path
 
-from tfpar import _startup
+from tfpar.backends import imports
 from tfpar.cli.arguments import count
 from tfpar.cluster import cores
 from tfpar.diagnostics import doctor, plan_views, scaling
@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> int:
     cores.configure(max(1, cores.available() // threads) if threads else 1)  # compute as one of those workers would
     os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")  # the CPU allocator that counts every tensor
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-    _startup.import_tensorflow_quietly()
+    imports.import_tensorflow_quietly()
     from tfpar.diagnostics import plans
 
     plan = plans.make(

@@ -10,9 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfpar.backends import devices
-from tfpar.backends.job import Job
+from tfpar.backends.communicator import Communicator
 from tfpar.data import columns
-from tfpar.data.shares import Layout, Shares, checksum, cut, spec_of
+from tfpar.data.shares import Replicas, Shares, checksum, cut, spec_of
 from tfpar.data.source import INDEX_SPEC, Cursor, Source
 
 # Large enough to hide the cost of a graph call, small enough for the allocator to reuse the memory.
@@ -21,9 +21,9 @@ _BLOCK_BATCHES = 1024
 
 
 class Arrays(Source):
-    def __init__(self, job: Job, data: Any, batch_size: int | None, steps: int | None, shuffle: bool) -> None:
+    def __init__(self, job: Communicator, data: Any, batch_size: int | None, steps: int | None, shuffle: bool) -> None:
         self._job = job
-        self.layout = Layout.of(job)
+        self.replicas = Replicas.of(job)
         self.columns = tf.nest.map_structure(columns.as_column, data)
         self.size = common_length(self.columns)
         self.batch_size: int = batch_size or (math.ceil(self.size / steps) if steps else 32)
@@ -38,7 +38,7 @@ class Arrays(Source):
         if self._job.num_workers == 1:
             return
         probes = self.take(np.linspace(0, self.size - 1, min(self.size, 16)).astype(int))
-        if len(set(self._job._exchange("array contents", checksum(probes)))) > 1:
+        if len(set(self._job.exchange("array contents", checksum(probes)))) > 1:
             warnings.warn(
                 "The workers' arrays have the same shapes but different contents, and each worker reads only "
                 "its share of its own. Load the whole data set on every worker, and seed any split or shuffle.",
@@ -83,7 +83,7 @@ class _BlockReader:
     def read(self, fixed: Any, carry: Any) -> Shares:
         blocks, bounds, rows = fixed
         spans = [slice(*tf.unstack(pair)) for pair in tf.unstack(tf.gather(bounds, carry))]
-        return Shares(tuple(map(cut, blocks, spans)), tf.gather(rows, carry))
+        return Shares.of_one_length(tuple(map(cut, blocks, spans)), tf.gather(rows, carry))
 
     def advance(self, fixed: Any, carry: Any) -> Any:
         return carry + 1
@@ -95,9 +95,9 @@ class _Blocks(Cursor):
     def __init__(self, source: Arrays, order: np.ndarray, skip: int) -> None:
         self.reader, self.fixed, self.carry = _BlockReader(), None, None
         self._source, self._order = source, order
-        layout = source.layout
+        replicas = source.replicas
         row_bytes = sum(columns.bytes_per_row(c) for c in tf.nest.flatten(source.columns) if c is not None)
-        local_rows = math.ceil(source.batch_size / layout.count) * len(layout.local)
+        local_rows = math.ceil(source.batch_size / replicas.count) * len(replicas.local)
         self._most = int(np.clip(_BLOCK_BYTES / max(1, row_bytes * local_rows), 1, _BLOCK_BATCHES))
         self._next, self._stop, self._filled = skip, source.length, 0
         self._pool = concurrent.futures.ThreadPoolExecutor(1, "tfpar-arrays")
@@ -129,12 +129,12 @@ class _Blocks(Cursor):
         return self._pool.submit(self._gather, batches) if batches else None
 
     def _gather(self, batches: range) -> Any:
-        size, layout = self._source.batch_size, self._source.layout
+        size, replicas = self._source.batch_size, self._source.replicas
         members = [self._order[batch * size : (batch + 1) * size] for batch in batches]
-        rows = np.array([layout.rows(len(indices)) for indices in members], np.int32)
+        rows = np.array([replicas.rows(len(indices)) for indices in members], np.int32)
         blocks, bounds = [], []
-        for replica in layout.local:
-            parts = [indices[layout.span(each, replica)] for indices, each in zip(members, rows, strict=True)]
+        for replica in replicas.local:
+            parts = [indices[replicas.span(each, replica)] for indices, each in zip(members, rows, strict=True)]
             edges = np.cumsum([0, *map(len, parts)], dtype=np.int32)
             blocks.append(self._source.take(np.concatenate(parts)))
             bounds.append(np.stack([edges[:-1], edges[1:]], 1))

@@ -7,8 +7,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfpar.data import inspection
 from tfpar.data.preprocessing import call
+from tfpar.graph import functions
 
 
 class Augmentation:
@@ -17,7 +17,7 @@ class Augmentation:
         self._takes_seed = not isinstance(function, keras.Layer) and "seed" in inspect.signature(function).parameters
         self._traced = self._trace(graph_seed=0)
         # The `tf.random` ops that take no seed tensor can only be replayed from the start of a pass.
-        self.can_skip = not inspection.draws_randomly(self._traced)
+        self.can_skip = not functions.draws_randomly(self._traced)
 
     def apply(self, batches: tf.data.Dataset, seed: int, first_step: int) -> tf.data.Dataset:
         traced = self._traced if self.can_skip else self._trace(seed)

@@ -1,24 +1,25 @@
 """A user's tf.data.Dataset of global batches as input. It is prefetched and never cached."""
 
 import dataclasses
+import enum
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfpar.backends.job import Job
+from tfpar.backends.communicator import Communicator
 from tfpar.cluster import cores
 from tfpar.data import inspection
-from tfpar.data.iterables import Agreed, require_same_end
-from tfpar.data.shares import Layout, Shares
+from tfpar.data.iterables import ChiefsBatches, require_same_end
+from tfpar.data.shares import Replicas, Shares, has_one_length
 from tfpar.data.source import Cursor, Source
 
 PREFETCH = 4
 
 
 class DatasetBatches(Source):
-    def __init__(self, job: Job, dataset: tf.data.Dataset) -> None:
+    def __init__(self, job: Communicator, dataset: tf.data.Dataset) -> None:
         self._job, self._dataset = job, dataset
         cardinality = int(dataset.cardinality())
         self.length = cardinality if cardinality >= 0 else None
@@ -45,40 +46,65 @@ class DatasetBatches(Source):
         iter(self._dataset)  # each new iterator moves a seeded shuffle on
 
     def open(self, number: int, seed: int, skip: int) -> Cursor:
-        job, layout = self._job, Layout.of(self._job)
+        job, replicas = self._job, Replicas.of(self._job)
         seed = int(np.random.default_rng([seed, number]).integers(2**31))
+        lengths = Lengths.EQUAL if inspection.is_batched_together(self._dataset) else Lengths.CHECKED
         if job.num_workers == 1:
             seeded = inspection.with_seeds(self._dataset, seed)  # so that a resumed pass has the same order
             dataset = self._dataset if seeded is None else seeded
-            return Prefetched(dataset.skip(skip) if skip else dataset, DatasetReader(layout))
-        shared = inspection.shared(self._dataset, layout, seed)
-        if all(job._exchange("dataset plan", shared is not None)):
+            return Prefetched(dataset.skip(skip) if skip else dataset, DatasetReader(replicas, lengths))
+        shared = inspection.shared(self._dataset, replicas, seed)
+        if all(job.exchange("dataset plan", shared is not None)):
             assert shared is not None
             unsure = (self.length is None and not self.endless) or inspection.may_reorder(self._dataset)
-            cursor = _Compared(job, shared.skip(skip), unsure)
+            is_divided = isinstance(shared.element_spec[0], Shares)
+            reader = DatasetReader(paired=True) if is_divided else DatasetReader(replicas, lengths, paired=True)
+            cursor = _Compared(job, shared.skip(skip), reader, unsure)
             if cursor.matches():
                 return cursor
-        return Agreed(job, iter(self._dataset.skip(skip)))
+        return ChiefsBatches(job, iter(self._dataset.skip(skip)))
+
+
+class Lengths(enum.Enum):
+    """What a reader knows of the lengths of a batch's leaves."""
+
+    EQUAL = enum.auto()
+    CHECKED = enum.auto()  # it reads batches whose leaves are equally long, and stops before any other
+    ANY = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
 class DatasetReader:
-    """`fixed` is an iterator and `carry` its next element: a global batch, or without a layout, `(shares, _)`."""
+    """`fixed` is an iterator and `carry` its next element: a global batch, or without `replicas`, ready shares."""
 
-    layout: Layout | None = None
+    replicas: Replicas | None = None
+    lengths: Lengths = Lengths.EQUAL
+    paired: bool = False  # whether each element comes first in a pair with its checksum
 
     def ready(self, fixed: Any, carry: Any) -> tf.Tensor:
-        return carry.has_value()
+        if self.lengths is not Lengths.CHECKED:
+            return carry.has_value()
+        return tf.cond(
+            carry.has_value(),
+            lambda: tf.convert_to_tensor(has_one_length(self._element(carry))),
+            lambda: tf.constant(False),
+        )
 
     def read(self, fixed: Any, carry: Any) -> Shares:
-        return self.layout.divide(carry.get_value()) if self.layout else carry.get_value()[0]
+        element = self._element(carry)
+        return self.replicas.divide(element, self.lengths is not Lengths.ANY) if self.replicas else element
 
     def advance(self, fixed: Any, carry: Any) -> Any:
         return fixed.get_next_as_optional()
 
+    def _element(self, carry: Any) -> Any:
+        return carry.get_value()[0] if self.paired else carry.get_value()
+
 
 class Prefetched(Cursor):
     """Lets the graph pull batches from a dataset's iterator."""
+
+    reader: DatasetReader
 
     def __init__(self, dataset: tf.data.Dataset, reader: DatasetReader) -> None:
         self.reader, self.fixed, self.carry = reader, iter(dataset.prefetch(PREFETCH)), None
@@ -90,7 +116,11 @@ class Prefetched(Cursor):
             # misses the news and sleeps on, and closing the iterator waits for up to as long as the pass took.
             with cores.threads_without_preempting():
                 self.drop()
-        return bool(self.carry.has_value())
+        if not self.carry.has_value():
+            return False
+        if self.reader.lengths is Lengths.CHECKED and not self.reader.ready(self.fixed, self.carry):
+            self.reader = dataclasses.replace(self.reader, lengths=Lengths.ANY)
+        return True
 
     def close(self) -> None:
         self.fixed = self.carry = None
@@ -99,9 +129,9 @@ class Prefetched(Cursor):
 class _Compared(Prefetched):
     """Workers read on their own. Their first batches are compared, or all where the length is in doubt."""
 
-    def __init__(self, job: Job, dataset: tf.data.Dataset, every_batch: bool) -> None:
-        super().__init__(dataset, DatasetReader())
-        self._exchange: Callable[[str, Any], list[Any]] = job._exchange
+    def __init__(self, job: Communicator, dataset: tf.data.Dataset, reader: DatasetReader, every_batch: bool) -> None:
+        super().__init__(dataset, reader)
+        self._exchange: Callable[[str, Any], list[Any]] = job.exchange
         self.one_at_a_time = every_batch
 
     def matches(self) -> bool:

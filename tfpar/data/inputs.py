@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfpar.backends.job import Job
+from tfpar.backends.communicator import Communicator
 from tfpar.data import columns
 from tfpar.data.arrays import Arrays
 from tfpar.data.datasets import DatasetBatches
@@ -21,7 +21,7 @@ def are_arrays(data: Any) -> bool:
 
 
 def as_source(
-    job: Job, data: Any, batch_size: int | None, steps: int | None, shuffle: bool, ordered: bool = False
+    job: Communicator, data: Any, batch_size: int | None, steps: int | None, shuffle: bool, ordered: bool = False
 ) -> Source:
     """A source of global batches. `batch_size` applies to arrays only; other inputs bring their own.
 

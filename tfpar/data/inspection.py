@@ -1,6 +1,5 @@
 """Reads what a tf.data pipeline does, and rearranges it where that cannot change its batches."""
 
-import re
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,12 +9,13 @@ import tensorflow as tf
 from tfpar import _private
 from tfpar._private import dataset_argument as argument
 from tfpar._private import dataset_kind as kind
-from tfpar.data.shares import Layout, Shares
+from tfpar.data.shares import Replicas, Shares
+from tfpar.graph import functions
 
-_RANDOM_OP = re.compile(r"^(?!Stateless).*(Random|Shuffle|Multinomial|Sample|TruncatedNormal|RngRead)|^AssignVar")
 _MAPS = {"Map", "ParallelMap"}
 _BATCHES = {"Batch", "ParallelBatch"}
 _INERT = {"Prefetch", "Options"}
+_KEEP_ELEMENTS = _INERT | {"Cache", "Shuffle", "Repeat", "Take", "Skip", "Filter", "Shard", "AssertCardinality"}
 # Transformations that give every worker the same elements, given the same input, functions and seeds.
 _PREDICTABLE = (
     _MAPS
@@ -28,20 +28,6 @@ _PREDICTABLE = (
         Variant IgnoreErrors""".split()  # noqa: SIM905
     )
 )
-
-
-def op_types(function: Any) -> set[str]:
-    """Every kind of op that a traced function runs, nested functions included."""
-    graph = function.graph.as_graph_def()
-    return {node.op for nodes in (graph.node, *(f.node_def for f in graph.library.function)) for node in nodes}
-
-
-def draws_randomly(function: Any) -> bool:
-    return any(_RANDOM_OP.search(name) for name in op_types(function))
-
-
-def calls_python(function: Any) -> bool:
-    return any("PyFunc" in name for name in op_types(function))
 
 
 def stages(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
@@ -75,30 +61,37 @@ def warn_of_frozen_randomness(dataset: tf.data.Dataset) -> None:
                 return
 
 
+def is_batched_together(dataset: tf.data.Dataset) -> bool:
+    """Whether all leaves of an element come from one `batch`, and so are equally long."""
+    while kind(dataset) in _KEEP_ELEMENTS:
+        dataset = _private.dataset_inputs(dataset)[0]
+    return kind(dataset) in _BATCHES | {"PaddedBatch"}
+
+
 def may_reorder(dataset: tf.data.Dataset) -> bool:
     """Whether parallel reads might be unordered; an interleave does not keep its `deterministic` setting."""
     return any(kind(stage) == "ParallelInterleave" for stage in stages(dataset))
 
 
-def shared(dataset: tf.data.Dataset, layout: Layout, seed: int) -> tf.data.Dataset | None:
-    """This worker's `(shares, checksum of the global batch)`, or None if workers may read different batches.
+def shared(dataset: tf.data.Dataset, replicas: Replicas, seed: int) -> tf.data.Dataset | None:
+    """Pairs of a global batch and its checksum, or None if workers may read different batches.
 
-    The maps next to the last `batch` run on the worker's own rows only.
+    Where the maps next to the last `batch` can run on the worker's own rows only, the pairs hold its `Shares`.
     """
     before, size, after, head = _split_tail(dataset)
     head = with_seeds(head, seed)
     if head is None:
         return None
 
-    def divide(*element: Any) -> tuple[Shares, tf.Tensor]:
+    def with_checksum(*element: Any) -> tuple[Any, tf.Tensor]:
         batch = _unwrap(element, head.element_spec)
-        return layout.divide(batch), _fingerprint(batch)
+        return batch if size is None else replicas.divide(batch, one_length=True), _fingerprint(batch)
 
     if size is None:
-        result = head.map(divide)
+        result = head.map(with_checksum)
     else:
-        result = head.batch(argument(size, "batch_size"), argument(size, "drop_remainder")).map(divide)
-        rows = max(1, int(layout.rows(argument(size, "batch_size"))[layout.local[0]]))
+        result = head.batch(argument(size, "batch_size"), argument(size, "drop_remainder")).map(with_checksum)
+        rows = max(1, int(replicas.rows(argument(size, "batch_size"))[replicas.local[0]]))
         result = _map_rows(result, before, rows)
         for stage in after:
             result = result.map(_on_shares(_private.mapped_function(stage)))
@@ -114,9 +107,7 @@ def _split_tail(dataset: tf.data.Dataset) -> tuple[list[Any], Any, list[Any], tf
         before, head = _peel_maps(_private.dataset_inputs(batch)[0])
         while before and not _is_batchable(head):  # elements of varying shape cannot be cut in blocks
             head = before.pop(0)
-        # A map over whole batches may mix their rows. That is harmless only where the result is random anyway.
-        movable = any(map(_is_random, before + after)) if after else bool(before)
-        if movable and _is_batchable(head):
+        if (before or after) and all(map(_is_row_wise, after)) and _is_batchable(head):
             return before, batch, after, head
     return [], None, [], dataset
 
@@ -147,7 +138,9 @@ def _map_rows(batches: tf.data.Dataset, maps: list[Any], rows: int) -> tf.data.D
             lambda element, counts, digest, function=function: (function(element), counts, digest),
             num_parallel_calls=argument(stage, "num_parallel_calls"),
         )
-    return elements.batch(rows).map(lambda batch, counts, digests: (Shares((batch,), counts[0]), digests[0]))
+    return elements.batch(rows).map(
+        lambda batch, counts, digests: (Shares.of_one_length((batch,), counts[0]), digests[0])
+    )
 
 
 def _unwrap(arguments: tuple[Any, ...], like: Any) -> Any:
@@ -156,7 +149,7 @@ def _unwrap(arguments: tuple[Any, ...], like: Any) -> Any:
 
 
 def _on_shares(function: Callable[[Any], Any]) -> Callable[[Shares, tf.Tensor], tuple[Shares, tf.Tensor]]:
-    return lambda shares, digest: (Shares((function(shares.batches[0]),), shares.rows), digest)
+    return lambda shares, digest: (shares._replace(batches=(function(shares.batches[0]),)), digest)
 
 
 def with_seeds(dataset: tf.data.Dataset, seed: int) -> tf.data.Dataset | None:
@@ -188,13 +181,17 @@ def with_seeds(dataset: tf.data.Dataset, seed: int) -> tf.data.Dataset | None:
 def _is_predictable(stage: tf.data.Dataset) -> bool:
     if kind(stage) == "Shuffle":
         return bool(argument(stage, "seed") or argument(stage, "seed2"))
-    opaque = any(calls_python(function) for function in _private.dataset_functions(stage))
+    opaque = any(functions.calls_python(function) for function in _private.dataset_functions(stage))
     unordered = argument(stage, "deterministic") == "false"
     return kind(stage) in _PREDICTABLE and not (opaque or unordered or _is_random(stage))
 
 
 def _is_random(stage: tf.data.Dataset) -> bool:
-    return any(draws_randomly(function) for function in _private.dataset_functions(stage))
+    return any(functions.draws_randomly(function) for function in _private.dataset_functions(stage))
+
+
+def _is_row_wise(stage: tf.data.Dataset) -> bool:
+    return all(functions.is_row_wise(function) for function in _private.dataset_functions(stage))
 
 
 def _is_batchable(dataset: tf.data.Dataset) -> bool:

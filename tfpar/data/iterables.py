@@ -16,9 +16,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfpar.backends import devices
-from tfpar.backends.job import Job, by_rank
+from tfpar.backends.communicator import Communicator, by_rank
 from tfpar.data import columns
-from tfpar.data.shares import Layout, checksum, count_rows, spec_of
+from tfpar.data.shares import Replicas, checksum, count_rows, has_one_length, spec_of
 from tfpar.data.source import INDEX_SPEC, Cursor, OneBatch, Source
 
 _READ_AHEAD = 4
@@ -49,7 +49,7 @@ class _FromPython(Source):
 class PythonBatches(_FromPython):
     """Any iterable of batches. An iterator goes on where it was; others start again for each pass."""
 
-    def __init__(self, job: Job, batches: Iterable[Any]) -> None:
+    def __init__(self, job: Communicator, batches: Iterable[Any]) -> None:
         self._job, self._batches = job, batches
         self._peeked: list[Any] = []
         self._iterator: Iterator[Any] | None = None
@@ -66,7 +66,7 @@ class PythonBatches(_FromPython):
         collections.deque(itertools.islice(self._start(), batches), maxlen=0)
 
     def open(self, number: int, seed: int, skip: int) -> Cursor:
-        return Agreed(self._job, itertools.islice(self._start(), skip, None))
+        return ChiefsBatches(self._job, itertools.islice(self._start(), skip, None))
 
     def _start(self) -> Iterator[Any]:
         batches = itertools.chain(self._peeked, self._batches if self._iterator is None else self._iterator)
@@ -75,7 +75,7 @@ class PythonBatches(_FromPython):
 
 
 class PyDatasetBatches(_FromPython):
-    def __init__(self, job: Job, dataset: keras.utils.PyDataset, shuffle: bool) -> None:
+    def __init__(self, job: Communicator, dataset: keras.utils.PyDataset, shuffle: bool) -> None:
         self._job, self._dataset, self._shuffle = job, dataset, shuffle
         self.length = dataset.num_batches
         self.endless = self.length is None
@@ -97,7 +97,7 @@ class PyDatasetBatches(_FromPython):
         if self.length is not None:
             order = np.random.default_rng([seed, number]).permutation(self.length)
             indices = (order.tolist() if self._shuffle else range(self.length))[skip:]
-        return Agreed(self._job, self._load(indices))
+        return ChiefsBatches(self._job, self._load(indices))
 
     def _load(self, indices: Iterable[int]) -> Iterator[Any]:
         dataset = self._dataset
@@ -137,13 +137,14 @@ def _item(index: int) -> Any:
     return _adopted[-1][index]
 
 
-class Agreed(Cursor):
+class ChiefsBatches(Cursor):
     """Hands the graph one batch at a time, the same one on every worker, and reads ahead on a thread."""
 
     one_at_a_time = True
 
-    def __init__(self, job: Job, batches: Iterator[Any]) -> None:
-        self.reader, self.fixed, self.carry = OneBatch(Layout.of(job)), None, None
+    def __init__(self, job: Communicator, batches: Iterator[Any]) -> None:
+        self._replicas = Replicas.of(job)
+        self.reader, self.fixed, self.carry = OneBatch(self._replicas, one_length=True), None, None
         self._job, self._batches = job, batches
         self._start = tf.constant(0)
         self._pool = concurrent.futures.ThreadPoolExecutor(1, "tfpar-input")
@@ -166,6 +167,7 @@ class Agreed(Cursor):
         spec = spec_of(batch, any_rows=True)
         if self.fixed is not None and spec != self.specs[0]:
             spec = _widen(self.specs[0], spec)
+        self.reader = OneBatch(self._replicas, bool(has_one_length(batch)))
         self.fixed, self.carry, self.specs = batch, self._start, (spec, INDEX_SPEC)
         return True
 
@@ -185,7 +187,7 @@ class Agreed(Cursor):
         if job.num_workers == 1:
             return batch
         # Once the workers' batches have differed, the chief sends its own along rather than wait to be asked.
-        offers = job._exchange("next batch", (digest, batch if self._differed and job.is_chief else None))
+        offers = job.exchange("next batch", (digest, batch if self._differed and job.is_chief else None))
         require_same_end([each is None for each, _ in offers])
         if self._differed:
             return batch if job.is_chief else offers[0][1]

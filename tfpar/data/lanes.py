@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from tfpar.data.shares import Layout
+from tfpar.data.shares import Replicas
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Lanes:
     @property
     def span(self) -> slice:
         """This worker's lanes. One that has none reads the first, for the rows that it borrows."""
-        layout = Layout(self.workers, (self.rank,))
-        return layout.span(layout.rows(min(self.batch_size, self.size)), self.rank)
+        replicas = Replicas(self.workers, (self.rank,))
+        return replicas.span(replicas.rows(min(self.batch_size, self.size)), self.rank)
 
     @property
     def width(self) -> int:
@@ -36,7 +36,7 @@ class Lanes:
 
     def rows(self) -> np.ndarray:
         """Each worker's row count in each batch."""
-        full = Layout(self.workers, ()).rows(min(self.batch_size, self.size))
+        full = Replicas(self.workers, ()).rows(min(self.batch_size, self.size))
         totals = np.minimum(self.batch_size, self.size - self.batch_size * np.arange(self.steps))
         return np.clip(totals[:, None] - (np.cumsum(full) - full), 0, full).astype(np.int32)
 

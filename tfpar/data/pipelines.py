@@ -1,5 +1,6 @@
 """`pipeline`: shard, preprocess, cache, shuffle, augment and prefetch, in that order."""
 
+import copy
 import functools
 import hashlib
 import math
@@ -13,15 +14,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfpar.backends.job import Job
+from tfpar.backends.communicator import Communicator
 from tfpar.cluster import cache as cache_folders
 from tfpar.data import caching
 from tfpar.data.augmentation import Augmentation
-from tfpar.data.datasets import PREFETCH, DatasetReader, Prefetched
+from tfpar.data.datasets import PREFETCH, DatasetReader, Lengths, Prefetched
 from tfpar.data.lanes import Lanes
 from tfpar.data.preprocessing import Preprocessing
 from tfpar.data.records import Records, Rows, as_records
-from tfpar.data.shares import Layout, Shares
+from tfpar.data.shares import Replicas, Shares
 from tfpar.data.source import Cursor, Source, require_count
 
 _SHUFFLE_BUFFER = 10_000  # examples, for a source that is neither cached nor an array
@@ -165,10 +166,17 @@ def pipeline(
     return Pipeline(as_records(source, split), batch_size, preprocess, augment, cache, shuffle, seed, drop_remainder)
 
 
+def uncached(data: Pipeline) -> Pipeline:
+    """A copy from which one batch can be read without filling the cache."""
+    other = copy.copy(data)
+    other._cache, other._stores = None, {}
+    return other
+
+
 class PipelineBatches(Source):
     """A pipeline as one worker of a job reads it."""
 
-    def __init__(self, job: Job, data: Pipeline, ordered: bool) -> None:
+    def __init__(self, job: Communicator, data: Pipeline, ordered: bool) -> None:
         self._job, self._data, self._ordered = job, data, ordered
         self._lanes = Lanes(data._records.size, data.batch_size, job.num_workers, job.rank)
         self.length: int = len(data)
@@ -194,15 +202,16 @@ class PipelineBatches(Source):
     def open(self, number: int, seed: int, skip: int) -> Cursor:
         batches = self._batches(number, seed, skip)
         if self._job.num_workers == 1:
-            return Prefetched(batches, DatasetReader(Layout.of(self._job)))
+            lengths = Lengths.EQUAL if self._data._augment is None else Lengths.CHECKED
+            return Prefetched(batches, DatasetReader(Replicas.of(self._job), lengths))
         rows = tf.data.Dataset.from_tensor_slices(self._lanes.rows()[skip:])
         return Prefetched(
-            tf.data.Dataset.zip(batches, rows).map(lambda batch, counts: (Shares((batch,), counts),)),
+            tf.data.Dataset.zip(batches, rows).map(lambda batch, counts: Shares.of_one_length((batch,), counts)),
             DatasetReader(),
         )
 
     def _batches(self, number: int, seed: int, skip: int) -> tf.data.Dataset:
-        return self._data._batches(self._lanes, number, seed, skip, self._ordered, self._job._backend.place.local_size)
+        return self._data._batches(self._lanes, number, seed, skip, self._ordered, self._job.backend.place.local_size)
 
 
 def _read_cache_option(cache: Cache) -> tuple[str | None, Path]:

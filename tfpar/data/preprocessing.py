@@ -5,16 +5,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from tfpar.data import inspection
-
-# Ops that move or blend pixels, and so keep them within their range.
-_PIXEL_OPS = re.compile(
-    r"Cast|Identity|EnsureShape|Reshape|Squeeze|ExpandDims|(Strided)?Slice|Pad|ReverseV2|Transpose|Tile"
-    r"|Resize.*|ScaleAndTranslate"
-)
+from tfpar.graph import functions
 
 
 def call(function: Callable[..., Any], element: Any, **keywords: Any) -> Any:
@@ -31,10 +24,10 @@ class Preprocessing:
         self._spec, self._block = spec, block
         self._traced = tf.function(lambda example: call(function, example)).get_concrete_function(spec)
         self._outputs = tf.nest.flatten(self._traced.structured_outputs)
-        self._scales = [_pixel_scale(output) for output in self._outputs]
-        self.is_random = inspection.draws_randomly(self._traced)
+        self._scales = [functions.pixel_scale(output) for output in self._outputs]
+        self.is_random = functions.draws_randomly(self._traced)
         self.is_dense = all(isinstance(output, tf.Tensor) for output in self._outputs)
-        self.reads_files = "ReadFile" in inspection.op_types(self._traced)
+        self.reads_files = functions.reads_files(self._traced)
 
     def apply(self, examples: tf.data.Dataset, packed: bool = False) -> tf.data.Dataset:
         """With `packed`, images come out as uint8, for `unpack` to restore."""
@@ -63,11 +56,7 @@ class Preprocessing:
         """Equal for functions that compute the same; None if the result depends on more than can be seen."""
         traced = self._traced
         definition = traced.graph.as_graph_def()
-        nested = [node.op for function in definition.library.function for node in function.node_def]
-        reads = [op for op in traced.graph.get_operations() if op.type == "ReadFile"]
-        if inspection.calls_python(traced) or "ReadFile" in nested:
-            return None
-        if any(op.inputs[0].op.type != "Placeholder" for op in reads):
+        if functions.calls_python(traced) or functions.may_compute_paths(traced):
             return None
         variables = {id(variable.handle): variable for variable in traced.variables}
         captured = [variables.get(id(tensor), tensor) for tensor in traced.captured_inputs]
@@ -82,21 +71,3 @@ class Preprocessing:
         ]
         values = [tf.io.serialize_tensor(tf.convert_to_tensor(each)).numpy() for each in captured]
         return hashlib.sha256(repr((sorted(texts), values)).encode()).hexdigest()
-
-
-def _pixel_scale(output: Any) -> float | None:
-    """If `output` is a uint8 image that was only moved, resized and multiplied: the factor."""
-    if not isinstance(output, tf.Tensor) or not output.dtype.is_floating:
-        return None
-    scale, tensor = 1.0, output
-    while tensor.dtype != tf.uint8:
-        op = tensor.op
-        if op.type in ("Mul", "RealDiv"):
-            factor = tf.get_static_value(op.inputs[1])
-            if factor is None or np.ndim(factor) or not factor:
-                return None
-            scale *= float(factor) if op.type == "Mul" else 1 / float(factor)
-        elif not _PIXEL_OPS.fullmatch(op.type):
-            return None
-        tensor = op.inputs[0]
-    return scale

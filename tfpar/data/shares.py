@@ -2,34 +2,41 @@
 
 import dataclasses
 import zlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tfpar.backends.job import Job
+from tfpar.backends.communicator import Communicator
 
 
 class Shares(NamedTuple):
-    """One global batch: a part for each of this process's replicas, and every replica's row count.
+    """One global batch: a share for each of this process's replicas, and every replica's row counts.
 
-    A replica with no rows still holds one, borrowed from the batch. Its results are dropped, but no
-    layer or loss ever meets an empty tensor.
+    Every leaf with an axis is divided along the first one; its other axes are those of the global batch.
+    A replica with no rows of a leaf may hold one that is borrowed from the batch, and that does not count.
     """
 
     batches: tuple[Any, ...]
-    rows: Any
+    rows: Any  # int32 [replicas], of the first leaf with an axis
+    leaf_rows: Any  # int32 [1, replicas] if the leaves have one length, else [leaves with an axis, replicas]
+
+    @classmethod
+    def of_one_length(cls, batches: tuple[Any, ...], rows: Any) -> "Shares":
+        rows = tf.convert_to_tensor(rows, tf.int32)
+        return cls(batches, rows, tf.expand_dims(rows, 0))
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class Replicas:
     """The number of replicas in the job, and which of them this process runs."""
 
     count: int
     local: tuple[int, ...]
 
     @classmethod
-    def of(cls, job: Job) -> "Layout":
+    def of(cls, job: Communicator) -> "Replicas":
         each = job.num_replicas // job.num_workers
         return cls(job.num_replicas, tuple(range(job.rank * each, (job.rank + 1) * each)))
 
@@ -37,30 +44,56 @@ class Layout:
         """Each replica's row count: as even as can be, the larger shares first."""
         return (total + np.arange(self.count - 1, -1, -1, dtype=np.int32)) // self.count
 
-    def span(self, rows: np.ndarray, replica: int) -> slice:
+    def span(self, rows: Any, replica: int) -> slice:
         """The rows of the global batch that `replica` holds."""
+        if tf.is_tensor(rows):
+            start = tf.where(rows[replica] > 0, tf.reduce_sum(rows[:replica]), 0)
+            return slice(start, start + tf.maximum(rows[replica], 1))
         start = int(rows[:replica].sum())
         return slice(start, start + int(rows[replica])) if rows[replica] else slice(0, 1)
 
-    def divide(self, batch: Any) -> Shares:
-        """Cuts this process's parts out of a global batch of tensors."""
-        total = count_rows(batch)
-        rows = self.rows(total)
-        if self.count == 1:
-            return Shares((batch,), tf.convert_to_tensor(rows, tf.int32))
-        message = "Every tensor in a batch must have the same number of rows, so that it can be divided."
-        checks = [tf.debugging.assert_equal(_length(leaf), total, message) for leaf in _row_leaves(batch)[1:]]
-        with tf.control_dependencies(checks):
-            checked = tf.identity(tf.cast(rows, tf.int32))
-        batches = []
-        for replica in self.local:
-            if tf.is_tensor(rows):
-                start = tf.where(rows[replica] > 0, tf.reduce_sum(rows[:replica]), 0)
-                span = slice(start, start + tf.maximum(rows[replica], 1))
-            else:
-                span = self.span(rows, replica)
-            batches.append(cut(batch, span))
-        return Shares(tuple(batches), checked)
+    def divide(self, batch: Any, one_length: bool = False) -> Shares:
+        """Cuts this process's shares out of a global batch of tensors, each leaf by its own length.
+
+        With `one_length`, the caller knows that the leaves are equally long, though their shapes may not tell.
+        """
+        if one_length or has_one_length(batch) is True:
+            rows = self.rows(count_rows(batch))
+            parts = (batch if self.count == 1 else cut(batch, self.span(rows, replica)) for replica in self.local)
+            return Shares.of_one_length(tuple(parts), rows)
+        leaves = _row_leaves(batch)
+        counts = [self.rows(_length(leaf)) for leaf in leaves]
+
+        def share(replica: int) -> Any:
+            pairs = zip(leaves, counts, strict=True)
+            return _with_row_leaves(batch, [cut(leaf, self.span(rows, replica)) for leaf, rows in pairs])
+
+        leaf_rows = [tf.convert_to_tensor(rows, tf.int32) for rows in counts]
+        return Shares((batch,) if self.count == 1 else tuple(map(share, self.local)), leaf_rows[0], tf.stack(leaf_rows))
+
+
+def join(batches: Sequence[Any], leaf_rows: Any) -> Any:
+    """The global batch, from the eager shares of all replicas in rank order. Borrowed rows are left out."""
+    by_leaf = list(zip(*map(_row_leaves, batches), strict=True))
+    counts = np.broadcast_to(leaf_rows, (len(by_leaf), len(batches))).tolist()
+
+    def join_leaf(shares: Sequence[Any], rows: list[int]) -> Any:
+        parts = [cut(share, slice(0, count)) for share, count in zip(shares, rows, strict=True) if count]
+        if not parts:
+            return shares[0]
+        return tf.sparse.concat(0, parts) if isinstance(parts[0], tf.SparseTensor) else tf.concat(parts, 0)
+
+    return _with_row_leaves(batches[0], list(map(join_leaf, by_leaf, counts)))
+
+
+def has_one_length(batch: Any) -> Any:
+    """Whether all leaves of a batch are equally long: a bool where the shapes tell, else a tensor."""
+    lengths = [_length(leaf) for leaf in _row_leaves(batch)]
+    if len(lengths) < 2:
+        return True
+    if not any(map(tf.is_tensor, lengths)):
+        return len(set(lengths)) == 1
+    return tf.reduce_all(tf.stack(lengths[1:]) == lengths[0])
 
 
 def count_rows(batch: Any) -> Any:
@@ -75,7 +108,7 @@ def cut(batch: Any, span: slice) -> Any:
     """The rows `span` of every tensor in a batch. Scalars belong to all rows."""
 
     def cut_leaf(leaf: Any) -> Any:
-        if leaf is None or tf.TensorShape(leaf.shape).rank == 0:
+        if not _has_rows(leaf):
             return leaf
         if not isinstance(leaf, tf.SparseTensor):
             return leaf[span]
@@ -115,11 +148,23 @@ def checksum(values: Any, running: int = 0) -> int:
     return running
 
 
+def _has_rows(leaf: Any) -> bool:
+    return tf.TensorShape(getattr(leaf, "shape", ())).rank != 0
+
+
 def _row_leaves(batch: Any) -> list[Any]:
-    return [leaf for leaf in tf.nest.flatten(batch) if leaf is not None and leaf.shape.rank != 0]
+    return list(filter(_has_rows, tf.nest.flatten(batch)))
+
+
+def _with_row_leaves(batch: Any, leaves: list[Any]) -> Any:
+    remaining = iter(leaves)
+    return tf.nest.map_structure(lambda leaf: next(remaining) if _has_rows(leaf) else leaf, batch)
 
 
 def _length(leaf: Any) -> Any:
     if leaf.shape.rank and leaf.shape[0] is not None:
         return leaf.shape[0]
-    return leaf.nrows(tf.int32) if isinstance(leaf, tf.RaggedTensor) else tf.shape(leaf)[0]
+    if isinstance(leaf, tf.RaggedTensor):
+        return leaf.nrows(tf.int32)
+    # A leaf of unknown rank may turn out to be a scalar.
+    return tf.shape(leaf)[0] if leaf.shape.rank else tf.concat([tf.shape(leaf), [1]], 0)[0]

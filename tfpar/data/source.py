@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
-from tfpar.data.shares import Layout, Shares, spec_of
+from tfpar.data.shares import Replicas, Shares, spec_of
 
 NO_BATCHES = "The data is empty: it has no batches. Check how it was loaded or filtered."
 
@@ -27,7 +27,10 @@ class Reader(Hashable, Protocol):
 
 
 class Cursor(abc.ABC):
-    """A position in one pass over the data."""
+    """A position in one pass over the data.
+
+    `fill` may change `reader` and `specs`. A reader that is not ready has not ended the pass: only `fill` tells.
+    """
 
     reader: Reader
     fixed: Any
@@ -92,15 +95,16 @@ class Source(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class OneBatch:
-    """Reads the single batch in `fixed`: a global one that it divides, or without a layout, ready shares."""
+    """Divides the single global batch in `fixed`."""
 
-    layout: Layout | None = None
+    replicas: Replicas
+    one_length: bool  # whether its leaves are equally long
 
     def ready(self, fixed: Any, carry: Any) -> tf.Tensor:
         return carry < 1
 
     def read(self, fixed: Any, carry: Any) -> Shares:
-        return self.layout.divide(fixed) if self.layout else fixed
+        return self.replicas.divide(fixed, self.one_length)
 
     def advance(self, fixed: Any, carry: Any) -> Any:
         return carry + 1

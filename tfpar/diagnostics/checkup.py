@@ -13,8 +13,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfpar.backends.job import Job
-from tfpar.backends.joining import init
+from tfpar.backends.communicator import Communicator
+from tfpar.backends.joining import communicator
 from tfpar.cluster import cores, probe
 from tfpar.diagnostics.doctor import MARK
 from tfpar.diagnostics.scaling import Link
@@ -26,7 +26,7 @@ _LARGEST = 2**24  # bytes, about one bucket of gradients
 _LONG_ENOUGH = 0.05
 
 
-def difference_from_one_device(job: Job) -> float:
+def difference_from_one_device(job: Communicator) -> float:
     """The largest in any weight, after batches that the replicas share unevenly."""
     tf.config.experimental.enable_tensor_float_32_execution(False)  # its rounding would hide a real fault
     batch_size = 4 * job.num_replicas + 1
@@ -41,7 +41,7 @@ def difference_from_one_device(job: Job) -> float:
     return float(job.all_reduce(np.abs(weights[0] - weights[1]).max(), "max"))
 
 
-def measure_link(job: Job) -> tuple[Link, float]:
+def measure_link(job: Communicator) -> tuple[Link, float]:
     """The link, and the seconds of an all-reduce of next to nothing."""
     empty, size, full = _median_of(job, _steps(job, 4)), 2**18, 0.0
     while size < _LARGEST and full < _LONG_ENOUGH:
@@ -55,12 +55,12 @@ def measure_link(job: Job) -> tuple[Link, float]:
     return Link.from_ring(job.num_replicas, empty, size, full, slowdown), empty
 
 
-def _steps(job: Job, size: int, computing: bool = False) -> Callable[[], float]:
+def _steps(job: Communicator, size: int, computing: bool = False) -> Callable[[], float]:
     """A function that times steps which each sum `size` bytes. With a size of 0, one replica runs on its own."""
-    backend = job._backend
+    backend = job.backend
     vector, images = tf.Variable(tf.zeros(max(1, size // 4))), tf.Variable(tf.zeros((64, 28, 28, 32)))
 
-    def on_replica(_: int) -> tf.Tensor:
+    def on_replica(local: int) -> tf.Tensor:
         values = vector.read_value()
         for index in range(_REPEATS):
             if computing:
@@ -68,7 +68,7 @@ def _steps(job: Job, size: int, computing: bool = False) -> Callable[[], float]:
                 for _ in range(6):
                     maps = tf.nn.relu(tf.nn.conv2d(maps, tf.fill((3, 3, 32, 32), 0.01), 1, "SAME"))
                 values += tf.reduce_sum(maps)
-            values = backend.sum(values, f"check{size}_{index}") if size else values
+            values = backend.collectives(local).all_reduce(values, f"check{size}_{index}") if size else values
         return values[0]
 
     function = tf.function(lambda: tf.add_n(backend.run(on_replica)) if size else on_replica(0), autograph=False)
@@ -82,11 +82,11 @@ def _steps(job: Job, size: int, computing: bool = False) -> Callable[[], float]:
     return seconds
 
 
-def _median_of(job: Job, seconds: Callable[[], float]) -> float:
+def _median_of(job: Communicator, seconds: Callable[[], float]) -> float:
     return float(job.all_reduce(statistics.median(seconds() for _ in range(_ROUNDS)), "mean"))
 
 
-def describe(job: Job) -> dict[str, Any]:
+def describe(job: Communicator) -> dict[str, Any]:
     difference = difference_from_one_device(job)
     link, latency = measure_link(job) if job.num_replicas > 1 else (None, 0.0)
     gpus = tf.config.get_visible_devices("GPU")
@@ -96,7 +96,7 @@ def describe(job: Job) -> dict[str, Any]:
     return {
         "replicas": job.num_replicas,
         "devices": [name for worker in job.all_gather(names) for name in worker],
-        "cores": cores.share(job._backend.place.local_size),
+        "cores": cores.share(job.backend.place.local_size),
         "transports": [name for name in ("Gloo", "MPI", "NCCL") if hvd and getattr(hvd, f"{name.lower()}_built")()],
         "difference": difference,
         "all_reduce_seconds": latency,
@@ -106,7 +106,7 @@ def describe(job: Job) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    joined = init()
+    joined = communicator()
     outcome = describe(joined)
     if joined.is_chief:
         print(MARK + json.dumps(outcome), flush=True)

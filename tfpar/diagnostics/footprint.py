@@ -12,10 +12,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfpar.backends import devices
+from tfpar.diagnostics.model_files import optimizer_for, stand_in_loop
 from tfpar.diagnostics.samples import Samples
 from tfpar.engine import memory
 from tfpar.engine.inventory import Inventory
-from tfpar.training.loop import Loop
 
 _LONGEST_STEP = 1.5  # seconds; no larger batch is run after one that took this long
 _LONGEST_FLAT_STEP = 6.0  # the same while gradients set the peak, whose growth then says too little
@@ -31,7 +31,7 @@ class Footprint:
     optimizer: int
     step: Samples
 
-    def parts(self, rows: float) -> dict[str, int]:
+    def breakdown(self, rows: float) -> dict[str, int]:
         rest = max(0, round(self.step.at(rows)) - self.gradients)
         return {"weights": self.weights, "gradients": self.gradients, "optimizer": self.optimizer, "activations": rest}
 
@@ -45,7 +45,7 @@ class Bench:
 
     def __init__(self, model: keras.Model, example: Any) -> None:
         self._model, self._example = model, example
-        self.optimizer = getattr(model, "optimizer", None) or keras.optimizers.Adam()
+        self.optimizer = optimizer_for(model)
 
     def footprint(self, batch_size: int, recompute: bool = False) -> Footprint:
         run = self._runner(xla="off", recompute=recompute)
@@ -81,16 +81,7 @@ class Bench:
 
     def _runner(self, **options: Any) -> Callable[[int, int], float]:
         """A function of rows and steps, which returns the seconds that a step took."""
-        model, optimizer = self._model, self.optimizer
-
-        def step(batch: Any) -> None:
-            with tf.GradientTape() as tape:
-                outputs = [each for each in tf.nest.flatten(model(batch, training=True)) if each.dtype.is_floating]
-                loss = sum(tf.reduce_mean(tf.square(tf.cast(each, tf.float32))) for each in outputs)
-                loss = optimizer.scale_loss(loss + sum(tf.reduce_sum(each) for each in model.losses))
-            optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
-
-        loop = Loop(step, [model, optimizer], profile=True, **options)
+        loop = stand_in_loop(self._model, self.optimizer, profile=True, **options)
         example = keras.tree.map_structure(tf.constant, self._example)
         totals = [0.0, 0]
 

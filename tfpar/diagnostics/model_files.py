@@ -1,4 +1,4 @@
-"""Opens the model that `tfpar plan` was given, and makes up batches for it."""
+"""Opens the model that `tfpar plan` or `tfpar explain` was given, and makes up batches and a step for it."""
 
 import difflib
 import inspect
@@ -10,8 +10,10 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tfpar.errors import SetupError
+from tfpar.training.loop import Loop
 
 
 def load(name: str) -> keras.Model:
@@ -36,7 +38,7 @@ def load(name: str) -> keras.Model:
         cause = str(error).strip().splitlines()[0][:300] if str(error).strip() else type(error).__name__
         raise SetupError(
             f"{name} does not load in Keras's safe mode, which runs no code from a file: {cause}\n"
-            "Save a model of Keras's own layers, or measure this one with tfpar.fit(..., profile=True)."
+            "Save a model of Keras's own layers, or load it yourself for tfpar.explain or tfpar.fit(..., profile=True)."
         ) from error
 
 
@@ -59,3 +61,25 @@ def example(model: keras.Model, open_lengths: Sequence[int]) -> Any:
     if not getattr(model, "inputs", None):
         raise SetupError("The model does not say what input it takes. Start it with keras.Input, and save it again.")
     return keras.tree.map_structure(row, model.inputs[0] if isinstance(model, keras.Sequential) else model.input)
+
+
+def repeated(row: Any, rows: int) -> Any:
+    """`rows` copies of an example, which take no memory."""
+    return keras.tree.map_structure(lambda each: np.broadcast_to(each, (rows, *each.shape[1:])), row)
+
+
+def optimizer_for(model: keras.Model) -> keras.Optimizer:
+    return getattr(model, "optimizer", None) or keras.optimizers.Adam()
+
+
+def stand_in_loop(model: keras.Model, optimizer: keras.Optimizer, **options: Any) -> Loop:
+    """A file does not tell what the targets look like, so the loss is the mean square of the outputs."""
+
+    def step(batch: Any) -> None:
+        with tf.GradientTape() as tape:
+            outputs = [each for each in tf.nest.flatten(model(batch, training=True)) if each.dtype.is_floating]
+            loss = sum(tf.reduce_mean(tf.square(tf.cast(each, tf.float32))) for each in outputs)
+            loss = optimizer.scale_loss(loss + sum(tf.reduce_sum(each) for each in model.losses))
+        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+
+    return Loop(step, [model, optimizer], **options)

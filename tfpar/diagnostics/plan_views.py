@@ -1,11 +1,10 @@
 """A plan as text and as a picture."""
 
-import itertools
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from tfpar.diagnostics.scaling import METHODS
+from tfpar.diagnostics.tables import size_text, table
 
 Plan = dict[str, Any]
 
@@ -13,8 +12,12 @@ Plan = dict[str, Any]
 def as_text(plan: Plan) -> str:
     batch = f"{'a global' if plan['divided'] else 'on each device a'} batch of {plan['batch_size']}"
     memory = [
-        [name, *(_size(value) for key, value in parts.items() if key != "largest_batch"), f"{parts['largest_batch']:,}"]
-        for name, parts in plan["memory"].items()
+        [
+            name,
+            *(size_text(value) for key, value in usage.items() if key != "largest_batch"),
+            f"{usage['largest_batch']:,}",
+        ]
+        for name, usage in plan["memory"].items()
     ]
     headings = ["", "weights", "gradients", "optimizer", "activations", "total"]
     lines = [
@@ -22,7 +25,7 @@ def as_text(plan: Plan) -> str:
         f"These are predictions, from steps of up to {plan['measured_up_to']} rows on this machine's "
         f"{plan['measured_on']}.",
         f"\nPredicted memory of one device, at a batch of {plan['batch_size']}",
-        *_table([[*headings, f"largest batch in {_size(plan['capacity'])}"], *memory]),
+        *table([[*headings, f"largest batch in {size_text(plan['capacity'])}"], *memory]),
     ]
     for method in METHODS:
         curves = [curve for curve in plan["scaling"] if curve["method"] == method]
@@ -32,7 +35,7 @@ def as_text(plan: Plan) -> str:
         ]
         ends = [f"{c['pays_up_to']}{' or more' * (c['pays_up_to'] == c['workers'][-1])}" for c in curves]
         lines.append(f"\nPredicted step time and scaling efficiency, with {'a ' * (method != METHODS[0])}{method}")
-        lines += _table([["workers", *(curve["link"] for curve in curves)], *rows, ["pays up to", *ends]])
+        lines += table([["workers", *(curve["link"] for curve in curves)], *rows, ["pays up to", *ends]])
     lines.append('\nMore workers stop paying after "pays up to": it has 80% of the best speed that any number reaches.')
     return "\n".join(lines)
 
@@ -56,18 +59,6 @@ def draw(plan: Plan, path: Path) -> None:
     figure.axes[0].legend(frameon=False)
     figure.suptitle(f"Predicted scaling of {Path(plan['model']).name}", parse_math=False)
     figure.savefig(path, dpi=100)
-
-
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join([row[0].ljust(widths[0]), *itertools.starmap(str.rjust, zip(row[1:], widths[1:], strict=True))])
-        for row in rows
-    ]
-
-
-def _size(size: float) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB" if size >= 1e5 else f"{size / 1e3:.1f} kB"
 
 
 def _time(seconds: float) -> str:

@@ -58,8 +58,11 @@ def make(
         "step_seconds": compute.at(batch_size),
         "capacity": capacity,
         "memory": {
-            key: each.parts(batch_size)
-            | {"total": sum(each.parts(batch_size).values()), "largest_batch": each.largest_batch(_USABLE * capacity)}
+            key: each.breakdown(batch_size)
+            | {
+                "total": sum(each.breakdown(batch_size).values()),
+                "largest_batch": each.largest_batch(_USABLE * capacity),
+            }
             for key, each in prints.items()
         },
         "scaling": [

@@ -1,5 +1,6 @@
-"""BatchNormalization: over the global batch where it is synchronized, and in one kernel where it can be."""
+"""Traces BatchNormalization as TensorFlow's fused kernel: quicker than Keras's dozen ops, and easier to divide."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -7,58 +8,60 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfpar import _private
 from tfpar.engine import hooks
-from tfpar.engine.inventory import Inventory
-from tfpar.engine.replica import Replica, times
+from tfpar.graph import tags
 
-# Below this many values an example, Keras's own ops cost next to nothing, and stay bit for bit.
+# On one device and below this many values an example, Keras's own ops cost next to nothing, and stay bit for bit.
 _LEAST_TO_FUSE = 2048
 
 
-def batch_norm_hooks(inventory: Inventory, divided: bool) -> Iterator[hooks.Hook]:
-    for layer in inventory.layers:
-        if not isinstance(layer, keras.layers.BatchNormalization):
-            continue
-        if layer.synchronized and divided:
-            yield hooks.on_replicas(layer, _private.BATCH_NORM_MOMENTS, functools.partial(_moments, layer.axis))
-        elif type(layer).call is keras.layers.BatchNormalization.call and not getattr(layer, "renorm", False):
-            yield hooks.on_replicas(layer, "call", functools.partial(_fused, layer))
+def fusing(layers: list[keras.Layer], is_divided: bool, batch_norm: str, in_pieces: bool) -> Iterator[hooks.Hook]:
+    for layer in layers:
+        if type(layer).call is keras.layers.BatchNormalization.call and not getattr(layer, "renorm", False):
+            is_local = (in_pieces or batch_norm == "local") and not layer.synchronized
+            yield hooks.wrapping(layer, "call", functools.partial(_fused, layer, is_divided, is_local))
 
 
 def _fused(
-    layer: Any, _: Replica, original: Callable[..., Any], inputs: Any, training: Any = None, mask: Any = None
+    layer: Any,
+    is_divided: bool,
+    is_local: bool,
+    original: Callable[..., Any],
+    inputs: Any,
+    training: Any = None,
+    mask: Any = None,
 ) -> Any:
-    """Keras 3 normalises images with a dozen passes over them. TensorFlow has a kernel for the same sums."""
-    shape = inputs.shape
-    is_image = shape.rank == 4 and layer.axis in (-1, 3) and isinstance(inputs, tf.Tensor)
-    if not (is_image and training is True and layer.trainable and mask is None and layer.variable_dtype == "float32"):
+    if not (training is True and layer.trainable and mask is None and _suits_the_kernel(layer, inputs, is_divided)):
         return original(inputs, training=training, mask=mask)
-    if (shape[1:].num_elements() or _LEAST_TO_FUSE) < _LEAST_TO_FUSE or inputs.dtype == tf.float64:
-        return original(inputs, training=training, mask=mask)
-    outputs, mean, variance, *_rest = tf.raw_ops.FusedBatchNormV3(
-        x=inputs,
-        scale=layer.gamma.value if layer.scale else tf.ones(shape[3]),
-        offset=layer.beta.value if layer.center else tf.zeros(shape[3]),
-        mean=tf.zeros(0),
-        variance=tf.zeros(0),
-        epsilon=layer.epsilon,
-    )
-    count = tf.cast(tf.size(inputs, tf.int64) // shape[3], tf.float32)
+    rank = inputs.shape.rank
+    axis = layer.axis % rank
+    order = [*range(axis), *range(axis + 1, rank), axis]
+    moved = inputs if axis == rank - 1 else tf.transpose(inputs, order)
+    shape, channels = keras.ops.shape(moved), layer.moving_mean.shape[0]
+    area = functools.reduce(lambda first, second: first * second, shape[1:-1], 1)
+    images = moved if rank == 4 else tf.reshape(moved, [shape[0], area, 1, channels])
+    with tags.tagged(tags.LOCAL_STATISTICS) if is_local else contextlib.nullcontext():
+        outputs, mean, variance, *_ = tf.raw_ops.FusedBatchNormV3(
+            x=images,
+            scale=layer.gamma.value if layer.scale else tf.ones(channels),
+            offset=layer.beta.value if layer.center else tf.zeros(channels),
+            mean=tf.zeros(0),
+            variance=tf.zeros(0),
+            epsilon=layer.epsilon,
+        )
+    count = tf.cast(shape[0], tf.float32) * tf.cast(area, tf.float32)
     variance *= tf.maximum(count - 1, 1) / count  # the kernel reports the unbiased estimate, and Keras does not
     for moving, value in (layer.moving_mean, mean), (layer.moving_variance, variance):
         moving.assign(moving * layer.momentum + value * (1.0 - layer.momentum))
+    outputs = outputs if rank == 4 else tf.reshape(outputs, shape)
+    outputs = outputs if axis == rank - 1 else tf.transpose(outputs, sorted(range(rank), key=order.__getitem__))
     return tf.cast(outputs, layer.compute_dtype)
 
 
-def _moments(axis: int, replica: Replica, original: Callable[..., Any], inputs: Any, mask: Any) -> tuple[Any, Any]:
-    channels = inputs.shape[axis]
-    # In float64, because the variance comes back as a difference of two large numbers.
-    mean, variance = (tf.reshape(tf.cast(each, tf.float64), [channels]) for each in original(inputs, mask))
-    counted = tf.size(inputs, tf.int64) // channels if mask is None else tf.math.count_nonzero(mask)
-    count = tf.where(replica.has_rows, tf.cast(counted, tf.float64), 0.0)
-    own = times(tf.concat([tf.ones([1], tf.float64), mean, variance + mean**2], 0), count)
-    count, total, squares = tf.split(replica.differentiable_sum(own), [1, channels, channels])
-    mean = tf.math.divide_no_nan(total, count)
-    variance = tf.maximum(tf.math.divide_no_nan(squares, count) - mean**2, 0.0)
-    return tf.cast(mean, inputs.dtype), tf.cast(variance, inputs.dtype)
+def _suits_the_kernel(layer: Any, inputs: Any, is_divided: bool) -> bool:
+    if not isinstance(inputs, tf.Tensor) or layer.variable_dtype != "float32" or (inputs.shape.rank or 0) < 2:
+        return False
+    if inputs.dtype not in (tf.float32, tf.float16, tf.bfloat16) or layer.axis % inputs.shape.rank == 0:
+        return False
+    is_image = inputs.shape.rank == 4 and layer.axis in (-1, 3)
+    return is_divided or (is_image and (inputs.shape[1:].num_elements() or _LEAST_TO_FUSE) >= _LEAST_TO_FUSE)

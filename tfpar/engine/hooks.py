@@ -1,21 +1,31 @@
-"""Replaces a method on one object for the length of a trace. Keras's classes are never changed."""
+"""Marks the ops of layers and optimizers while a step is traced. Keras's classes are never changed."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import difflib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
-from tfpar.engine.replica import current
+from tfpar.graph import tags
 
 Hook = contextlib.AbstractContextManager[None]
 
 
 @contextlib.contextmanager
-def replacing(target: Any, name: str, method: Callable[..., Any]) -> Iterator[None]:
-    attributes = vars(target)
+def wrapping(target: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """In the block, `target.name(...)` is `wrapper(original, ...)`."""
+    attributes, original = vars(target), getattr(target, name)
     had, before = name in attributes, attributes.get(name)
-    attributes[name] = tf.autograph.experimental.do_not_convert(method)
+
+    @tf.autograph.experimental.do_not_convert
+    @functools.wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    attributes[name] = method
     try:
         yield
     finally:
@@ -25,12 +35,37 @@ def replacing(target: Any, name: str, method: Callable[..., Any]) -> Iterator[No
             del attributes[name]
 
 
-def on_replicas(target: Any, name: str, hook: Callable[..., Any]) -> Hook:
-    """Within a step, `target.name(...)` becomes `hook(replica, original, ...)`."""
-    original = getattr(target, name)
+def tagging_optimizer(optimizer: keras.Optimizer) -> Hook:
+    def apply(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with tags.tagged(tags.OPTIMIZER):
+            return original(*args, **kwargs)
 
-    def method(*args: Any, **kwargs: Any) -> Any:
-        replica = current()
-        return original(*args, **kwargs) if replica is None else hook(replica, original, *args, **kwargs)
+    return wrapping(optimizer, "apply", apply)
 
-    return replacing(target, name, method)
+
+def tagging_layer(layer: keras.Layer, calls: dict[str, keras.Layer]) -> Hook:
+    """Each call gets a tag of its own, and `calls` notes whose it is."""
+
+    def call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        tag = f"call{len(calls)}"
+        calls[tag] = layer
+        with tags.tagged(tag):
+            return original(*args, **kwargs)
+
+    return wrapping(layer, "call", call)
+
+
+def layers_named(layers: list[keras.Layer], names: Sequence[str]) -> list[keras.Layer]:
+    """A name is a layer's own, or that of the attribute that holds it."""
+    known: dict[str, list[keras.Layer]] = {}
+    for layer in layers:
+        known.setdefault(layer.name, []).append(layer)
+    for name, value in (item for layer in layers for item in vars(layer).items() if not item[0].startswith("_")):
+        members = value if isinstance(value, list | tuple) else [value]
+        if held := [each for each in members if isinstance(each, keras.Layer)]:
+            known.setdefault(name, held)
+    for name in names:
+        if name not in known:
+            nearest = ", ".join(difflib.get_close_matches(name, known, 5, cutoff=0))
+            raise ValueError(f"recompute names {name!r}, but the model has no such layer. The nearest: {nearest}.")
+    return [layer for name in names for layer in known[name]]

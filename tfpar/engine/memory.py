@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import psutil
 import tensorflow as tf
 
-from tfpar.backends.job import Job
+from tfpar.backends.communicator import Communicator
 from tfpar.cluster import memory, probe
 from tfpar.errors import OUT_OF_MEMORY_ADVICE, WorkerError
 
@@ -69,25 +69,25 @@ def naming_remedies() -> Iterator[None]:
         raise type(error)(error.node_def, error.op, message).with_traceback(error.__traceback__) from None
 
 
-def largest_piece(job: Job, rows: int, limit: int, trial: Callable[[int], object]) -> int:
+def largest_piece(job: Communicator, rows: int, limit: int, trial: Callable[[int], object]) -> int:
     """The most of `rows`, up to `limit`, that all workers can hold. `trial(size)` runs one piece of that size.
 
     No size is tried unless the last one's memory, in proportion, says that it fits: a host's kernel kills a
     process that takes too much, and a GPU waits ten seconds before it raises.
     """
-    device = job._backend.devices[0]
-    share = _GPU_SHARE if "GPU" in device else _HOST_SHARE / job._backend.place.local_size
+    device = job.backend.devices[0]
+    share = _GPU_SHARE if "GPU" in device else _HOST_SHARE / job.backend.place.local_size
     budget = share * free(device)
     sizes = sorted({-(-rows // pieces) for pieces in range(1, rows + 1)})
     good, bad, size = 0, rows + 1, 1
     allowed = 1.0
     while size > good:
         try:
-            with job._together("a trial of memory"):
+            with job.together("a trial of memory"):
                 used = added_by(lambda: trial(size), device)  # noqa: B023 - it is called at once
-            good, allowed = size, min(job._exchange("the memory", size * budget / max(used, 1)))
+            good, allowed = size, min(job.exchange("the memory", size * budget / max(used, 1)))
         except (tf.errors.ResourceExhaustedError, WorkerError) as error:
-            if job._broken or job._has_ended(error) or not good:
+            if job.broken or job.has_ended(error) or not good:
                 raise
             bad = size
         untried = [each for each in sizes if good < each < bad and each <= min(allowed, limit)]

@@ -1,6 +1,6 @@
 """What acts between graph calls: callbacks, progress, checkpoints and profiling."""
 
-from tfpar.engine.logs import Tally
+from tfpar.engine.results import Totals
 
 
 class Observer:
@@ -8,10 +8,10 @@ class Observer:
 
     stride: int | None = None  # the most steps that may pass between calls; None leaves it to the engine
 
-    def before(self, tally: Tally) -> None:
+    def before(self, totals: Totals) -> None:
         pass
 
-    def after(self, tally: Tally) -> bool:
+    def after(self, totals: Totals) -> bool:
         """Returns True, on every worker alike, to end the pass."""
         return False
 
@@ -27,12 +27,12 @@ class Observers(Observer):
         self._members = [member for member in members if member]
         self.stride = min(filter(None, (member.stride for member in self._members)), default=None)
 
-    def before(self, tally: Tally) -> None:
+    def before(self, totals: Totals) -> None:
         for member in self._members:
-            member.before(tally)
+            member.before(totals)
 
-    def after(self, tally: Tally) -> bool:
-        return any(member.after(tally) for member in self._members)
+    def after(self, totals: Totals) -> bool:
+        return any(member.after(totals) for member in self._members)
 
     def steps_until_due(self) -> int | None:
         return min(filter(None, (member.steps_until_due() for member in self._members)), default=None)

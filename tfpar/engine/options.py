@@ -10,6 +10,7 @@ from tfpar.data.source import require_count
 
 _CHOICES = {
     "reduction": ("mean", "sum"),
+    "batch_norm": ("global", "local"),
     "xla": ("auto", "model", "optimizer", "off"),
     "compression": (None, "float16", "bfloat16"),
 }
@@ -19,7 +20,7 @@ _CHOICES = {
 class Options:
     """See `tfpar.Loop` for the meaning of each."""
 
-    reduction: str = "mean"
+    reduction: str = "mean"  # has no effect: the traced step says how it combines its rows
     run_eagerly: bool = False
     xla: str = "auto"
     steps_per_call: int | None = None
@@ -27,6 +28,7 @@ class Options:
     profile: bool = False
     recompute: Any = False  # becomes a bool, or a tuple of layers' names
     micro_batch_size: int | str | None = None
+    batch_norm: str = "global"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "recompute", _layer_names(self.recompute))

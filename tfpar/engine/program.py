@@ -1,4 +1,4 @@
-"""A traced step, and the loop that runs many of them in one graph call."""
+"""A step's compiled function, and the loop that runs many steps in one graph call."""
 
 import functools
 import time
@@ -11,48 +11,69 @@ import tensorflow as tf
 from tfpar import _private
 from tfpar.backends import devices
 from tfpar.data.datasets import DatasetReader
-from tfpar.data.inspection import op_types
-from tfpar.data.shares import Shares, spec_of
+from tfpar.data.shares import Shares
 from tfpar.data.source import Cursor, Reader
-from tfpar.engine.logs import Tally
+from tfpar.engine.results import Totals
 from tfpar.engine.step import DistributedStep
 from tfpar.engine.stopwatch import graph_time
 
 
 class Program:
-    """The step for one type of batch and one use of XLA."""
+    """The step for one type of shares and one use of XLA."""
 
-    def __init__(self, step: DistributedStep, spec: Shares, xla: str) -> None:
+    def __init__(self, step: DistributedStep, spec: Shares, xla: str, is_profiled: bool) -> None:
         started = time.perf_counter()
-        self.spec, self.xla, self._profiled = spec, xla, step.profiled
-        self.once = tf.function(lambda shares: step(shares, xla), autograph=False).get_concrete_function(spec)
-        self.step_ops = (step.user_graph or self.once.graph).get_operations()
-        self.trace_seconds = time.perf_counter() - started
+        self.step, self.spec, self.xla, self._is_profiled = step, spec, xla, is_profiled
+        self._usual = self._trace(allows_empty_shares=False)
+        self.build_seconds = time.perf_counter() - started
+        self._has_run_once = False
         self._loops: dict[Any, Callable[..., Any]] = {}
 
-    @functools.cached_property
-    def op_types(self) -> set[str]:
-        return op_types(self.once)
+    def with_xla(self, xla: str) -> "Program":
+        return Program(self.step, self.spec, xla, self._is_profiled)
 
-    def has_run(self, cursor: Cursor) -> bool:
-        return signature(cursor) in self._loops
+    def has_run(self, cursor: Cursor | None) -> bool:
+        """In a loop over such a cursor; or without one, on a single batch."""
+        return signature(cursor) in self._loops if cursor else self._has_run_once
 
-    def advance(self, cursor: Cursor, limit: int, tally: Tally) -> float:
-        """Runs up to `limit` of the batches that `cursor` has ready. Returns the seconds spent waiting for them."""
+    def once(self, shares: Shares) -> Any:
+        is_usual = not self.step.graphs.pads_empty_shares or np.all(shares.leaf_rows)
+        return (self._usual if is_usual else self._padded)(shares)
+
+    def run_once(self, shares: Shares) -> Any:
+        self._has_run_once = True
+        return self.once(shares)
+
+    def advance(self, cursor: Cursor, limit: int, totals: Totals) -> float:
+        """Runs up to `limit` of the batches that `cursor` has ready. Returns the seconds spent waiting for them.
+
+        It may stop before a batch that leaves a replica without rows, which `once` takes.
+        """
         key = signature(cursor)
         if key not in self._loops:
             self._loops[key] = self._trace_loop(cursor.reader, *cursor.specs)
-        sums = np.broadcast_to(tally.sums, self.once.structured_outputs.shape)
         with tf.device(devices.CPU):
-            arguments = tf.constant(limit), tf.constant(sums), tf.constant(tally.rows)
+            arguments = (
+                tf.constant(limit),
+                tf.constant(np.broadcast_to(totals.sums, self._usual.structured_outputs.shape)),
+            )
         steps, cursor.carry, sums, last, rows, waited = self._loops[key](cursor.fixed, cursor.carry, *arguments)
-        tally.steps += int(steps)
-        tally.sums, tally.last, tally.rows = sums.numpy(), last.numpy(), rows.numpy()
+        if int(steps):
+            totals.steps, totals.rows = totals.steps + int(steps), totals.rows + int(rows)
+            totals.sums, totals.last = sums.numpy(), last.numpy()
         return float(waited)
+
+    @functools.cached_property
+    def _padded(self) -> Any:
+        return self._trace(allows_empty_shares=True)
+
+    def _trace(self, allows_empty_shares: bool) -> Any:
+        graph = self.step.graphs.compiled(self.xla, allows_empty_shares)
+        return tf.function(lambda shares: self.step(shares, graph), autograph=False).get_concrete_function(self.spec)
 
     def _trace_loop(self, reader: Reader, fixed_spec: Any, carry_spec: Any) -> Callable[..., Any]:
         # No other reader can block. With op determinism the clock is a call into Python, too slow to have unasked.
-        timed = isinstance(reader, DatasetReader) and (self._profiled or not _private.op_determinism_enabled())
+        timed = isinstance(reader, DatasetReader) and (self._is_profiled or not _private.op_determinism_enabled())
 
         def advance(fixed: Any, carry: Any, waited: tf.Tensor) -> tuple[Any, tf.Tensor]:
             if not timed:
@@ -63,44 +84,33 @@ class Program:
             with tf.control_dependencies(tf.nest.flatten(carry, expand_composites=True)):
                 return carry, waited + (graph_time() - started)
 
-        def loop(fixed: Any, first: Any, limit: tf.Tensor, sums: tf.Tensor, rows: tf.Tensor) -> Any:
+        def loop(fixed: Any, first: Any, limit: tf.Tensor, sums: tf.Tensor) -> Any:
             def more(steps: tf.Tensor, carry: Any, *_: Any) -> tf.Tensor:
                 with tf.device(devices.CPU):
-                    return tf.logical_and(steps < limit, reader.ready(fixed, carry))
+                    is_ready = tf.logical_and(steps < limit, reader.ready(fixed, carry))
+                    if not self.step.graphs.pads_empty_shares:
+                        return is_ready
+                    return tf.cond(
+                        is_ready, lambda: tf.reduce_min(reader.read(fixed, carry).leaf_rows) > 0, lambda: False
+                    )
 
             def body(steps: tf.Tensor, carry: Any, sums: tf.Tensor, _: Any, rows: tf.Tensor, waited: tf.Tensor) -> Any:
                 with tf.device(devices.CPU):
                     shares = reader.read(fixed, carry)
-                last = self.once(shares)
+                last = self._usual(shares)
                 # An error in the input must not interrupt an update half-way.
                 with tf.device(devices.CPU), tf.control_dependencies([last]):
-                    counts = tf.cast(shares.rows, tf.int64)
-                    weighted = last * tf.cast(tf.reduce_sum(counts), tf.float64)
+                    count = tf.cast(tf.reduce_sum(shares.rows), tf.float64)
                     carry, waited = advance(fixed, carry, waited)
-                    return steps + 1, carry, sums + weighted, last, rows + counts, waited
+                    return steps + 1, carry, sums + last * count, last, rows + count, waited
 
-            # Horovod tells its collectives apart by name, so two steps must never run at once.
-            start = (0, first, sums, tf.zeros_like(sums), rows, tf.zeros([], tf.float64))
-            return tf.while_loop(more, body, start, parallel_iterations=1)
+            # Collectives are told apart by their place in the step, so two steps must never run at once.
+            zero = tf.zeros([], tf.float64)
+            return tf.while_loop(more, body, (0, first, sums, tf.zeros_like(sums), zero, zero), parallel_iterations=1)
 
-        counters = (
-            tf.TensorSpec([], tf.int32),
-            tf.TensorSpec(self.once.structured_outputs.shape, tf.float64),
-            tf.TensorSpec(self.spec.rows.shape, tf.int64),
-        )
+        counters = tf.TensorSpec([], tf.int32), tf.TensorSpec(self._usual.structured_outputs.shape, tf.float64)
         return tf.function(loop, autograph=False).get_concrete_function(fixed_spec, carry_spec, *counters)
 
 
 def signature(cursor: Cursor) -> tuple[Reader, str, bool]:
     return cursor.reader, repr(cursor.specs), _private.op_determinism_enabled()
-
-
-def shares_spec(cursor: Cursor) -> Shares:
-    """The type of what the cursor's reader yields."""
-    found: list[Shares] = []
-
-    def read(fixed: Any, carry: Any) -> None:
-        found.append(spec_of(cursor.reader.read(fixed, carry)))
-
-    tf.function(read, autograph=False).get_concrete_function(*cursor.specs)
-    return found[0]

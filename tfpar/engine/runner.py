@@ -1,37 +1,38 @@
-"""Makes passes over data with one step: the engine behind `fit`, `evaluate`, `predict` and `Loop`."""
+"""Makes passes over data with one step: the driver behind `fit`, `evaluate`, `predict` and `Loop`."""
 
 import contextlib
 import dataclasses
 import time
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfpar.backends.job import Job
-from tfpar.data.shares import Shares, spec_of
+from tfpar.backends.communicator import Communicator
 from tfpar.data.source import NO_BATCHES, Cursor, Source
 from tfpar.data.stream import Stream
-from tfpar.engine import building, memory
-from tfpar.engine.inventory import Inventory, Kind, refuse_stateful_layers
-from tfpar.engine.logs import Tally
+from tfpar.engine import eager, memory
+from tfpar.engine.inventory import Inventory
 from tfpar.engine.observers import Observer
-from tfpar.engine.program import Program, shares_spec, signature
-from tfpar.engine.replica import NotCompilable
+from tfpar.engine.program import Program
+from tfpar.engine.programs import Programs
+from tfpar.engine.results import Totals
 from tfpar.engine.sessions import open_passes
 from tfpar.engine.starvation import StarvationWatch
 from tfpar.engine.state import State
-from tfpar.engine.step import DistributedStep, Work
 from tfpar.engine.stopwatch import Stopwatch
+from tfpar.engine.tracing import Work
 from tfpar.engine.tuning import Tuner
+from tfpar.graph import tracebacks
 
 
 class Runner:
-    def __init__(self, job: Job, work: Work) -> None:
+    def __init__(self, job: Communicator, work: Work) -> None:
         compression = work.options.compression
-        if compression and compression not in job._backend.compressed_types:
-            choices = " or ".join(map(repr, job._backend.compressed_types))
+        if compression and compression not in job.backend.compressed_types:
+            choices = " or ".join(map(repr, job.backend.compressed_types))
             raise ValueError(f"The {job.name!r} backend cannot sum {compression}. Pass compression={choices}.")
         if work.options.run_eagerly and (work.options.recompute or work.options.micro_batch_size):
             warnings.warn("recompute and micro_batch_size have no effect on a step that runs eagerly.", stacklevel=2)
@@ -40,115 +41,103 @@ class Runner:
         self.job, self.work = job, work
         self.stopwatch = Stopwatch()
         self._starvation = StarvationWatch(job, self.stopwatch)
-        self.tuner = Tuner(job, work.options)
+        self.tuner = Tuner(job, work)
         self.state: State
-        self._step: DistributedStep | None = None
-        self._programs: dict[str, Program] = {}
-        self._specs: dict[Any, Shares] = {}
-        self._exact_shapes = False  # whether the step needs to know each batch's length as a Python number
-        self._checked = job.num_replicas == 1
-        self._has_stepped = False
+        self._programs: Programs
+        self._eager: eager.EagerStep | None = None
+        self._program: Program | None = None  # the one that ran last
+        self._is_prepared = self._has_stepped = False
 
     def prepare(self, source: Source, needs_variables: bool = False) -> None:
         """Checks that the workers belong together, and creates the step's variables."""
-        self.job._require_same("the data", source.facts() | {"tfpar options": self.work.options})
-        spec = source.spec() if self._step is None else None
-        if source.length == 0 or (spec is None and self._step is None):
+        job, work = self.job, self.work
+        job.require_same("the data", source.facts() | {"tfpar options": work.options})
+        spec = source.spec() if source.length != 0 else None
+        if source.length == 0 or (spec is None and not self._is_prepared):
             raise ValueError(NO_BATCHES)
         source.agree()
-        if self._step is None:
-            if self.job.num_replicas > 1:
-                refuse_stateful_layers(self.work.roots)
+        if not self._is_prepared:
             first_rows = tf.Variable(0.0, trainable=False, name="first_batch_rows")
-            inventory = Inventory((*self.work.roots, first_rows), self._build(source, spec, needs_variables))
-            state = State(self.job, inventory)
-            state.require_alike()
-            self.state, self._step = state, DistributedStep(self.job, self.work, inventory, first_rows)
+            self._programs = Programs(job, work, first_rows)
+            if work.options.run_eagerly and needs_variables:
+                eager.build(work, source.sample())
+            used = [] if work.options.run_eagerly else self._programs.first_trace(source, spec).variables
+            self.state = State(job, Inventory((*work.roots, first_rows), used))
+            self._eager = eager.EagerStep(job, work, self.state) if work.options.run_eagerly else None
+            self.state.require_alike()
+            self._is_prepared = True
+        self._programs.expect(spec)
 
-    def run(self, stream: Stream, observer: Observer, planned: int | None, tally: Tally | None = None) -> Tally:
+    def run(self, stream: Stream, observer: Observer, planned: int | None, totals: Totals | None = None) -> Totals:
         """One epoch. `planned` is how many more epochs may follow, which decides whether tuning repays.
 
-        A `tally` continues an epoch whose split state has been restored.
+        `totals` continue an epoch that a checkpoint has restored.
         """
-        if tally is None:
+        if totals is None:
             self.state.agree()
-            self.state.split()
-            tally = Tally(np.zeros(self.job.num_replicas, np.int64))
-        open_passes.append((self.state, tally))
+            totals = Totals()
+        open_passes.append(self.state)
+        self._program = None  # until a step has run, the variables are not as a program expects them
         stopwatch, source = self.stopwatch, stream.source
         fills_cache = source.caches and not (self._has_stepped and (stream.position.passes or stream.has_yielded))
         watched = not (self.work.options.profile or fills_cache)
         with stopwatch.section("compute"), memory.naming_remedies():
             with self._reading():
-                cursor = stream.begin_epoch(tally.steps)
+                cursor = stream.begin_epoch(totals.steps)
             stopped = False
-            while not stopped and (left := stream.steps_left(tally.steps)) != 0 and self._fill(cursor):
+            while not stopped and (left := stream.steps_left(totals.steps)) != 0 and self._fill(cursor):
                 with stopwatch.section("start-up"):
                     self._tune(cursor, self.tuner.wants_trial(left, stream.epoch_length, planned))
                 limits = (left, observer.stride or self.tuner.steps_per_call, observer.steps_until_due())
                 with stopwatch.section("callbacks"):
-                    observer.before(tally)
-                before, started = tally.steps, time.perf_counter()
-                self._advance(cursor, tally.steps + min(filter(None, limits)), tally)
-                stream.position.offset += tally.steps - before
-                self.tuner.record(tally.steps - before, time.perf_counter() - started)
+                    observer.before(totals)
+                before, started = totals.steps, time.perf_counter()
+                until = totals.steps + min(filter(None, limits))
+                while totals.steps < until and self._fill(cursor):
+                    self._call(cursor, 1 if cursor.one_at_a_time else until - totals.steps, totals)
+                stream.position.offset += totals.steps - before
+                self.tuner.record(totals.steps - before, time.perf_counter() - started)
                 with stopwatch.section("callbacks"):
-                    stopped = observer.after(tally)
+                    stopped = observer.after(totals)
                 self._watch_input(watched, end_of_pass=False)
             with stopwatch.section("start-up"):  # tf.data can be slow to end its threads, however fast the input
-                stream.end_epoch(tally.steps, stopped)
-            stopwatch.excuse()
-            self.state.merge(tally.rows)
-            self.state.refuse_drift(tally.steps)
+                stream.end_epoch(totals.steps, stopped)
+            stopwatch.count_as_start_up()
+            totals.logs = self.latest(totals) if totals.steps else {}
+            self.state.keep_partial([])
+            if not self._eager and self.work.returns != "outputs":
+                self.state.refuse_drift(totals.steps)
         self._watch_input(watched, end_of_pass=True)
         open_passes.pop()
-        return tally
+        return totals
 
-    def outputs(self, cursor: Cursor) -> tuple[list[Any], np.ndarray]:
-        """For work that returns rows: uses up one batch, and gives each local replica's value and all counts."""
-        shares = cursor.peek()
-        assert self._step is not None
-        values = self._step(shares) if self.work.options.run_eagerly else self._program(cursor).once(shares)
-        with self._reading():
-            cursor.drop()
-        return values, shares.rows.numpy()
-
-    def means(self, tally: Tally) -> Any:
+    def means(self, totals: Totals) -> Any:
         """The row-weighted mean of each scalar that the step has returned."""
-        return self._unpack(tally.sums / max(1, tally.rows.sum()))
+        return self._logs(totals.sums / max(1, totals.rows))
 
-    def latest(self, tally: Tally) -> Any:
-        """What the last step returned. Metrics must be whole, as after `run` or within `showing_metrics`."""
-        return self._unpack(tally.last)
-
-    def showing_metrics(self, tally: Tally) -> contextlib.AbstractContextManager[None]:
-        return self.state.merged({Kind.METRIC}, tally.rows)
+    def latest(self, totals: Totals) -> Any:
+        """What the last step returned. All workers call it together."""
+        return {"outputs": totals.outputs[-1]} if totals.outputs else self._logs(totals.last)
 
     @property
     def returned_names(self) -> set[str]:
-        return self._step.returned.names if self._step and self._step.returned else set()
+        if self._eager:
+            return self._eager.names
+        return self._program.step.division.trace.logs.names if self._program else set()
 
-    def _unpack(self, vector: np.ndarray) -> Any:
-        total = np.sum(self.job._exchange("logs", vector), axis=0)
-        return self._step.returned.unpack(total) if self._step and self._step.returned else {}
-
-    def _build(self, source: Source, spec: Any, needs_variables: bool) -> list[tf.Variable]:
-        step, roots = self.work.step, self.work.roots
-        if self.work.options.run_eagerly:
-            wanted = needs_variables or self.job.num_replicas > 1
-            return building.by_running(step, roots, source.sample()) if wanted else []
-        try:
-            return building.by_tracing(step, roots, spec)
-        except (TypeError, ValueError):
-            # A step that uses `len(x)` or `x.shape[0]` traces only for batches of a known length.
-            sample = source.sample()
-            if sample is None or spec_of(sample) == spec:
-                raise
-        self._exact_shapes = True
-        return building.by_tracing(step, roots, spec_of(sample))
+    def _logs(self, scalars: np.ndarray) -> Any:
+        if self._eager:
+            return self._eager.logs(scalars.tolist())
+        if self._program is None:
+            return {}
+        step = self._program.step
+        with contextlib.nullcontext() if step.has_logged else self.stopwatch.section("start-up"):
+            logs = step.logs(scalars.tolist())
+            self._book_collectives()
+        return logs
 
     def _watch_input(self, watched: bool, end_of_pass: bool) -> None:
-        if watched and self._step and self._step.trains:
+        if watched and self._program and self._program.step.graphs.trains:
             self._starvation.look(end_of_pass)
         else:
             self._starvation.start_again()
@@ -160,68 +149,65 @@ class Runner:
         with self._reading():
             return cursor.fill()
 
-    def _advance(self, cursor: Cursor, until: int, tally: Tally) -> None:
-        if not self._checked:
-            with self.stopwatch.section("start-up"), self.state.undoing(always=False):
-                self._call(cursor, 1, tally)
-                self.state.refuse_drift(1)
-            self._checked = True
-        while tally.steps < until and self._fill(cursor):
-            self._call(cursor, 1 if cursor.one_at_a_time else until - tally.steps, tally)
-
-    def _call(self, cursor: Cursor, limit: int, tally: Tally) -> None:
-        stopwatch, steps, rows = self.stopwatch, tally.steps, tally.rows.sum()
-        program, known = None, len(self._programs)
-        if not self.work.options.run_eagerly:
-            with stopwatch.section("start-up"):
-                program = self._program(cursor)
-        looped = None if self._exact_shapes else program
+    def _call(self, cursor: Cursor, limit: int, totals: Totals) -> None:
+        """One graph call, of up to `limit` steps."""
+        stopwatch, steps, rows = self.stopwatch, totals.steps, totals.rows
+        with stopwatch.section("start-up"):
+            program = None if self._eager else self._ready_program(cursor)
+        is_looped = program and self.work.returns != "outputs" and not self._programs.looks_at_each_batch(cursor)
         # A graph's first call also optimises it, so it makes one step, which does not count as training time.
-        cold = not looped.has_run(cursor) if looped else len(self._programs) > known or not self._has_stepped
-        with stopwatch.section("start-up" if cold else "compute"):
-            if looped:
-                stopwatch.move(looped.advance(cursor, 1 if cold else limit, tally), "input")
-            else:
-                last, counts = self.outputs(cursor)
-                tally.steps, tally.rows, tally.last = tally.steps + 1, tally.rows + counts, np.asarray(last)
-                tally.sums = tally.sums + tally.last * counts.sum()
-            self._collect_meetings()
-            if not stopwatch.is_aside:
-                stopwatch.steps += tally.steps - steps
-                stopwatch.rows += int(tally.rows.sum() - rows)
+        is_cold = not (program.has_run(cursor if is_looped else None) if program else self._has_stepped)
+        with stopwatch.section("start-up" if is_cold else "compute"), self._with_users_lines():
+            if program and is_looped:
+                stopwatch.move(program.advance(cursor, 1 if is_cold else limit, totals), "input")
+            if totals.steps == steps:
+                self._step_once(cursor, program.run_once if program else self._eager, totals)
+            self._book_collectives()
+            if stopwatch.is_training:
+                stopwatch.steps += totals.steps - steps
+                stopwatch.rows += totals.rows - rows
         self._has_stepped = True
 
-    def _collect_meetings(self) -> None:
-        if self._step and self._step.logs:  # the process is idle only while all of its replicas are
-            self.stopwatch.add_meetings(np.min([log.take() for log in self._step.logs], axis=0).tolist())
+    def _step_once(self, cursor: Cursor, step: Any, totals: Totals) -> None:
+        shares = cursor.peek()
+        value, keeps_outputs = step(shares), self.work.returns == "outputs"
+        totals.add(int(np.sum(shares.rows)), np.zeros(1) if keeps_outputs else np.asarray(value))
+        totals.outputs += [value] * keeps_outputs
+        with self._reading():
+            cursor.drop()
 
-    def _program(self, cursor: Cursor) -> Program:
-        if self._exact_shapes:
-            spec = spec_of(cursor.peek())
-        else:
-            spec = self._specs.get(signature(cursor)) or self._specs.setdefault(signature(cursor), shares_spec(cursor))
-        key = repr(spec)
-        if key not in self._programs:
-            assert self._step is not None
-            self.stopwatch.retraces += bool(self._programs)
-            try:
-                self._programs[key] = Program(self._step, spec, self.tuner.xla)
-            except NotCompilable as reason:
-                warnings.warn(f"XLA compiles only the optimizer of this step, because {reason}.", stacklevel=2)
-                self.tuner.xla = "optimizer"
-                self._programs[key] = Program(self._step, spec, self.tuner.xla)
-            self.tuner.note_trace(self._programs[key])
-        return self._programs[key]
+    def _ready_program(self, cursor: Cursor) -> Program:
+        """The program for the next batch, with the variables in the state that it expects."""
+        known = len(self._programs)
+        program = self._programs.for_next_batch(cursor, self.tuner.xla)
+        if len(self._programs) > known:
+            self.stopwatch.retraces += bool(known)
+            self.tuner.note_new(program)
+            self.state.agree(indices=self.state.track(program.step.division.variables))
+        self.state.keep_partial(program.step.division.partial)
+        self._program = program
+        return program
+
+    @contextlib.contextmanager
+    def _with_users_lines(self) -> Iterator[None]:
+        try:
+            yield
+        except tf.errors.OpError as error:
+            if self._program is None:
+                raise
+            raise tracebacks.with_users_lines(error, self._program.step.graphs.step) from None
+
+    def _book_collectives(self) -> None:
+        if self._program and (logs := self._program.step.timings):  # a process is idle only while all its replicas are
+            self.stopwatch.add_collectives(np.min([log.take() for log in logs], axis=0).tolist())
 
     def _tune(self, cursor: Cursor, try_xla: bool) -> None:
-        step = self._step
-        assert step is not None
-        if step.piece_size and self.tuner.wants_piece_size:
-            self.tuner.size_pieces(self._program(cursor), step.piece_size, self.state, cursor.peek())
+        piece_size = self._programs.piece_size
+        if piece_size and self.tuner.wants_piece_size:
+            self.tuner.size_pieces(self._ready_program(cursor), piece_size, self.state, cursor.peek())
         elif try_xla:
-            best = self.tuner.choose(self._program(cursor), step, self.state, cursor.peek())
-            if best is not self._program(cursor):
-                self._programs = {repr(best.spec): best}
+            best = self.tuner.choose(self._ready_program(cursor), self.state, cursor.peek())
+            self._programs.adopt(best)
         else:
             return
-        self._collect_meetings()
+        self._book_collectives()

@@ -2,7 +2,7 @@
 
 import warnings
 
-from tfpar.backends.job import Job
+from tfpar.backends.communicator import Communicator
 from tfpar.engine.stopwatch import Stopwatch
 
 INPUT_ADVICE = (
@@ -16,7 +16,7 @@ _CALLS_BETWEEN_LOOKS = 32
 class StarvationWatch:
     """All workers call it at the same points."""
 
-    def __init__(self, job: Job, stopwatch: Stopwatch) -> None:
+    def __init__(self, job: Communicator, stopwatch: Stopwatch) -> None:
         self._job, self._stopwatch = job, stopwatch
         self._calls, self._warned = 0, False
         self.start_again()
@@ -30,7 +30,7 @@ class StarvationWatch:
             return
         waited, total, steps = (now - before for now, before in zip(self._reading(), self._before, strict=True))
         share = waited / total if waited >= _LEAST_SECONDS and steps >= _LEAST_STEPS else 0
-        share = max(self._job._exchange("the wait for input", share))
+        share = max(self._job.exchange("the wait for input", share))
         self._warned = share >= _LEAST_SHARE
         if self._warned and self._job.is_chief:
             warnings.warn(

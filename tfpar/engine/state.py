@@ -1,192 +1,195 @@
 """Keeps a step's variables in agreement across replicas.
 
-Between passes every replica holds the same values. During one, metrics, moving statistics and seeds are
-*split*: each replica has its own, and they are combined only when somebody looks.
+Between passes every replica holds the same values. During one, a variable that the step only adds to, such as a
+metric's or a gradient accumulator, may be *partial*: each replica holds one term, and they are summed when somebody
+looks.
 """
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfpar.backends.job import Job
-from tfpar.data.shares import Layout, checksum
+from tfpar.backends.communicator import Communicator
+from tfpar.data.shares import Replicas, checksum
 from tfpar.engine import mirrors
-from tfpar.engine.inventory import Inventory, Kind, storage
-
-LOCAL_KINDS = frozenset(Kind) - {Kind.SHARED}
-_SEED_STRIDE = 1_000_003
+from tfpar.engine.inventory import Entry, Inventory, storage
 
 Values = list[Any]  # one array for each variable of a selection
+_WORTH_A_ROUND_BYTES = 64 << 10
 
 
 class State:
-    def __init__(self, job: Job, inventory: Inventory) -> None:
+    """Variables are known by their index. Those of the inventory come first, and are the ones that are saved."""
+
+    def __init__(self, job: Communicator, inventory: Inventory) -> None:
         self.inventory = inventory
-        self._job, self._layout = job, Layout.of(job)
-        self._entries = inventory.entries
-        self._replicas = [mirrors.replicas_of(entry.variable, job._backend.devices) for entry in self._entries]
+        self._job, self._replicas = job, Replicas.of(job)
+        self._entries: list[Entry] = []
+        self._copies: list[list[tf.Variable]] = []
+        self._index_of: dict[int, int] = {}
+        self.partial: list[int] = []
         self._compiled_spread = tf.function(self._spread, autograph=False)
+        self._add(inventory.entries)
 
-    def indices(self, kinds: Collection[Kind]) -> list[int]:
-        return [index for index, entry in enumerate(self._entries) if entry.kind in kinds]
+    def track(self, variables: Iterable[tf.Variable]) -> list[int]:
+        """Takes in the variables that are not known yet, and gives their indices."""
+        known = len(self._entries)
+        self._add(Entry(each.name, each) for each in variables)
+        return list(range(known, len(self._entries)))
 
-    def read(self, indices: Sequence[int], local: int = 0) -> Values:
-        return [self._replicas[index][local].numpy() for index in indices]
+    def read(self, indices: Iterable[int], local: int = 0) -> Values:
+        return [self._copies[index][local].numpy() for index in indices]
 
-    def write(self, indices: Sequence[int], values: Values, local: int = 0) -> None:
+    def write(self, indices: Iterable[int], values: Values, local: int = 0) -> None:
         for index, value in zip(indices, values, strict=True):
-            self._replicas[index][local].assign(value)
+            self._copies[index][local].assign(value)
 
     def settings(self) -> list[tf.Variable]:
         """The optimizers' scalars that a callback may set, such as the learning rate."""
-        variables = (v for optimizer in self.inventory.optimizers for v in optimizer.variables)
-        return [storage(v) for v in variables if not v.shape.rank and storage(v).dtype.is_floating]
+        variables = (storage(v) for optimizer in self.inventory.optimizers for v in optimizer.variables)
+        scalars = (v for v in variables if not v.shape.rank and v.dtype.is_floating)
+        return [v for v in scalars if self._index_of.get(id(v)) not in self.partial]
 
     def require_alike(self) -> None:
         """Refuses workers whose models or optimizers differ."""
         shapes = [f"{entry.variable.dtype.name}{entry.variable.shape.as_list()}" for entry in self._entries]
-        everyones = self._job._exchange("variable shapes", shapes)
+        everyones = self._job.exchange("variable shapes", shapes)
         for index in range(max(map(len, everyones))):
             if len({tuple(each[index : index + 1]) for each in everyones}) > 1:
                 mine = f"{shapes[index]} ({self._entries[index].name})" if index < len(shapes) else "none"
-                self._job._require_same("variable shapes", {f"their models, at variable {index}": mine})
+                self._job.require_same("variable shapes", {f"their models, at variable {index}": mine})
 
-    def agree(self, source: int = 0) -> None:
+    def agree(self, source: int = 0, indices: Sequence[int] | None = None) -> None:
         """Gives every replica the values of worker `source`."""
-        if self._job.num_workers > 1:
-            differing = self._differing(range(len(self._entries)), locals_too=False)
-            if differing:
-                mine = self.read(differing) if self._job.rank == source else []
-                self.write(differing, self._job.broadcast(mine, source))
-        self._spread()
+        indices = self._whole if indices is None else indices
+        if self._job.num_workers > 1 and (differing := self._differing(indices, locals_too=False)):
+            mine = self.read(differing) if self._job.rank == source else []
+            self.write(differing, self._job.broadcast(mine, source))
+        self._spread(indices)
 
-    def spread_shared(self) -> None:
+    def spread(self) -> None:
         """Copies what a callback may have changed to this process's other replicas."""
-        if len(self._layout.local) > 1:
-            self._compiled_spread(tuple(self.indices({Kind.SHARED})))
+        if len(self._replicas.local) > 1:
+            self._compiled_spread(tuple(self._whole))
 
-    def split(self, indices: Sequence[int] | None = None) -> None:
-        """Makes the first local replica's values the whole, and gives each replica its part."""
-        if self._layout.count == 1:
+    def keep_partial(self, variables: Iterable[tf.Variable]) -> None:
+        """Makes just these variables partial, and all others whole."""
+        wanted = sorted(self._index_of[id(each)] for each in variables)
+        if wanted == self.partial:
             return
-        for index in self.indices(LOCAL_KINDS) if indices is None else indices:
-            kind, (whole,) = self._entries[index].kind, self.read([index])
-            for local, replica in enumerate(self._layout.local):
-                self.write([index], [_part(kind, whole, replica)], local)
+        if ended := [index for index in self.partial if index not in wanted]:
+            self.write(ended, self._sums(ended))
+            self._spread(ended)
+        self._split([index for index in wanted if index not in self.partial])
+        self.partial = wanted
 
-    def parts(self, indices: Sequence[int]) -> list[Values]:
-        """Every replica's values, from all workers."""
-        mine = [self.read(indices, local) for local in range(len(self._layout.local))]
-        return [values for worker in self._job._exchange("replica state", mine) for values in worker]
+    def terms(self) -> list[Values]:
+        """Every replica's values of the partial variables, from all workers."""
+        mine = [self.read(self.partial, local) for local in range(len(self._replicas.local))]
+        return [values for worker in self._job.exchange("partial variables", mine) for values in worker]
 
-    def combine(self, indices: Sequence[int], parts: list[Values], rows: np.ndarray) -> Values:
-        """The whole values. `rows` is how many each replica has seen since the split."""
-        return [
-            _whole(self._entries[index].kind, [each[position] for each in parts], rows)
-            for position, index in enumerate(indices)
-        ]
-
-    def merge(self, rows: np.ndarray) -> None:
-        """Ends a split."""
-        if self._layout.count > 1:
-            indices = self.indices(LOCAL_KINDS)
-            self.write(indices, self.combine(indices, self.parts(indices), rows))
+    def set_terms(self, indices: list[int], terms: list[Values]) -> None:
+        for local, replica in enumerate(self._replicas.local):
+            self.write(indices, terms[replica], local)
+        self.partial = indices
 
     @contextlib.contextmanager
-    def merged(self, kinds: Collection[Kind], rows: np.ndarray) -> Iterator[None]:
-        """Shows whole values for a while. The parts come back unrounded, so looking changes no result."""
-        if self._layout.count == 1:
+    def whole(self) -> Iterator[None]:
+        """Shows whole values for a while. The terms come back unrounded, so looking changes no result."""
+        indices, self.partial = self.partial, []
+        if not indices:
             yield
             return
-        indices = self.indices(kinds)
-        parts = self.parts(indices)
-        wholes = self.combine(indices, parts, rows)
-        self.write(indices, wholes)
+        terms, sums = self.read(indices), self._sums(indices)
+        self.write(indices, sums)
         try:
             yield
         finally:
-            for position, (index, now) in enumerate(zip(indices, self.read(indices), strict=True)):
-                if checksum(now) != checksum(wholes[position]):  # a callback has set or reset it
-                    self.split([index])
-                    continue
-                for local, replica in enumerate(self._layout.local):
-                    self.write([index], [parts[replica][position]], local)
+            for index, term, total, now in zip(indices, terms, sums, self.read(indices), strict=True):
+                if checksum(now) == checksum(total):
+                    self.write([index], [term])
+                else:  # a callback has set or reset it
+                    self._split([index])
+            self.partial = indices
 
     @contextlib.contextmanager
-    def undoing(self, always: bool) -> Iterator[None]:
-        """Puts every value back after the block, or only after an exception in it."""
+    def undoing(self) -> Iterator[None]:
+        """Puts every value back after the block."""
         everything = range(len(self._entries))
-        saved = [self.read(everything, local) for local in range(len(self._layout.local))]
+        saved = [self.read(everything, local) for local in range(len(self._replicas.local))]
         try:
             yield
-        except BaseException:
-            always = True
-            raise
         finally:
-            for local, values in enumerate(saved if always else ()):
+            for local, values in enumerate(saved):
                 self.write(everything, values, local)
 
     def refuse_drift(self, steps: int) -> None:
-        """Raises if shared variables differ by more than unlike processors' rounding over `steps` explains."""
-        if self._layout.count == 1:
-            return
-        differing = self._differing(self.indices({Kind.SHARED}), locals_too=True)
+        """Raises if variables differ by more than unlike processors' rounding over `steps` explains."""
+        differing = self._differing(self._whole, locals_too=True) if self._replicas.count > 1 else []
         if not differing:
             return
         chiefs = self._job.broadcast(self.read(differing) if self._job.is_chief else [])
         tolerance = 1e-5 + 2e-6 * steps**0.5
         drifted = {
             self._entries[index].name
-            for local in range(len(self._layout.local))
+            for local in range(len(self._replicas.local))
             for index, chief, own in zip(differing, chiefs, self.read(differing, local), strict=True)
             if not _close(chief, own, tolerance)
         }
-        for local in range(len(self._layout.local)):
-            self.write(differing, chiefs, local)
-        names = sorted(set().union(*self._job._exchange("drift", drifted)))
+        self.write(differing, chiefs)
+        self._spread(differing)
+        names = sorted(set().union(*self._job.exchange("drift", drifted)))
         if names:
             raise ValueError(
-                f"The step gives these variables a different value on each replica, so tfpar cannot keep them "
-                f"in sync: {', '.join(names[:5])}{' and more' * (len(names) > 5)}. List every model, Keras "
-                "optimizer and metric that it uses in `state`; change weights through such an optimizer; keep "
-                'counts in a Keras metric; and create a running statistic with aggregation="mean".'
+                f"These variables have come to differ between replicas: {', '.join(names[:5])}"
+                f"{' and more' * (len(names) > 5)}. Change variables with TensorFlow's ops inside the step, not from a "
+                "Python call in it, and let a callback change them alike on every worker."
             )
 
+    @property
+    def _whole(self) -> list[int]:
+        partial = set(self.partial)
+        return [index for index in range(len(self._entries)) if index not in partial]
+
+    def _add(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            if self._index_of.setdefault(id(entry.variable), len(self._entries)) == len(self._entries):
+                self._entries.append(entry)
+                self._copies.append(mirrors.replicas_of(entry.variable, self._job.backend.devices))
+
+    def _sums(self, indices: list[int]) -> Values:
+        own = [self.read(indices, local) for local in range(len(self._replicas.local))]
+        terms = [np.sum(each, axis=0, dtype=each[0].dtype) for each in zip(*own, strict=True)]
+        is_sent = [True] * len(terms)
+        if sum(term.nbytes for term in terms) > _WORTH_A_ROUND_BYTES:  # after an update, accumulators hold only zeros
+            is_sent = list(np.any(self._job.exchange("terms that are not zero", [each.any() for each in terms]), 0))
+        sums = iter(self._job.all_reduce(list(itertools.compress(terms, is_sent))) if any(is_sent) else ())
+        return [
+            np.asarray(next(sums), term.dtype) if sent else np.zeros_like(term)
+            for term, sent in zip(terms, is_sent, strict=True)
+        ]
+
+    def _split(self, indices: list[int]) -> None:
+        """The first replica keeps the value, and the others get zeros."""
+        for local, replica in enumerate(self._replicas.local):
+            if replica:
+                self.write(indices, list(map(np.zeros_like, self.read(indices, local))), local)
+
     def _differing(self, indices: Sequence[int], locals_too: bool) -> list[int]:
-        local_count = len(self._layout.local) if locals_too else 1
+        local_count = len(self._replicas.local) if locals_too else 1
         mine = [[checksum(self.read([index], local)) for index in indices] for local in range(local_count)]
-        sums = np.concatenate(self._job._exchange("variable checksums", np.array(mine, np.uint32)))
+        sums = np.concatenate(self._job.exchange("variable checksums", np.array(mine, np.uint32)))
         return [index for index, column in zip(indices, sums.T, strict=True) if (column != column[0]).any()]
 
-    def _spread(self, indices: Sequence[int] | None = None) -> None:
-        for index in range(len(self._entries)) if indices is None else indices:
-            original, *copies = self._replicas[index]
+    def _spread(self, indices: Iterable[int]) -> None:
+        for index in indices:
+            original, *copies = self._copies[index]
             for copy in copies:
                 copy.assign(original)
-
-
-def _part(kind: Kind, whole: Any, replica: int) -> Any:
-    if replica == 0 or kind is Kind.AVERAGE:
-        return whole
-    if kind is Kind.SEED:  # Philox's key: first in Keras's state, last in tf.random.Generator's
-        seed = np.array(whole)
-        key = 0 if len(seed) == 2 else -1
-        seed[key] = (int(seed[key]) + replica * _SEED_STRIDE) % 2**31
-        return seed
-    return np.zeros_like(whole)
-
-
-def _whole(kind: Kind, parts: Values, rows: np.ndarray) -> Any:
-    first = np.asarray(parts[0])
-    if kind is Kind.SEED or (kind is Kind.AVERAGE and not rows.sum()):
-        return first
-    if kind is Kind.AVERAGE:  # as differences, so that a value nobody changed keeps its bits
-        changes = (count / rows.sum() * (part - first) for count, part in zip(rows, parts, strict=True))
-        return np.asarray(first + sum(changes), first.dtype)
-    return np.asarray(np.sum(parts, axis=0), first.dtype)
 
 
 def _close(first: Any, second: Any, tolerance: float) -> bool:

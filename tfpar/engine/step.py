@@ -1,172 +1,191 @@
-"""Runs a step that was written for one device on every replica."""
+"""A step that was traced for one device, divided among replicas."""
 
 import contextlib
-import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+import random
+import warnings
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from tfpar import _private
 from tfpar.backends import devices
-from tfpar.backends.job import Job
-from tfpar.data.shares import Layout, Shares
-from tfpar.engine import batch_norm, building, gradients, losses, metrics, micro_batches, mirrors, recompute
-from tfpar.engine.inventory import Inventory, Kind
-from tfpar.engine.logs import Returned
-from tfpar.engine.options import Options
-from tfpar.engine.replica import NotCompilable, Replica, acting_as
+from tfpar.backends.communicator import Communicator
+from tfpar.data.shares import Replicas, Shares
+from tfpar.engine import hooks, mirrors
+from tfpar.engine.components import Components
+from tfpar.engine.results import as_vector
 from tfpar.engine.stopwatch import CollectiveLog
+from tfpar.engine.tracing import Trace, Work
+from tfpar.graph import costs, emitting, pipeline
+from tfpar.graph.ir import Graph
+from tfpar.graph.pipeline import Result
+
+ALL = 2**30
+# Models and Loops' steps. Validation and batches of another type would repeat a warning.
+_warned: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-@dataclasses.dataclass(frozen=True)
-class Work:
-    """What to run, and what becomes of its return value.
+class PieceSize:
+    """The most rows in a micro-batch. It is a variable, so that trying another needs no new trace."""
 
-    `returns` is "means" for every scalar, "logs" for those that are not a metric's result, or "rows" for
-    the value itself from each local replica.
-    """
+    def __init__(self, rows: int) -> None:
+        with tf.device(devices.CPU):
+            self.limits = tf.Variable([0, 0], trainable=False)
+        self.set(rows)
 
-    step: Callable[[Any], Any]
-    roots: tuple[Any, ...]
-    options: Options
-    returns: str
+    def set(self, rows: int, pieces: int = ALL) -> None:
+        """A trial runs only the first `pieces`."""
+        self.limits.assign([min(rows, ALL), pieces])
+
+
+class Division:
+    """Divides a trace among `replicas`. It needs no job, so it also serves to explain a step."""
+
+    def __init__(
+        self, work: Work, trace: Trace, inputs: Sequence[pipeline.Input], piece_size: PieceSize | None, **job: Any
+    ) -> None:
+        options, self.trace = work.options, trace
+        self.variables = trace.variables
+        self._models = [each for each in work.roots if isinstance(each, keras.Model)]
+        self._generators: list[tf.Variable] = []
+        settings = pipeline.Settings(
+            variables={id(each.handle): each for each in self.variables},
+            keeps_partial=True,
+            returns=work.returns,
+            generator=self._generator,
+            piece_limits=piece_size and piece_size.limits.handle,
+            recompute=options.recompute if isinstance(options.recompute, bool) else self._tags_of(options.recompute),
+            compression=options.compression and tf.as_dtype(options.compression),
+            **job,
+        )
+        self.divided = pipeline.divide(trace.function, inputs, settings)
+        handles = set(map(id, self.divided.partial))
+        self.partial = [each for each in self.variables if id(each.handle) in handles]
+        self.variables += self._generators
+
+    def layer_name(self, tags: Sequence[str]) -> str | None:
+        """The layers around an op, as in "encoder/attention/query". A step's only model is left out."""
+        layers = list(dict.fromkeys(self.trace.calls[tag] for tag in tags if tag in self.trace.calls))
+        # A Sequential calls its layers through a model of Keras's own making.
+        pairs = itertools.pairwise(layers)
+        hidden = [inner for outer, inner in pairs if isinstance(outer, keras.Sequential) and inner not in outer.layers]
+        shown = [layer for layer in layers if layer not in hidden and [layer] != self._models]
+        return "/".join(layer.name for layer in shown or layers[:1]) or None
+
+    def costly_fallback(self) -> str | None:
+        """Describes the op whose fallback costs most, if that is much."""
+        gather = costs.costly_gather(self.divided.step)
+        if gather is None:
+            return None
+        layer = self.layer_name(gather.tags)
+        return (
+            f"{f'The layer {layer!r}' if layer else 'The step'} uses the op {gather.op} ({gather.name}) in a way that "
+            f"needs the whole batch. Every replica gathers {gather.bytes / 1e6:.1f} MB for it in each step, and "
+            "computes it whole. The result is exact, but more replicas or micro-batches will gain little."
+        )
+
+    def _tags_of(self, names: Sequence[str]) -> set[str]:
+        layers = set(map(id, hooks.layers_named(self.trace.inventory.layers, names)))
+        return {tag for tag, layer in self.trace.calls.items() if id(layer) in layers}
+
+    def _generator(self, _: int, seed: int, seed2: int) -> tf.Tensor:
+        """The chief's seed reaches the other workers as any variable's value does."""
+        key = seed if seed or seed2 else random.SystemRandom().getrandbits(63)
+        self._generators.append(tf.Variable([key, 0, seed2], dtype=tf.int64, trainable=False, name="random_state"))
+        return self._generators[-1].handle
 
 
 class DistributedStep:
-    """A function of one global batch, to be traced or run eagerly."""
+    """Puts the graphs of this process's replicas into the function that is being traced."""
 
-    def __init__(self, job: Job, work: Work, inventory: Inventory, first_rows: tf.Variable) -> None:
-        self._job, self._layout = job, Layout.of(job)
-        self._work, self._inventory, self._first_rows = work, inventory, first_rows
-        options, rows = work.options, work.options.micro_batch_size
-        self.piece_size = micro_batches.PieceSize(1 if isinstance(rows, str) else rows) if rows else None
-        self._divided = job.num_replicas > 1 or bool(self.piece_size)
-        self._losses = losses.live_losses() if self._divided and work.returns != "rows" else []
-        self.profiled = options.profile
-        self.logs = [CollectiveLog() for _ in self._layout.local if options.profile and job.num_replicas > 1]
-        self.returned: Returned | None = None
-        self.trains = False  # known once it has been traced
-        self.user_graph: tf.Graph | None = None  # the last that the user's step was traced into
+    def __init__(
+        self,
+        job: Communicator,
+        work: Work,
+        trace: Trace,
+        components: Components,
+        example_rows: int,
+        piece_size: PieceSize | None,
+    ) -> None:
+        self._job, self._work, self._components, self._replicas = job, work, components, Replicas.of(job)
+        backend = job.backend
+        self.division = Division(
+            work,
+            trace,
+            components.inputs(example_rows)[1],
+            piece_size,
+            replicas=job.num_replicas,
+            can_overlap=backend.can_overlap,
+            shares_process=len(backend.devices) > 1,
+            rank=job.rank,
+            exchange=job.exchange if job.num_workers > 1 else None,
+        )
+        self.graphs = self.division.divided
+        copies = {id(each.handle): mirrors.replicas_of(each, backend.devices) for each in self.division.variables}
+        self._copies = copies
+        is_timed = work.options.profile and job.num_replicas > 1
+        self.timings = [CollectiveLog() for _ in backend.devices if is_timed]
+        self._read: Any = None
+        if job.is_chief:
+            self._warn()
 
-    def __call__(self, shares: Shares, xla: str = "off") -> Any:
-        backend = self._job._backend
-        with self._hooks(), mirrors.switching(self._inventory, backend.devices) as switch:
-
-            def on_replica(local: int) -> Any:
-                switch(local)
-                _private.use_global_seed_generator(self._inventory.seed_generator)
-                index, batch = self._layout.local[local], shares.batches[local]
-                log = self.logs[local] if self.logs else None
-                replica = Replica(backend, index, shares.rows, batch, self._work.options, lambda: switch(local), log)
-                with acting_as(replica), self._own_graph(index), self._undone_without_rows(replica):
-                    return self._run(replica, xla)
-
-            results = backend.run(on_replica)
-        if self._work.returns == "rows":
-            return results
+    def __call__(self, shares: Shares, graph: Graph) -> Any:
+        """The step's scalars as a vector, or else its outputs."""
+        rows = shares.leaf_rows
         with tf.device(devices.CPU):
-            return tf.add_n(results)
+            arguments = [
+                [*self._components.of_share(share, rows, replica), rows]
+                for share, replica in zip(shares.batches, self._replicas.local, strict=True)
+            ]
+        results = self._emit(graph, arguments, "step")
+        if self._work.returns != "outputs":
+            return as_vector(results)
+        form, remaining = self.division.trace.function.structured_outputs, iter(results)
+        leaves = [None if leaf is None else next(remaining) for leaf in tf.nest.flatten(form, expand_composites=True)]
+        return tf.nest.pack_sequence_as(form, leaves, expand_composites=True)
 
-    def _run(self, replica: Replica, xla: str) -> Any:
-        if xla == "model" and replica.options.recompute:
-            raise NotCompilable("it would merge what `recompute` repeats with the forward pass again")
-        replica.xla = "off" if xla == "off" else "optimizer"
-        if self.piece_size:
-            once_only = {
-                id(entry.variable.handle): entry.name
-                for entry in self._inventory.entries
-                if entry.kind is Kind.SHARED and entry.variable is not self._first_rows
-            }
-            return micro_batches.run_in_pieces(replica, self._on_rows, self.piece_size, once_only, xla == "model")
-        if xla != "model":
-            return self._on_rows(replica)
+    @property
+    def has_logged(self) -> bool:
+        return self._read is not None
 
-        def in_xla(batch: Any) -> Any:
-            replica.batch, replica.xla = batch, "off"
-            return self._on_rows(replica)
+    def logs(self, scalars: Sequence[float]) -> Any:
+        """The step's return value: these scalars, and what it read from variables, as they are now."""
+        if self._read is None:
+            arguments = [[tf.zeros([0, self._replicas.count], tf.int32)]] * len(self._replicas.local)
+            read = tf.function(lambda: self._emit(self.graphs.readings, arguments, "readings"), autograph=False)
+            self._read = read.get_concrete_function() if self.graphs.readings.results else list
+        sources: dict[Result, Any] = {Result.STEP: map(float, scalars), Result.READING: iter(self._read())}
+        return self.division.trace.logs.pack(
+            [next(sources[kind]) if kind in sources else None for kind in self.graphs.results]
+        )
 
-        if replica.count == 1:
-            return tf.function(in_xla, jit_compile=True, autograph=False)(replica.batch)
-        return _with_updates_after_xla(replica, in_xla)
+    def _emit(self, graph: Graph, arguments: list[list[Any]], name: str) -> list[tf.Tensor]:
+        backend, timings = self._job.backend, self.timings
 
-    def _on_rows(self, replica: Replica) -> Any:
-        with recompute.rewriting(replica) if replica.options.recompute else contextlib.nullcontext():
-            value = self._work.step(replica.batch)
-        self.user_graph = tf.compat.v1.get_default_graph()
-        self.trains |= replica.has_updated
-        if self._work.returns == "rows":
-            return value
-        self.returned = Returned(replica, value, read_metrics=self._work.returns == "logs")
-        return self.returned.vector
+        def on_replica(local: int) -> list[tf.Tensor]:
+            def own(tensor: tf.Tensor) -> tf.Tensor:
+                return self._copies[id(tensor)][local].handle if id(tensor) in self._copies else tensor
 
-    @contextlib.contextmanager
-    def _hooks(self) -> Iterator[None]:
-        inventory, count, recomputed = self._inventory, self._layout.count, self._work.options.recompute
-        wanted = [
-            gradients.optimizer_hooks(inventory, self._divided),
-            metrics.metric_hooks(inventory, self._divided, self._first_rows),
-            batch_norm.batch_norm_hooks(inventory, self._divided),
-        ]
-        if self._divided:
-            wanted.append(losses.loss_hooks(inventory, self._losses))
-        if isinstance(recomputed, tuple):
-            wanted.append(recompute.layer_hooks(inventory.layers, recomputed))
-        with contextlib.ExitStack() as stack:
-            for hook in itertools.chain(*wanted):
-                stack.enter_context(hook)
-            if count > 1 and tf.executing_eagerly():
-                stack.enter_context(building.functions_inlined())
-            yield
+            replica = emitting.Replica(
+                backend.collectives(local), own, local == 0, timings[local].timed if timings else None
+            )
+            with _private.independent_of_other_replicas() if local else contextlib.nullcontext():
+                return emitting.emit(graph, arguments[local], replica, name)
 
-    @contextlib.contextmanager
-    def _own_graph(self, index: int) -> Iterator[None]:
-        """Gives the replica its own traces of nested functions and its own `tf.random` draws."""
-        if tf.executing_eagerly():
-            yield
-            return
-        graph = tf.compat.v1.get_default_graph()
-        seed = graph.seed
-        graph.seed = seed if seed is None else seed + index
-        try:
-            with _private.fresh_traces():
-                yield
-        finally:
-            graph.seed = seed
+        return backend.run(on_replica)[0]
 
-    @contextlib.contextmanager
-    def _undone_without_rows(self, replica: Replica) -> Iterator[None]:
-        """A borrowed row must not count in metrics or moving statistics."""
-        kinds = (Kind.METRIC, Kind.AVERAGE) if replica.count > 1 else ()
-        variables = [entry.variable for entry in self._inventory.entries if entry.kind in kinds]
-        before = [variable.read_value() for variable in variables]
-        yield
-
-        def undo() -> None:
-            for variable, value in zip(variables, before, strict=True):
-                variable.assign(value)
-
-        if variables:
-            tf.cond(replica.has_rows, lambda: None, undo)
-
-
-def _with_updates_after_xla(replica: Replica, step: Callable[[Any], Any]) -> Any:
-    """XLA cannot hold a collective. So compile the step without its updates, then sum and apply them."""
-    updates: list[gradients.Update] = []
-
-    def without_updates(batch: Any) -> tuple[Any, list[Any]]:
-        replica.postponed = updates
-        try:
-            value = step(batch)
-        finally:
-            replica.postponed = None
-        for update in updates:
-            update.require_unused_afterwards()
-        return value, [update.gradients for update in updates]
-
-    value, all_gradients = tf.function(without_updates, jit_compile=True, autograph=False)(replica.batch)
-    replica.xla = "optimizer"
-    for update, own in zip(updates, all_gradients, strict=True):
-        update.run(list(own))
-    return value
+    def _warn(self) -> None:
+        if self._work.options.recompute and not self.graphs.has_recomputed:
+            warnings.warn(
+                "recompute found nothing to save in this step. It needs several layers between which to cut, and does "
+                "not look inside recurrent layers.",
+                stacklevel=2,
+            )
+        owner = self._work.step if self._work.returns == "means" else self._work.roots[0]
+        if owner not in _warned and (text := self.division.costly_fallback()):
+            _warned.add(owner)
+            warnings.warn(f"{text} tfpar.explain tells more.", stacklevel=2)

@@ -1,23 +1,21 @@
 """Chooses steps per call, XLA and the micro-batch by measuring them. All workers reach the same choice."""
 
-import math
-import re
 import time
+import warnings
 
 import numpy as np
 import tensorflow as tf
 
 from tfpar import _private
-from tfpar.backends.job import Job
+from tfpar.backends.communicator import Communicator
 from tfpar.data.shares import Shares
 from tfpar.engine import memory
-from tfpar.engine.micro_batches import PieceSize
-from tfpar.engine.options import Options
 from tfpar.engine.program import Program
-from tfpar.engine.replica import NotCompilable
 from tfpar.engine.state import State
-from tfpar.engine.step import DistributedStep
+from tfpar.engine.step import PieceSize
+from tfpar.engine.tracing import Work
 from tfpar.errors import WorkerError
+from tfpar.graph import costs
 
 # Long enough to hide Python, short enough for progress bars, signals and checkpoints.
 _CALL_SECONDS = 0.3
@@ -28,20 +26,21 @@ _SECONDS_PER_OP = 1.5e-6  # the executor's overhead, which is what XLA most sure
 _COMPILE_SECONDS = 0.6
 _TRIAL_SECONDS = 0.04
 _MARGIN = 0.97  # a candidate must beat noise
-# Trial steps are undone, but these effects would stay.
-_LASTING_OPS = re.compile(
-    r"PyFunc|Print|Summary|WriteFile|LookupTable(Insert|Remove|Import)|Iterator"
-    r"|^(Random|TruncatedNormal|Multinomial|SampleDistorted)|CandidateSampler"
-)
-_OWN_ASSERTIONS = re.compile("SparseSoftmaxCrossEntropy|tfpar")
 
 
 class Tuner:
-    def __init__(self, job: Job, options: Options) -> None:
-        self._job, self._options = job, options
+    def __init__(self, job: Communicator, work: Work) -> None:
+        self._job, self._options = job, (options := work.options)
         self._timed = not _private.op_determinism_enabled()
         self.xla = "off" if options.xla == "auto" or options.run_eagerly else options.xla
-        self.settled = options.xla != "auto" or options.run_eagerly or not self._timed
+        self.settled = options.xla != "auto" or options.run_eagerly or not self._timed or work.returns == "outputs"
+        if self.xla == "model" and options.recompute:
+            warnings.warn(
+                "XLA compiles only the optimizer of this step, because it would merge what `recompute` repeats with "
+                "the forward pass again.",
+                stacklevel=2,
+            )
+            self.xla = "optimizer"
         self.steps_per_call = options.steps_per_call or (2 if self._timed else _UNTIMED_STEPS_PER_CALL)
         self._step_seconds: float | None = None
         self._trial_cost = self._overhead = self._spent = 0.0
@@ -63,22 +62,19 @@ class Tuner:
             program.once(shares).numpy()
 
         share = int(np.max(shares.rows))
-        with state.undoing(always=True):
+        with state.undoing():
             self.piece_rows = memory.largest_piece(self._job, share, self.piece_rows or share, trial)
         size.set(self.piece_rows)
         self.wants_piece_size = False
 
-    def note_trace(self, program: Program) -> None:
+    def note_new(self, program: Program) -> None:
         self._cold = True
-        self._trial_cost = _COMPILE_SECONDS + 4 * program.trace_seconds
-        ops = program.step_ops
-        # A recurrent layer's loop runs many small ops that this count does not see.
-        loops = any(op.type in ("While", "StatelessWhile") for op in ops)
-        self._overhead = math.inf if loops else len(ops) * _SECONDS_PER_OP
+        self._trial_cost = _COMPILE_SECONDS + 4 * program.build_seconds
+        self._overhead = costs.count_ops(program.step.graphs.step) * _SECONDS_PER_OP
 
     def record(self, steps: int, seconds: float) -> None:
         """Takes the time of one call. It is also where workers meet between calls."""
-        reports = self._job._exchange("the next steps", (seconds, self._trial_cost, self._overhead, self._cold))
+        reports = self._job.exchange("the next steps", (seconds, self._trial_cost, self._overhead, self._cold))
         seconds, self._trial_cost, self._overhead, cold = np.max(reports, axis=0).tolist()
         self._cold = False
         if cold or not self._timed:
@@ -97,22 +93,22 @@ class Tuner:
         remaining = ((left or 0) + epochs * (epoch_length or 0)) * self._step_seconds
         if planned is None or epoch_length is None:
             remaining = max(remaining, self._spent)  # what has run this long may run as long again
-        least = 0.2 if "GPU" in self._job._backend.devices[0] else 0.04
+        least = 0.2 if "GPU" in self._job.backend.devices[0] else 0.04
         saving = remaining * float(np.clip(self._overhead / self._step_seconds, least, 0.5))
         return saving > self._trial_cost + 8 * self._step_seconds
 
-    def choose(self, current: Program, step: DistributedStep, state: State, shares: Shares) -> Program:
+    def choose(self, current: Program, state: State, shares: Shares) -> Program:
         """Times each candidate on one batch. The variables are put back, and the batch is not used up."""
         self.settled, best = True, current
-        with state.undoing(always=True):
-            for xla in self._job.broadcast(_candidates(current)):
+        with state.undoing():
+            for xla in self._job.broadcast(self._candidates(current)):
                 try:
-                    with self._job._together("a trial of XLA"):
-                        candidate = Program(step, current.spec, xla)
+                    with self._job.together("a trial of XLA"):
+                        candidate = current.with_xla(xla)
                         candidate.once(shares).numpy()
                         ratio = self._compare(candidate, best, shares)
-                except (NotCompilable, tf.errors.OpError, WorkerError, TypeError, ValueError) as error:
-                    if self._job._broken or self._job._has_ended(error):
+                except (tf.errors.OpError, WorkerError, TypeError, ValueError) as error:
+                    if self._job.broken or self._job.has_ended(error):
                         raise
                     continue  # XLA cannot compile this step
                 best = candidate if ratio < _MARGIN else best
@@ -136,15 +132,11 @@ class Tuner:
         slowest = self._job.all_reduce(seconds, "max")
         return float(np.median(slowest[:, 0] / slowest[:, 1]))
 
-
-def _candidates(program: Program) -> list[str]:
-    types, names = program.op_types, [op.name for op in program.step_ops]
-    if any(map(_LASTING_OPS.search, types)):
-        return []
-    # XLA compiles again for each new shape, draws other numbers from the same seed, and ignores assertions.
-    specs = [spec for spec in tf.nest.flatten(program.spec.batches) if spec is not None and spec.shape != []]
-    fixed = all(isinstance(spec, tf.TensorSpec) and spec.shape[1:].is_fully_defined() for spec in specs)
-    draws = any("Random" in name or "TruncatedNormal" in name for name in types)
-    checks = "CheckNumerics" in types or any("Assert" in name and not _OWN_ASSERTIONS.search(name) for name in names)
-    updates = any("gradient_tape" in name for name in names)
-    return ["model"] * (fixed and not draws and not checks) + ["optimizer"] * updates
+    def _candidates(self, program: Program) -> list[str]:
+        graphs = program.step.graphs
+        if costs.has_lasting_effects(graphs.step):  # a trial's steps are undone, but these would stay
+            return []
+        # XLA compiles again for each new shape.
+        specs = [spec for spec in tf.nest.flatten(program.spec.batches) if spec is not None and spec.shape != []]
+        is_fixed = all(isinstance(spec, tf.TensorSpec) and spec.shape[1:].is_fully_defined() for spec in specs)
+        return ["model"] * (is_fixed and not self._options.recompute) + ["optimizer"] * graphs.trains

@@ -7,11 +7,10 @@ from typing import Any
 import keras
 
 from tfpar import _private
-from tfpar.backends.job import Job
-from tfpar.engine.logs import Tally
+from tfpar.backends.communicator import Communicator
 from tfpar.engine.observers import Observer
+from tfpar.engine.results import Totals
 from tfpar.engine.runner import Runner
-from tfpar.engine.state import LOCAL_KINDS
 
 _WRITERS = tuple(
     getattr(keras.callbacks, name)
@@ -37,7 +36,9 @@ _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "
 class Callbacks:
     """The callbacks of one call. Those that write files or print progress run on the chief alone."""
 
-    def __init__(self, job: Job, model: keras.Model, callbacks: Any, history: bool = False, **params: Any) -> None:
+    def __init__(
+        self, job: Communicator, model: keras.Model, callbacks: Any, history: bool = False, **params: Any
+    ) -> None:
         self._job, self._model = job, model
         given = callbacks.callbacks if isinstance(callbacks, keras.callbacks.CallbackList) else callbacks
         chosen = [each for each in keras.tree.flatten(given or []) if job.is_chief or not isinstance(each, _WRITERS)]
@@ -50,7 +51,7 @@ class Callbacks:
             **params,
         )
         needs = {mode: max(_need(each, mode) for each in self.list.callbacks) for mode in _BATCH_HOOKS}
-        everyones = job._exchange("the callbacks", needs)
+        everyones = job.exchange("the callbacks", needs)
         self._needs = {mode: max(each[mode] for each in everyones) for mode in needs}
 
     def every_batch(self, mode: str) -> bool:
@@ -69,7 +70,7 @@ class Callbacks:
         before = [variable.numpy() for variable in settings]
         yield
         changes = {index: now for index, variable in enumerate(settings) if (now := variable.numpy()) != before[index]}
-        decisions = self._job._exchange("the callbacks' decisions", (self.stopped(mode), changes))
+        decisions = self._job.exchange("the callbacks' decisions", (self.stopped(mode), changes))
         setattr(self._model, _STOP_FLAGS[mode], any(stop for stop, _ in decisions))
         for _, changes in decisions[::-1]:  # the chief's come last, and win
             for index, value in changes.items():
@@ -89,24 +90,27 @@ class BatchHooks(Observer):
         self._stopped_early = callbacks.stopped(mode)  # at the epoch's start; Keras then makes one more step
         self.stride = 1 if self._stopped_early else self.stride
 
-    def before(self, tally: Tally) -> None:
+    def before(self, totals: Totals) -> None:
         if self.stride is None:
-            self._begin(tally.steps)
+            self._begin(totals.steps)
             return
         with self._callbacks.deciding(self._runner, self._mode):
-            self._begin(tally.steps)
-        self._runner.state.spread_shared()
+            self._begin(totals.steps)
+        self._runner.state.spread()
 
-    def after(self, tally: Tally) -> bool:
+    def after(self, totals: Totals) -> bool:
         runner = self._runner
         if not self._callbacks.any_batch(self._mode):
             return self._stopped_early
+        logs = runner.latest(totals)
         # A hook that sees every batch may save or evaluate the model, and so needs all of it.
-        whole = runner.state.merged(LOCAL_KINDS, tally.rows) if self.stride else runner.showing_metrics(tally)
-        with whole, self._callbacks.deciding(runner, self._mode):
-            self._end(tally.steps - 1, runner.latest(tally))
+        with (
+            runner.state.whole() if self.stride else contextlib.nullcontext(),
+            self._callbacks.deciding(runner, self._mode),
+        ):
+            self._end(totals.steps - 1, logs)
         if self.stride:
-            runner.state.spread_shared()
+            runner.state.spread()
         return self._callbacks.stopped(self._mode)
 
 

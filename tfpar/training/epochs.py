@@ -9,14 +9,15 @@ from typing import Any
 import keras
 
 from tfpar import _private
+from tfpar.checkpoints import snapshots
+from tfpar.checkpoints.saving import Checkpoints, Watching
 from tfpar.data.source import NO_BATCHES
 from tfpar.data.stream import Position, Stream
-from tfpar.engine.logs import Tally
 from tfpar.engine.observers import Observers
+from tfpar.engine.results import Totals
 from tfpar.engine.runner import Runner
-from tfpar.training import callback_state, snapshots
+from tfpar.training import callback_state
 from tfpar.training.callbacks import BatchHooks, Callbacks
-from tfpar.training.checkpoints import Checkpoints, Watching
 from tfpar.training.inference import Evaluation, final_logs
 from tfpar.training.profiling import Profiler
 
@@ -75,8 +76,8 @@ class Epochs:
         model.reset_metrics()
         with self._calling_back():
             hooks.list.on_epoch_begin(self._epoch)
-        tally = self._restore(saved) if saved else None  # only now, or a schedule would act twice
-        if (tally or not saved) and not self._train(planned, tally):
+        totals = self._restore(saved) if saved else None  # only now, or a schedule would act twice
+        if (totals or not saved) and not self._train(planned, totals):
             return False
         self._phase = "validating"
         logs, frequency, number = dict(self._logs), self.validation_freq, self._epoch + 1
@@ -93,30 +94,31 @@ class Epochs:
         )
         return True
 
-    def _train(self, planned: int, resumed: Tally | None) -> bool:
+    def _train(self, planned: int, resumed: Totals | None) -> bool:
         runner, stream = self.runner, self.stream
         self._phase = "training"
         observer = Observers(self.profiler, BatchHooks(self.hooks, runner, self.model, "train"), self.checkpoints)
         done = resumed.steps if resumed else 0
-        tally = runner.run(stream, observer, planned, resumed)
-        if not tally.steps and stream.has_yielded:  # data of unknown length ended just with the last epoch
-            tally = runner.run(stream, observer, planned)
-        if not tally.steps:
+        totals = runner.run(stream, observer, planned, resumed)
+        if not totals.steps and stream.has_yielded:  # data of unknown length ended just with the last epoch
+            totals = runner.run(stream, observer, planned)
+        if not totals.steps:
             if not stream.has_yielded:
                 raise ValueError(NO_BATCHES)
             warnings.warn(f"The data is used up, so training ends after {self._epoch} epoch(s).", stacklevel=2)
             self._epoch, self._phase = self._epoch - 1, "ended"
             return False
         stream.reopen_like_keras()
-        if tally.steps > done:  # else the checkpoint was made after the epoch's last step, and has its logs
-            self._logs = final_logs(self.model, runner, tally)
+        if totals.steps > done:  # else the checkpoint was made after the epoch's last step, and has its logs
+            self._logs = final_logs(self.model, runner, totals.logs)
         return True
 
-    def _progress(self, tally: Tally | None) -> dict[str, Any]:
+    def _progress(self, totals: Totals | None) -> dict[str, Any]:
         logs = self._logs
-        if tally:
-            with self.runner.showing_metrics(tally):
-                logs = final_logs(self.model, self.runner, tally)
+        if totals:
+            latest = self.runner.latest(totals)
+            with self.runner.state.whole():
+                logs = final_logs(self.model, self.runner, latest)
         return {
             "epoch": self._epoch,
             "phase": self._phase,
@@ -157,7 +159,7 @@ class Epochs:
         self._restore(saved, resuming=False)
         return (epochs if progress["stopped"] else progress["epoch"] + 1), None
 
-    def _restore(self, saved: dict[str, Any], resuming: bool = True) -> Tally | None:
+    def _restore(self, saved: dict[str, Any], resuming: bool = True) -> Totals | None:
         callback_state.restore(self.hooks.list.callbacks, saved["progress"]["callbacks"])
         self._logs = saved["progress"]["logs"]
         return snapshots.restore(self.runner, saved["engine"], resuming)

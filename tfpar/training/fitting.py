@@ -7,7 +7,8 @@ from typing import Any
 
 import keras
 
-from tfpar.backends.joining import init
+from tfpar.backends.joining import communicator
+from tfpar.checkpoints.saving import Checkpoints, require_folder
 from tfpar.data.inputs import as_source
 from tfpar.data.source import require_count
 from tfpar.data.stream import Position, Stream
@@ -15,7 +16,6 @@ from tfpar.engine.options import Options
 from tfpar.engine.sessions import session
 from tfpar.training import models
 from tfpar.training.callbacks import Callbacks
-from tfpar.training.checkpoints import Checkpoints, require_folder
 from tfpar.training.epochs import Epochs
 from tfpar.training.inference import Evaluation
 from tfpar.training.profiling import Profiler
@@ -45,6 +45,7 @@ def fit(
     profile: bool = False,
     recompute: bool | Sequence[str | keras.Layer] = False,
     micro_batch_size: int | str | None = None,
+    batch_norm: str = "global",
     reduction: str = "mean",
     run_eagerly: bool = False,
     xla: str = "auto",
@@ -57,11 +58,11 @@ def fit(
     global batch. The model is trained in place. The keyword-only options are those of `tfpar.Loop`.
     With `profile`, the History has a `report`.
     """
-    job = init()
+    job = communicator()
     with session(job, "tfpar.fit"):
         models.require_model(model, "fit")
         options = Options(
-            reduction, run_eagerly, xla, steps_per_call, compression, profile, recompute, micro_batch_size
+            reduction, run_eagerly, xla, steps_per_call, compression, profile, recompute, micro_batch_size, batch_norm
         )
         require_folder(checkpoint_dir, checkpoint_every)
         require_count("epochs", epochs, least=0)
@@ -76,13 +77,13 @@ def fit(
             data, held_out = models.split_off(data, validation_split)
         # Keras's shuffle="batch" only reorders the rows within each batch, which changes no result.
         source = as_source(job, data, batch_size, steps_per_epoch, bool(shuffle) and shuffle != "batch")
-        stream = Stream(source, steps_per_epoch, Position(models.agreed_seed(job), passes=initial_epoch))
+        stream = Stream(source, steps_per_epoch, Position(passes=initial_epoch))
         validation = None
         if held_out is not None:
             source = as_source(job, held_out, validation_batch_size or batch_size, validation_steps, False)
-            fewer = Options(reduction, run_eagerly, xla, micro_batch_size=micro_batch_size)
+            fewer = Options(reduction, run_eagerly, xla, micro_batch_size=micro_batch_size, batch_norm=batch_norm)
             validation = Evaluation(job, model, source, validation_steps, fewer)
-        job._require_same(
+        job.require_same(
             "the arguments",
             {
                 "epochs": (initial_epoch, epochs),
@@ -94,6 +95,7 @@ def fit(
         )
         runner = models.runner_for(job, model, "train", options, class_weight)
         runner.prepare(stream.source, needs_variables=bool(checkpoint_dir))
+        stream.position.seed = models.agreed_seed(job)
         if validation:
             validation.prepare()
         hooks = Callbacks(

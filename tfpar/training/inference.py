@@ -1,5 +1,6 @@
 """`evaluate` and `predict`."""
 
+import contextlib
 from typing import Any
 
 import keras
@@ -7,21 +8,17 @@ import numpy as np
 import tensorflow as tf
 
 from tfpar import _private
-from tfpar.backends.job import Job
-from tfpar.backends.joining import init
+from tfpar.backends.communicator import Communicator
+from tfpar.backends.joining import communicator
 from tfpar.data.inputs import as_source
-from tfpar.data.shares import Layout
 from tfpar.data.source import NO_BATCHES, Source
 from tfpar.data.stream import Position, Stream
-from tfpar.engine.logs import Tally
 from tfpar.engine.observers import Observer, Observers
 from tfpar.engine.options import Options
 from tfpar.engine.runner import Runner
 from tfpar.engine.sessions import session
 from tfpar.training import models
 from tfpar.training.callbacks import BatchHooks, Callbacks
-
-_BATCHES_PER_GATHER = 32
 
 
 def evaluate(
@@ -43,7 +40,7 @@ def evaluate(
 
     The keyword-only options are those of `tfpar.Loop`.
     """
-    job = init()
+    job = communicator()
     with session(job, "tfpar.evaluate"):
         models.require_model(model, "evaluate")
         source = as_source(job, models.pack(x, y, sample_weight), batch_size, steps, shuffle=False)
@@ -65,21 +62,19 @@ def predict(
     run_eagerly: bool = False,
 ) -> Any:
     """`model.predict` on all replicas. Every worker returns all of the outputs, in the order of `x`."""
-    job = init()
+    job = communicator()
     with session(job, "tfpar.predict"):
         models.require_model(model, "predict", compiled=False)
         source = as_source(job, models.pack(x, None, None), batch_size, steps, shuffle=False, ordered=True)
-        stream = Stream(source, steps, Position(models.agreed_seed(job)))
+        stream = Stream(source, steps, Position())
         runner = models.runner_for(job, model, "predict", Options(run_eagerly=run_eagerly))
         runner.prepare(source)
+        stream.position.seed = models.agreed_seed(job)
         hooks = Callbacks(job, model, callbacks, verbose=verbose, epochs=1, steps=stream.epoch_length)
         model.stop_predicting = False
         hooks.list.on_predict_begin()
-        runner.state.agree()
-        try:
-            batches = _predict_batches(runner, stream, hooks)
-        finally:
-            stream.close()
+        with contextlib.closing(stream):
+            batches = runner.run(stream, BatchHooks(hooks, runner, model, "predict"), planned=0).outputs
         hooks.list.on_predict_end()
         if not batches:
             raise ValueError(NO_BATCHES)
@@ -89,13 +84,16 @@ def predict(
 class Evaluation:
     """A model's test step on some data: all of `evaluate`, and the validation in `fit`."""
 
-    def __init__(self, job: Job, model: keras.Model, source: Source, steps: int | None, options: Options) -> None:
+    def __init__(
+        self, job: Communicator, model: keras.Model, source: Source, steps: int | None, options: Options
+    ) -> None:
         self._job, self._model = job, model
-        self.stream = Stream(source, steps, Position(models.agreed_seed(job)))
+        self.stream = Stream(source, steps, Position())
         self._runner = models.runner_for(job, model, "test", options)
 
     def prepare(self) -> None:
         self._runner.prepare(self.stream.source)
+        self.stream.position.seed = models.agreed_seed(self._job)
 
     def run(self, callbacks: Callbacks, planned: int, observer: Observer | None = None) -> dict[str, Any]:
         model, runner = self._model, self._runner
@@ -103,20 +101,20 @@ class Evaluation:
         callbacks.list.on_test_begin()
         model.reset_metrics()
         try:
-            tally = runner.run(self.stream, Observers(BatchHooks(callbacks, runner, model, "test"), observer), planned)
+            totals = runner.run(self.stream, Observers(BatchHooks(callbacks, runner, model, "test"), observer), planned)
         finally:
             self.stream.close()
             self.stream.position.offset = 0  # each evaluation starts at the first batch
-        if not tally.steps:
+        if not totals.steps:
             raise ValueError("The data to evaluate on has no batches. A generator can be read only once.")
-        logs = final_logs(model, runner, tally)
+        logs = final_logs(model, runner, totals.logs)
         callbacks.list.on_test_end(logs)
         return logs
 
 
-def final_logs(model: keras.Model, runner: Runner, tally: Tally) -> dict[str, Any]:
+def final_logs(model: keras.Model, runner: Runner, latest: Any) -> dict[str, Any]:
     """As in Keras: the model's metrics, or what the last step returned if that is something else."""
-    latest, results = runner.latest(tally), model.get_metrics_result()
+    results = model.get_metrics_result()
     return _as_python(results if set(results) == runner.returned_names else latest)
 
 
@@ -130,34 +128,15 @@ def _as_python(logs: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _predict_batches(runner: Runner, stream: Stream, hooks: Callbacks) -> list[Any]:
-    job, cursor = runner.job, stream.begin_epoch()
-    stride = 1 if hooks.every_batch("predict") else _BATCHES_PER_GATHER
-    batches: list[Any] = []
-    while not hooks.stopped("predict") and stream.steps_left(len(batches)) != 0 and cursor.fill():
-        hooks.list.on_predict_batch_begin(len(batches))
-        own: list[list[Any]] = []
-        while len(own) < stride and stream.steps_left(len(batches) + len(own)) != 0 and cursor.fill():
-            values, rows = runner.outputs(cursor)
-            own.append([value for value, replica in zip(values, Layout.of(job).local, strict=True) if rows[replica]])
-            stream.position.offset += 1
-        for parts in zip(*job._exchange("predictions", own), strict=True):
-            batches.append(tf.nest.map_structure(_joined, *(value for worker in parts for value in worker)))
-        with hooks.deciding(runner, "predict"):
-            hooks.list.on_predict_batch_end(len(batches) - 1, {"outputs": batches[-1]})
-    stream.end_epoch(len(batches), hooks.stopped("predict"))
-    return batches
-
-
-def _joined(*parts: Any) -> Any:
+def _joined(*batches: Any) -> Any:
     """Joins outputs along their rows. As in Keras, batches of different widths give a ragged tensor."""
-    if parts[0] is None:
+    if batches[0] is None:
         return None
-    if isinstance(parts[0], tf.SparseTensor):
-        return tf.sparse.concat(0, list(parts), expand_nonconcat_dims=True)
-    if any(isinstance(part, tf.RaggedTensor) for part in parts):
-        return tf.concat(list(parts), 0)
-    arrays = [np.asarray(part) for part in parts]
+    if isinstance(batches[0], tf.SparseTensor):
+        return tf.sparse.concat(0, list(batches), expand_nonconcat_dims=True)
+    if any(isinstance(batch, tf.RaggedTensor) for batch in batches):
+        return tf.concat(list(batches), 0)
+    arrays = [np.asarray(batch) for batch in batches]
     if arrays[0].ndim == 0:
         return arrays[0] if len(arrays) == 1 else np.stack(arrays)
     varying = [axis for axis in range(1, arrays[0].ndim) if len({array.shape[axis] for array in arrays}) > 1]

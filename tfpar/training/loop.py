@@ -9,19 +9,20 @@ import keras
 import tensorflow as tf
 
 from tfpar import _private
-from tfpar.backends.joining import init
+from tfpar.backends.joining import communicator
+from tfpar.checkpoints import snapshots
+from tfpar.checkpoints.saving import Checkpoints, require_folder
 from tfpar.data.inputs import as_source
 from tfpar.data.source import NO_BATCHES
 from tfpar.data.stream import Position, Stream
 from tfpar.engine.inventory import require_state
-from tfpar.engine.logs import Tally
 from tfpar.engine.observers import Observer, Observers
 from tfpar.engine.options import Options
+from tfpar.engine.results import Totals
 from tfpar.engine.runner import Runner
 from tfpar.engine.sessions import session
-from tfpar.engine.step import Work
-from tfpar.training import models, snapshots
-from tfpar.training.checkpoints import Checkpoints, require_folder
+from tfpar.engine.tracing import Work
+from tfpar.training import models
 from tfpar.training.profiling import Profiler
 from tfpar.training.report import Report
 
@@ -41,7 +42,9 @@ class Loop:
             blocks; a list of layers, or of their names, makes those the blocks.
         micro_batch_size: Saves memory by running each replica's share in pieces of at most this many rows, with
             one update for all. "auto" finds the largest that fits.
-        reduction: "mean" if the step's loss and returned scalars are means over its rows, "sum" if sums.
+        batch_norm: "global" normalises with the whole batch's statistics. "local" uses each replica's own, which
+            saves two all-reduces a layer, and gives another result than one device.
+        reduction: Has no effect. The step itself shows how it combines its rows.
         run_eagerly: Runs the step without tracing it, for debugging.
         xla: What XLA compiles: "model" (the whole step), "optimizer" or "off". "auto" measures.
         steps_per_call: Steps in one graph call. By default, as many as take about a third of a second.
@@ -58,6 +61,7 @@ class Loop:
         profile: bool = False,
         recompute: bool | Sequence[str | keras.Layer] = False,
         micro_batch_size: int | str | None = None,
+        batch_norm: str = "global",
         reduction: str = "mean",
         run_eagerly: bool = False,
         xla: str = "auto",
@@ -73,8 +77,10 @@ class Loop:
             xla = "model" if xla == "auto" and _private.asks_for_xla(step) else xla
             step = step.python_function
         eager = run_eagerly or tf.config.functions_run_eagerly()
-        options = Options(reduction, eager, xla, steps_per_call, compression, profile, recompute, micro_batch_size)
-        self._job = init()
+        options = Options(
+            reduction, eager, xla, steps_per_call, compression, profile, recompute, micro_batch_size, batch_norm
+        )
+        self._job = communicator()
         self._runner = Runner(
             self._job, Work(step if eager else _private.with_autograph(step), roots, options, "means")
         )
@@ -106,11 +112,10 @@ class Loop:
         job, runner = self._job, self._runner
         with session(job, "Loop.run"):
             source = as_source(job, data, batch_size, steps, shuffle)
-            job._require_same("the arguments", {"steps": steps, "checkpointing": bool(self._resuming)})
-            if self._seed is None:
-                self._seed = models.agreed_seed(job)
-            stream = Stream(source, steps, Position(self._seed, passes=self._runs))
+            job.require_same("the arguments", {"steps": steps, "checkpointing": bool(self._resuming)})
+            stream = Stream(source, steps, Position(passes=self._runs))
             runner.prepare(source, needs_variables=bool(self._resuming))
+            stream.position.seed = models.agreed_seed(job) if self._seed is None else self._seed
             progress = _Progress(runner, stream.epoch_length, job.broadcast(verbose), self._profiler)
             with contextlib.closing(stream), self._profiler.active() if self._profiler else contextlib.nullcontext():
                 result = self._resuming.run(stream, progress) if self._resuming else progress.make_pass(stream)[1]
@@ -119,15 +124,19 @@ class Loop:
         return result
 
 
+def work_of(loop: Loop) -> Work:
+    return loop._runner.work
+
+
 class _Resuming:
     """The runs of a Loop with checkpoints. Those that were finished before a restart are only replayed."""
 
     def __init__(self, runner: Runner, folder: str | os.PathLike[str], every: int | None) -> None:
         self._runner, self._every = runner, every
         self._checkpoints = Checkpoints(runner, folder, every, "Loop")
-        self._checkpoints.progress = lambda tally: {
+        self._checkpoints.progress = lambda totals: {
             "runs": list(self._runs),
-            "means": tally and runner.means(tally),
+            "means": totals and runner.means(totals),
         }
         self._runs: list[tuple[int, Any]] = []  # the steps and the result of each
         self._saved: dict[str, Any] | None = None
@@ -138,12 +147,12 @@ class _Resuming:
             saved = self._saved if self._runs else checkpoints.load()
             if saved and len(self._runs) < len(saved["progress"]["runs"]):
                 return self._replay(saved, stream)
-            self._saved, tally = None, None
-            if saved and saved["engine"]["tallies"]:
+            self._saved, totals = None, None
+            if saved and saved["engine"]["totals"]:
                 stream.position = checkpoints.position(saved)
-                tally = snapshots.restore(self._runner, saved["engine"])
-            before = tally.steps if tally else 0
-            steps, result = progress.make_pass(stream, checkpoints, tally)
+                totals = snapshots.restore(self._runner, saved["engine"])
+            before = totals.steps if totals else 0
+            steps, result = progress.make_pass(stream, checkpoints, totals)
             self._runs.append((steps, saved["progress"]["means"] if saved and steps == before else result))
             stream.position.offset = 0
             checkpoints.offer(None, wanted=bool(self._every) or checkpoints.is_cheap())
@@ -168,24 +177,24 @@ class _Progress(Observer):
         self._runner, self._verbose, self._profiler = runner, verbose, profiler
         self._bar = keras.utils.Progbar(length, verbose=verbose) if verbose and runner.job.is_chief else None
 
-    def after(self, tally: Tally) -> bool:
+    def after(self, totals: Totals) -> bool:
         if self._verbose == 1:
-            self._show(tally, final=False)
+            self._show(totals, final=False)
         return False
 
-    def make_pass(self, stream: Stream, also: Observer | None = None, tally: Tally | None = None) -> tuple[int, Any]:
+    def make_pass(self, stream: Stream, also: Observer | None = None, totals: Totals | None = None) -> tuple[int, Any]:
         """The number of steps, and the means."""
-        tally = self._runner.run(stream, Observers(self._profiler, self, also), None, tally)
-        if not tally.steps:
+        totals = self._runner.run(stream, Observers(self._profiler, self, also), None, totals)
+        if not totals.steps:
             raise ValueError(NO_BATCHES)
-        return tally.steps, self._show(tally, final=True)
+        return totals.steps, self._show(totals, final=True)
 
-    def _show(self, tally: Tally, final: bool) -> Any:
-        means = self._runner.means(tally)
+    def _show(self, totals: Totals, final: bool) -> Any:
+        means = self._runner.means(totals)
         if self._bar:
             named = means if isinstance(means, dict) else {"value": means}
             shown = [(name, value) for name, value in named.items() if isinstance(value, float)]
             self._bar.stateful_metrics.update(named)  # they are means already
-            self._bar.target = tally.steps if final else self._bar.target
-            self._bar.update(tally.steps, shown, finalize=final)
+            self._bar.target = totals.steps if final else self._bar.target
+            self._bar.update(totals.steps, shown, finalize=final)
         return means

@@ -9,14 +9,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfpar.backends.job import Job
+from tfpar.backends.communicator import Communicator
 from tfpar.data import columns
 from tfpar.data.arrays import common_length
 from tfpar.data.inputs import are_arrays
 from tfpar.data.shares import cut
 from tfpar.engine.options import Options
 from tfpar.engine.runner import Runner
-from tfpar.engine.step import Work
+from tfpar.engine.tracing import Work
 
 
 def require_model(model: Any, call: str, compiled: bool = True) -> None:
@@ -31,7 +31,7 @@ def require_model(model: Any, call: str, compiled: bool = True) -> None:
 
 
 def runner_for(
-    job: Job, model: keras.Model, mode: str, options: Options, class_weight: Mapping[Any, float] | None = None
+    job: Communicator, model: keras.Model, mode: str, options: Options, class_weight: Mapping[Any, float] | None = None
 ) -> Runner:
     """The runner of a model's train, test or predict step, traced once as Keras's own function is."""
     xla = "model" if options.xla == "auto" and model.jit_compile and not options.recompute else options.xla
@@ -43,11 +43,15 @@ def runner_for(
     runners = vars(getattr(model, f"{mode}_function")).setdefault("tfpar_runners", {})
     key = (options, repr(class_weight), tuple(map(id, model.trainable_weights)) if model.built else None)
     if key not in runners:
-        step = getattr(model, f"{mode}_step")
-        if class_weight:
-            step = _with_class_weights(step, class_weight)
-        runners[key] = Runner(job, Work(step, (model,), options, "rows" if mode == "predict" else "logs"))
+        runners[key] = Runner(job, work_for(model, mode, options, class_weight))
     return runners[key]
+
+
+def work_for(model: keras.Model, mode: str, options: Options, class_weight: Mapping[Any, float] | None) -> Work:
+    step = getattr(model, f"{mode}_step")
+    if class_weight:
+        step = _with_class_weights(step, class_weight)
+    return Work(step, (model,), options, "outputs" if mode == "predict" else "logs")
 
 
 def pack(x: Any, y: Any, sample_weight: Any) -> Any:
@@ -80,9 +84,12 @@ def split_off(data: Any, fraction: float) -> tuple[Any, Any]:
     return cut(arrays, slice(0, cut_at)), cut(arrays, slice(cut_at, size))
 
 
-def agreed_seed(job: Job) -> int:
-    """The chief's seed for shuffling. It follows from `keras.utils.set_random_seed`."""
-    return job._exchange("the seed", random.getrandbits(31))[0]
+def agreed_seed(job: Communicator) -> int:
+    """The chief's seed for shuffling. It follows from `keras.utils.set_random_seed`.
+
+    Layers draw their seeds from the same generator as they are built, so this must come after the first trace.
+    """
+    return job.exchange("the seed", random.getrandbits(31))[0]
 
 
 def _with_class_weights(step: Callable[[Any], Any], class_weight: Mapping[Any, float]) -> Callable[[Any], Any]:

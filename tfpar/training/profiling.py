@@ -13,13 +13,13 @@ import numpy as np
 import tensorflow as tf
 
 from tfpar.engine import memory
-from tfpar.engine.logs import Tally
 from tfpar.engine.observers import Observer
+from tfpar.engine.results import Totals
 from tfpar.engine.runner import Runner
 from tfpar.training.report import Report, WorkerTimes
 
 _TRACED_STEPS = 3
-_MOST_MEETINGS = 4096
+_MOST_COLLECTIVES = 4096
 
 
 class Profiler(Observer):
@@ -35,37 +35,37 @@ class Profiler(Observer):
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         job = self._runner.job
-        outer, job._timing = job._timing, self._stopwatch.meeting
-        self._stopwatch.meetings.clear()  # after an exception, the workers' lists may be out of step
+        outer, job.timing = job.timing, self._stopwatch.collective
+        self._stopwatch.collectives.clear()  # after an exception, the workers' lists may be out of step
         gc.callbacks.append(self._note_collection)
         try:
             with self._stopwatch.section("compute"):
                 yield
                 self._settle()
         finally:
-            job._timing = outer
+            job.timing = outer
             gc.callbacks.remove(self._note_collection)
             self._end_trace()
 
     def steps_until_due(self) -> int | None:
         return _TRACED_STEPS if self._calls == 1 else None  # the first call is start-up
 
-    def before(self, tally: Tally) -> None:
+    def before(self, totals: Totals) -> None:
         if self._calls == 1:
             folder = tempfile.TemporaryDirectory()
             # TensorFlow allows one trace at a time, and the user's own comes first.
             with self._stopwatch.section("start-up"), contextlib.suppress(tf.errors.AlreadyExistsError):
                 tf.profiler.experimental.start(folder.name)
                 self._tracing = folder
-            self._stopwatch.excuse()
+            self._stopwatch.count_as_start_up()
         self._calls += 1
 
-    def after(self, tally: Tally) -> bool:
+    def after(self, totals: Totals) -> bool:
         if self._calls == 2:
             with self._stopwatch.section("start-up"):
                 self._end_trace()
-            self._stopwatch.excuse()
-        if len(self._stopwatch.meetings) > _MOST_MEETINGS:
+            self._stopwatch.count_as_start_up()
+        if len(self._stopwatch.collectives) > _MOST_COLLECTIVES:
             self._settle()
         return False
 
@@ -77,9 +77,9 @@ class Profiler(Observer):
             socket.gethostname(),
             **{name.replace("-", "_"): max(0.0, float(stopwatch.seconds[name])) for name in names},
             retraces=stopwatch.retraces,
-            peak_memory=memory.peak_of_process(job._backend.devices),
+            peak_memory=memory.peak_of_process(job.backend.devices),
         )
-        workers, counts = zip(*job._exchange("the report", (own, (stopwatch.steps, stopwatch.rows))), strict=True)
+        workers, counts = zip(*job.exchange("the report", (own, (stopwatch.steps, stopwatch.rows))), strict=True)
         steps, examples = min(counts)
         return Report(job.name, job.num_replicas, steps, examples, workers, self._trace, job.rank)
 
@@ -87,14 +87,14 @@ class Profiler(Observer):
         """Tracing leads to a full garbage collection soon after, long enough to decide a short profile."""
         if info["generation"] == 2 and threading.current_thread() is threading.main_thread():
             if phase == "stop":
-                self._stopwatch.excuse(time.perf_counter() - self._collecting_since)
+                self._stopwatch.count_as_start_up(time.perf_counter() - self._collecting_since)
             self._collecting_since = time.perf_counter()
 
     def _settle(self) -> None:
         stopwatch = self._stopwatch
-        own, stopwatch.meetings = np.array(stopwatch.meetings, np.float32), []
+        own, stopwatch.collectives = np.array(stopwatch.collectives, np.float32), []
         with stopwatch.section("start-up"):
-            least = np.min(self._runner.job._exchange("the times", own), axis=0)
+            least = np.min(self._runner.job.exchange("the times", own), axis=0)
         counted = ~np.isnan(least)
         stopwatch.seconds["communication"] += float(least[counted].sum())
         stopwatch.seconds["waiting"] += float((own - least)[counted].sum())

@@ -17,7 +17,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-FORMAT = 1
+from tfpar.checkpoints import migrations
+
+FORMAT = 2
 KEEP = 3
 _NAME = re.compile(r"checkpoint-(\d+)\.zip")
 _LOCK_SECONDS = 3  # a job that was just killed may not have let go yet
@@ -58,7 +60,7 @@ def read(path: Path) -> dict[str, Any]:
         manifest = json.loads(archive.read("manifest.json"))
         if manifest["format"] > FORMAT:
             raise NewerFormat(manifest["format"])
-        return _decode(manifest["contents"], archive)
+        return migrations.upgraded(_decode(manifest["contents"], archive), manifest["format"])
 
 
 class Folder:

@@ -11,14 +11,14 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tfpar.checkpoints import snapshots
+from tfpar.checkpoints.files import Folder
 from tfpar.data.source import require_count
 from tfpar.data.stream import Position, Stream
-from tfpar.engine.logs import Tally
 from tfpar.engine.observers import Observer
+from tfpar.engine.results import Totals
 from tfpar.engine.runner import Runner
 from tfpar.errors import Interrupted
-from tfpar.training import snapshots
-from tfpar.training.checkpoint_files import Folder
 
 DEFAULT_SECONDS = 60
 _TIME_PER_SAVE = 100  # by default, saving takes at most one part in this many
@@ -36,7 +36,7 @@ class Checkpoints(Observer):
     `progress` is set by the caller, and gives what it needs to go on: History, epoch, results and so on.
     """
 
-    progress: Callable[[Tally | None], dict[str, Any]]
+    progress: Callable[[Totals | None], dict[str, Any]]
 
     def __init__(self, runner: Runner, folder: str | os.PathLike[str], every: int | None, kind: str) -> None:
         self._runner, self._job, self._every, self._kind = runner, runner.job, every, kind
@@ -88,27 +88,27 @@ class Checkpoints(Observer):
     def steps_until_due(self) -> int | None:
         return self._every and self._every - self._steps % self._every
 
-    def before(self, tally: Tally) -> None:
-        self._seen = tally.steps
+    def before(self, totals: Totals) -> None:
+        self._seen = totals.steps
 
-    def after(self, tally: Tally) -> bool:
-        self._steps += tally.steps - self._seen
+    def after(self, totals: Totals) -> bool:
+        self._steps += totals.steps - self._seen
         if self._every:
-            self.offer(tally, self._steps % self._every == 0)
+            self.offer(totals, self._steps % self._every == 0)
         else:
-            self.offer(tally, self.is_cheap() and time.monotonic() - self._saved_at > DEFAULT_SECONDS)
+            self.offer(totals, self.is_cheap() and time.monotonic() - self._saved_at > DEFAULT_SECONDS)
         return False
 
     def is_cheap(self) -> bool:
         """Whether enough has been trained since the last save to pay for another."""
         return time.monotonic() - self._saved_at > _TIME_PER_SAVE * self._cost
 
-    def offer(self, tally: Tally | None, wanted: bool = False) -> None:
+    def offer(self, totals: Totals | None, wanted: bool = False) -> None:
         """A point at which all workers can save. They do if the chief wants to, or if any has had a signal."""
-        wishes = self._job._exchange("a checkpoint", (wanted, self._signal))
+        wishes = self._job.exchange("a checkpoint", (wanted, self._signal))
         number = max(number for _, number in wishes)
         if wishes[0][0] or number:
-            self._save(tally)
+            self._save(totals)
         if number:
             self._signal = 0
             saved = self._job.broadcast(self._finish_writing())
@@ -118,10 +118,10 @@ class Checkpoints(Observer):
                 print(f"\n{message} Run the same command to go on.", flush=True)
             raise Interrupted(128 + number)
 
-    def _save(self, tally: Tally | None) -> None:
+    def _save(self, totals: Totals | None) -> None:
         started = time.monotonic()
         self._finish_writing()
-        engine, progress = snapshots.take(self._runner, tally), self.progress(tally)
+        engine, progress = snapshots.take(self._runner, totals), self.progress(totals)
         if self._job.is_chief:
             contents = {
                 "kind": self._kind,
@@ -166,6 +166,6 @@ class Watching(Observer):
     def __init__(self, checkpoints: Checkpoints) -> None:
         self._checkpoints = checkpoints
 
-    def after(self, tally: Tally) -> bool:
+    def after(self, totals: Totals) -> bool:
         self._checkpoints.offer(None)
         return False

@@ -1,0 +1,222 @@
+"""How the workers of a job exchange Python values, and fail together."""
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from tfpar.backends import nests, watchdog
+from tfpar.backends.base import Backend
+from tfpar.backends.messages import Mailbox
+from tfpar.errors import WorkerError
+
+T = TypeVar("T")
+
+_REDUCTIONS: dict[str, Callable[..., Any]] = {"sum": np.sum, "mean": np.mean, "min": np.min, "max": np.max}
+_EXIT = "the end of the program"
+_SHUTDOWN_SECONDS = 10
+
+
+class Communicator:
+    """The job as tfpar's own modules see it. Its collectives span workers, and every worker must call them."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.name: str = backend.name
+        self.rank: int = backend.place.rank
+        self.local_rank: int = backend.place.local_rank
+        self.num_workers: int = backend.place.size
+        self.num_replicas: int = backend.place.size * len(backend.devices)
+        self.is_chief: bool = self.rank == 0
+        self.backend = backend
+        self._mailbox = Mailbox(backend)
+        self._depth = 0  # how many `together` blocks are open
+        self.broken: WorkerError | None = None
+        self._in_step = False
+        self._pid = os.getpid()
+        self.timing: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext  # each exchange
+
+    def all_gather(self, value: T) -> list[T]:
+        """Every worker's `value`, in rank order. Values may be of any picklable type and differ in shape."""
+        return self._call("job.all_gather", value)
+
+    def all_reduce(self, value: Any, op: str = "sum") -> Any:
+        """Combines numbers, arrays or nests of them by "sum", "mean", "min" or "max", into NumPy values."""
+        if op not in _REDUCTIONS:
+            raise ValueError(f"Unknown op {op!r}. Choose one of: {', '.join(_REDUCTIONS)}.")
+        topic, reduction = f"job.all_reduce({op})", _REDUCTIONS[op]
+        values = self._call(topic, value if self.num_workers == 1 else tf.nest.map_structure(nests.outline, value))
+        shapes = [tf.nest.map_structure(lambda leaf: str(np.shape(leaf)), each) for each in values]
+        if any(each != shapes[0] for each in shapes):
+            raise ValueError(f"all_reduce needs the same shapes on every worker, but got {by_rank(shapes)}.")
+
+        def reduce_vector(vector: np.ndarray) -> np.ndarray:
+            with self._sending():
+                return self._mailbox.reduce(vector, reduction)
+
+        return nests.reduce_nests(value, values, reduction, reduce_vector, lambda leaf: self.exchange(topic, leaf))
+
+    def broadcast(self, value: T, root: int = 0) -> T:
+        """The `value` of worker `root`, on every worker."""
+        if not 0 <= root < self.num_workers:
+            raise ValueError(f"root is {root}, but the ranks of this job are 0 to {self.num_workers - 1}.")
+        values: list[Any] = self._call(f"job.broadcast({root})", value if self.rank == root else None)
+        return values[root]
+
+    def barrier(self) -> None:
+        """Returns once every worker has called it."""
+        self._call("job.barrier", None)
+
+    @contextlib.contextmanager
+    def inside_step(self) -> Iterator[None]:
+        """Makes a step that runs eagerly refuse the job's public collectives, as a traced one does."""
+        outer, self._in_step = self._in_step, True
+        try:
+            yield
+        finally:
+            self._in_step = outer
+
+    def _call(self, topic: str, value: T) -> list[T]:
+        if self._in_step:
+            raise _called_in_step(topic)
+        return self.exchange(topic, value)
+
+    def exchange(self, topic: str, value: T) -> list[T]:
+        """`all_gather`, with a check that all workers are at the same point of the program."""
+        if not tf.executing_eagerly():
+            raise _called_in_step(topic)
+        if self.num_workers == 1:
+            return [value]
+        with self._sending():
+            topics, values = zip(*self._mailbox.gather((topic, value)), strict=True)
+        if left := [rank for rank, other in enumerate(topics) if other == _EXIT != topic]:
+            self.broken = WorkerError(
+                f"The program ended on rank {left[0]} while rank {self.rank} was at {topic}. "
+                "Every worker must make the same tfpar calls.",
+                left,
+            )
+            raise self.broken
+        if len(set(topics)) > 1 and topic != _EXIT:
+            raise RuntimeError(
+                f"The workers are at different calls: {by_rank(topics)}. Every worker must make the same "
+                "tfpar calls in the same order, the chief included."
+            )
+        return list(values)
+
+    @contextlib.contextmanager
+    def _sending(self) -> Iterator[None]:
+        """Surrounds each use of the mailbox. Inside `together`, that block deals with a failure."""
+        if self.broken:
+            raise self.broken
+        try:
+            with self.timing():
+                yield
+        except tf.errors.OpError as error:
+            if self._depth:
+                raise
+            self._fail_together(error)
+
+    def require_same(self, topic: str, facts: Mapping[str, Any]) -> None:
+        """Refuses, on every worker, facts that differ between them."""
+        gathered = self.exchange(topic, dict(facts))
+        for name in dict.fromkeys(name for each in gathered for name in each):
+            values = [each.get(name, "none") for each in gathered]
+            if any(value != values[0] for value in values):
+                raise ValueError(
+                    f"The workers differ in {name}: {by_rank(values)}. Give every worker the same model, "
+                    "arguments and whole data set; tfpar takes each worker's share itself."
+                )
+
+    @contextlib.contextmanager
+    def together(self, topic: str) -> Iterator[None]:
+        """A block that ends on every worker once it fails on one, and leaves the job usable."""
+        if self.num_workers == 1:
+            yield
+            return
+        self._depth += 1
+        try:
+            with self.backend.interruptible():
+                self.exchange(topic, None)
+                yield
+                self.exchange(f"the end of {topic}", None)
+        except BaseException as error:
+            if self.broken or self.has_ended(error):
+                raise
+            self._fail_together(error)
+        finally:
+            self._depth -= 1
+
+    def has_ended(self, error: BaseException) -> bool:
+        """Whether the other workers have left the current block over this error already."""
+        return getattr(error, "_tfpar_depth", self._depth + 1) <= self._depth
+
+    def _fail_together(self, error: BaseException) -> NoReturn:
+        released = isinstance(error, WorkerError) or self.backend.was_released(error)
+        cause = None if released else f"{type(error).__name__}: {_last_lines(error)}"
+        try:
+            self.backend.release_peers()
+            gathered = self._mailbox.gather(("recovery", (socket.gethostname(), cause, self._depth)))
+        except tf.errors.OpError as loss:
+            lost = self.backend.lost_workers(loss)
+            self.broken = WorkerError(
+                f"{watchdog.naming(lost)} has ended, is frozen or is cut off, so the job cannot go on. "
+                f"({_last_lines(loss)[-300:]})",
+                list(lost),
+            )
+            raise (self.broken if isinstance(error, tf.errors.OpError) else error) from None
+        reports = {rank: report for rank, (topic, report) in enumerate(gathered) if topic == "recovery"}
+        failed = [rank for rank, (_, cause, _) in reports.items() if cause]
+        original = error
+        if self.rank in failed:
+            error = _with_rank(error, self.rank) if len(failed) < self.num_workers else error
+        elif failed:
+            host, cause, _ = reports[failed[0]]
+            message = f"The worker with rank {failed[0]} (on {host}) failed: {cause}"
+            interrupted = cause.startswith("KeyboardInterrupt")
+            error = KeyboardInterrupt(message) if interrupted else WorkerError(message, failed)
+        error.__suppress_context__ |= error is not original
+        error._tfpar_depth = min(depth for *_, depth in reports.values())  # type: ignore[attr-defined]
+        raise error
+
+    def leave(self) -> None:
+        """Waits for the others at exit; TensorFlow reports a worker that leaves first as crashed."""
+        if self.broken:
+            signal.alarm(_SHUTDOWN_SECONDS)  # the runtime's own shutdown may wait for the lost worker
+        if self.name != "multiworker" or hasattr(sys, "last_value") or os.getpid() != self._pid:
+            return  # a crash should be seen at once, and a forked child is no worker
+        with contextlib.suppress(WorkerError, tf.errors.OpError):
+            self.exchange(_EXIT, None)
+
+
+def by_rank(values: Any) -> str:
+    """Lists each rank's value, for an error message."""
+    return "; ".join(f"rank {rank}: {value}" for rank, value in enumerate(values))
+
+
+def _called_in_step(topic: str) -> RuntimeError:
+    return RuntimeError(
+        f"{topic} was called inside a compiled step. Call it between steps; within one, tfpar "
+        "combines gradients, metrics and returned scalars itself."
+    )
+
+
+def _with_rank(error: BaseException, rank: int) -> BaseException:
+    note = f"(This happened on rank {rank}, and ended the call on every worker.)"
+    if isinstance(error, tf.errors.OpError) and type(error) is not tf.errors.OpError:
+        return type(error)(error.node_def, error.op, f"{error.message} {note}").with_traceback(error.__traceback__)
+    if isinstance(error, Exception) and error.args == (str(error),):
+        error.args = (f"{error} {note}",)
+    else:
+        error.add_note(note)
+    return error
+
+
+def _last_lines(error: BaseException) -> str:
+    """TensorFlow puts a long stack before the cause."""
+    text = str(error).strip()
+    return text if len(text) < 700 else "... " + text[-700:]

@@ -1,0 +1,44 @@
+"""Show what a model's training step sums, gathers and computes whole."""
+
+import argparse
+import json
+import os
+
+from tfpar.backends import imports
+from tfpar.cli.arguments import count
+from tfpar.errors import SetupError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a .keras file, or a keras.applications name")
+    parser.add_argument("-n", "--replicas", type=count(1), default=2, metavar="N", help="default: 2")
+    parser.add_argument("--batch-size", type=count(1), default=32, metavar="B", help="the global batch (default: 32)")
+    parser.add_argument("--lengths", type=count(1), nargs="+", default=[], help="of input axes that have none")
+    parser.add_argument("--batch-norm", choices=("global", "local"), default="global", help="as for tfpar.fit")
+    parser.add_argument("--compression", choices=("float16", "bfloat16"), help="as for tfpar.fit")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+
+
+def run(options: argparse.Namespace) -> int:
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    imports.import_tensorflow_quietly()
+    from tfpar.backends.joining import init
+    from tfpar.diagnostics import explaining, model_files
+
+    init("single")
+    model = model_files.load(options.model)
+    if not model.trainable_weights:
+        raise SetupError(f"{options.model} has no trainable weights, so there is no training step to explain.")
+    explanation = explaining.explain(
+        model_files.stand_in_loop(model, model_files.optimizer_for(model)),
+        model_files.repeated(model_files.example(model, options.lengths), options.batch_size),
+        batch_size=options.batch_size,
+        replicas=options.replicas,
+        batch_norm=options.batch_norm,
+        compression=options.compression,
+    )
+    if options.json:
+        print(json.dumps(explanation.as_dict(), indent=2))
+    else:
+        print(f"{explanation}\nThe loss is a stand-in. For your own loss and metrics, call tfpar.explain in Python.")
+    return 0

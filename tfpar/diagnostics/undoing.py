@@ -1,0 +1,64 @@
+"""Takes back what tracing a step does to Keras objects: it builds models, optimizers, losses and metrics."""
+
+import collections
+import contextlib
+import random
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tfpar import _private
+
+_CONTAINERS = (collections.OrderedDict, dict, list, set)
+
+
+class Snapshot:
+    """The attributes of all Keras objects that `roots` lead to. The values of variables are no part of it."""
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self._saved = [
+            (container, kind, list(kind.items(container) if issubclass(kind, dict) else kind.__iter__(container)))
+            for container, kind in _containers([*roots, _private.keras_globals()])
+        ]
+
+    def restore(self) -> None:
+        # The built-in methods, since Keras's lists would tell their layer of each change.
+        for container, kind, items in self._saved:
+            kind.clear(container)
+            (kind.extend if kind is list else kind.update)(container, items)
+
+
+@contextlib.contextmanager
+def keeping_random_state() -> Iterator[None]:
+    """A layer that is built draws its seeds from Python's generator."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def _containers(pending: list[Any]) -> Iterator[tuple[Any, Any]]:
+    seen: dict[int, Any] = {}
+    while pending:
+        each = pending.pop()
+        if id(each) in seen:
+            continue
+        seen[id(each)] = each
+        if isinstance(each, (*_CONTAINERS, tuple)):
+            pending.extend(each.values() if isinstance(each, dict) else each)
+        if kind := next((kind for kind in _CONTAINERS if issubclass(type(each), kind)), None):
+            yield each, kind
+        if _holds_state(each):
+            pending.append(vars(each))
+            pending.append(getattr(each, "__wrapped__", None))  # TensorFlow puts a proxy around a dict
+
+
+def _holds_state(value: Any) -> bool:
+    """Keras's objects, and TensorFlow's modules with the containers that they track."""
+    modules = (kind.__module__ for kind in type(value).__mro__)
+    return hasattr(value, "__dict__") and any(
+        name.startswith("keras.") or name.endswith((".module", ".data_structures")) for name in modules
+    )

@@ -1,0 +1,87 @@
+"""Traces a step as it runs on one device, for the whole batch."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfpar import _private
+from tfpar.engine import batch_norm, hooks, output_losses
+from tfpar.engine.components import Components
+from tfpar.engine.inventory import Inventory
+from tfpar.engine.options import Options
+from tfpar.engine.results import Logs
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """What to run, and what becomes of its return value.
+
+    `returns` is "means" for every scalar's mean over a pass, "logs" for the numbers after the latest step, or
+    "outputs" for every step's value.
+    """
+
+    step: Callable[[Any], Any]
+    roots: tuple[Any, ...]
+    options: Options
+    returns: str
+
+
+class Trace:
+    """`function` takes a batch's components. Variables that the step makes on first use exist afterwards."""
+
+    def __init__(self, work: Work, components: Components, replicas: int, first_rows: tf.Variable) -> None:
+        self._work, self._components, self._first_rows = work, components, first_rows
+        self._is_divided = replicas > 1 or bool(work.options.micro_batch_size)
+        self.logs = Logs(None)
+        self.calls: dict[str, keras.Layer] = {}  # by tag
+        self.inventory = Inventory(work.roots)
+        self._has_made_variables = False
+        layers = len(self.inventory.layers)
+        self._trace(self._lifted)
+        # As with tf.function, a trace that builds something is not the one that runs: code may ask what is built.
+        if self._has_made_variables or layers != len(self.inventory.layers):
+            self._trace(lambda create, **arguments: create(**arguments))
+
+    @property
+    def variables(self) -> list[tf.Variable]:
+        """TensorFlow keeps them in a set. The order of their first use is the same in every process."""
+        order = {id(handle): position for position, handle in enumerate(self.function.captured_inputs)}
+        return sorted(self.function.variables, key=lambda variable: order.get(id(variable.handle), len(order)))
+
+    def _trace(self, creator: Callable[..., tf.Variable]) -> None:
+        def step(*tensors: tf.Tensor) -> Any:
+            with tf.variable_creator_scope(creator):
+                return self._run(tensors)
+
+        specs, _ = self._components.inputs(1)
+        self.function = tf.function(step, autograph=False).get_concrete_function(*specs)
+        self.inventory = Inventory(self._work.roots)
+
+    def _lifted(self, create: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
+        self._has_made_variables = True
+        if tf.is_symbolic_tensor(arguments["initial_value"]):
+            return create(**arguments)
+        return _private.create_eagerly(**arguments)
+
+    def _run(self, tensors: Sequence[tf.Tensor]) -> Any:
+        options, layers, batch = self._work.options, self.inventory.layers, self._components.assemble(tensors)
+        wanted = itertools.chain(
+            batch_norm.fusing(layers, self._is_divided, options.batch_norm, bool(options.micro_batch_size)),
+            (hooks.tagging_layer(layer, self.calls) for layer in layers),
+            map(hooks.tagging_optimizer, self.inventory.optimizers),
+            output_losses.weighting_like_keras(layers, batch, self._first_rows),
+            [_private.fresh_traces()],
+        )
+        with contextlib.ExitStack() as stack:
+            for hook in wanted:
+                stack.enter_context(hook)
+            value = self._work.step(batch)
+        if self._work.returns == "outputs":
+            return value
+        self.logs = Logs(value)
+        return self.logs.tensors

@@ -1,0 +1,75 @@
+"""Divides a training step for each of Keras's layers, losses, metrics, optimizers and applications.
+
+It prints those that gather, with the ops that make them, and those that take more than one round of collectives.
+
+python tools/sweep.py
+python tools/sweep.py --exact 'layers/Conv'
+"""
+
+import argparse
+import collections
+import re
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+import simulated
+
+simulated.claim_devices()
+
+import keras  # noqa: E402
+from keras_cases import CASES, ROWS  # noqa: E402
+
+from tfpar.graph import costs  # noqa: E402
+
+
+def findings(make: Any, options: argparse.Namespace) -> list[str]:
+    step = make()
+    simulation = step.divided(options.fixed_rows, options.xla)
+    transfers = [each for each in costs.list_costs(simulation.divided.step) if each.kind != "whole"]
+    found = []
+    for place, in_branch in ("", False), (" in a branch", True):
+        gathers = [each for each in transfers if each.kind == "gather" and (each.inside == "branch") == in_branch]
+        if gathers:
+            found.append(f"gathers{place} for {', '.join(dict.fromkeys(each.op or 'the result' for each in gathers))}")
+    if any(each.inside == "loop" for each in transfers):
+        found.append("talks inside a loop")
+    if simulation.rounds > 1:
+        found.append(f"{simulation.rounds} rounds")
+    if options.verbose:
+        found += [f"\n    {each.message} {each.kind} {each.bytes} B, {each.op}, {each.name}" for each in transfers]
+    if options.exact:
+        simulation.check(step.arrays, [ROWS - 2, 0, 2], 1e-4 if step.model.compute_dtype == "float32" else 2e-2)
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("pattern", nargs="?", default="", help="a regular expression that selects cases by name")
+    parser.add_argument("--exact", action="store_true", help="also run each step, and compare it with one device")
+    parser.add_argument("--xla", choices=["off", "optimizer", "model"], default="off", help="for --exact")
+    parser.add_argument("--fixed-rows", action="store_true", help="trace for one batch size")
+    parser.add_argument("--verbose", action="store_true", help="list every tensor that is sent")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore", UserWarning)  # of Keras, about masks and weights that the cases leave unused
+    cases = {name: make for name, make in CASES.items() if re.search(options.pattern, name)}
+    counts: collections.Counter[str] = collections.Counter()
+    for name, make in cases.items():
+        keras.utils.clear_session(free_memory=False)
+        try:
+            found = findings(make, options)
+        except Exception as error:
+            counts["failed"] += 1
+            found = [f"FAILS with {type(error).__name__}: {' '.join(str(error).split())[:400]}"]
+        if found:
+            print(f"{name}: {'; '.join(found)}", flush=True)
+        counts["plain"] += not found
+    print(f"Of {len(cases)} steps, {counts['plain']} take one round and gather nothing, and {counts['failed']} fail.")
+    sys.exit(bool(counts["failed"]))
+
+
+if __name__ == "__main__":
+    main()
