@@ -8,6 +8,9 @@ sys.path.insert(0, str(Path(__file__).parent / "programs"))
 
 import hypothesis
 import pytest
+import simulated
+
+simulated.claim_devices()
 
 hypothesis.settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 hypothesis.settings.load_profile("quick")

@@ -7,18 +7,21 @@ import sys
 import tempfile
 from pathlib import Path
 
+import bottlenecks  # noqa: F401 - it adds checks
 import keras
 import loops
+import methods
 import numpy as np
 import parity
 import promises
 import pytest
+import step_promises  # noqa: F401 - it adds checks
 from processes import PROGRAMS, launch, run
 
 PROGRAM = PROGRAMS / "run_cases.py"
-CASES = [*parity.CASES, *loops.CASES]
-# Horovod differs from multiworker in its sum alone, which whole programs use in no new way.
-ON_HOROVOD = [name for name in CASES if not name.startswith("program_")]
+CASES = [*parity.CASES, *methods.CASES, *loops.CASES]
+# Horovod differs from multiworker in its collectives alone, which whole programs use in no new way.
+ON_HOROVOD = [name for name in CASES if not name.startswith("program_") and name not in methods.CASES]
 # By backend: replicas, workers and the command.
 JOBS = {
     "single": (1, 1, [sys.executable, PROGRAM]),
@@ -64,7 +67,9 @@ def outcomes(backend, name):
 
 @functools.cache
 def on_one_device(name):
-    return parity.outcome(name, keras.Model.fit) if name in parity.CASES else loops.outcome(name, distributed=False)
+    if name in loops.CASES:
+        return loops.outcome(name, distributed=False)
+    return (parity if name in parity.CASES else methods).outcome(name, keras.Model.fit)
 
 
 @pytest.mark.filterwarnings("ignore")

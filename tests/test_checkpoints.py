@@ -20,7 +20,7 @@ from parity import batched, dense, table
 from resumable import Crash, at_step, crash
 
 import tfpar
-from tfpar.training import checkpoint_files
+from tfpar.checkpoints import files as checkpoint_files
 
 X, Y = table()
 INPUTS = {
@@ -151,7 +151,7 @@ def test_what_does_not_fit_is_refused_and_left_untouched(folder):
         resumable.train(checkpoint_dir=folder)
     assert contents(folder) == before
     with zipfile.ZipFile(folder / "checkpoint-000099.zip", "w") as archive:
-        archive.writestr("manifest.json", '{"format": 2}')
+        archive.writestr("manifest.json", f'{{"format": {checkpoint_files.FORMAT + 1}}}')
     with pytest.raises(ValueError, match="Upgrade tfpar"):
         resumable.train(checkpoint_dir=folder)
 

@@ -1,4 +1,4 @@
-"""The manual's example runs, and its links lead somewhere."""
+"""The manual's examples run, and its links and names lead somewhere."""
 
 import re
 from pathlib import Path
@@ -6,10 +6,27 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 
 
+def read(page):
+    return (ROOT / "docs" / page).read_text()
+
+
 def test_the_custom_loop_example_learns():
     names = {}
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs" / "custom-loops.md").read_text(), re.DOTALL)[1], names)
+    exec(re.search(r"```python\n(.*?)```", read("custom-loops.md"), re.DOTALL)[1], names)
     assert names["logs"]["loss"] < 0.1 * names["y"].var()
+
+
+def test_the_explain_example_prints_what_is_shown(capsys):
+    code, shown = re.search(r"```python\n(.*?)```\s*```text\n(.*?)```", read("planning.md"), re.DOTALL).groups()
+    exec(code, {})
+    assert capsys.readouterr().out == shown
+
+
+def test_the_path_of_a_step_names_what_exists():
+    path = re.findall(r"^\| \d+ \| `(\w+)` \| `(\S+)` \|", read("architecture.md"), re.MULTILINE)
+    assert 10 < len(path) <= 15
+    for name, file in path:
+        assert re.search(rf"^(def|class) {name}\b", (ROOT / "tfpar" / file).read_text(), re.MULTILINE), (name, file)
 
 
 def test_links():

@@ -13,7 +13,7 @@ from parity import batched, dense, table
 
 import tfpar
 from tfpar.data.arrays import Arrays
-from tfpar.data.shares import Layout
+from tfpar.data.shares import Replicas
 
 
 def worker(rank, workers):
@@ -25,7 +25,7 @@ def real_rows(source, skip=0):
     cursor, batches = source.open(number=1, seed=5, skip=skip), []
     while cursor.fill():
         shares = cursor.peek()
-        batches.append(shares.batches[0].numpy().tolist()[: shares.rows[source.layout.local[0]]])
+        batches.append(shares.batches[0].numpy().tolist()[: shares.rows[source.replicas.local[0]]])
         cursor.drop()
     return batches
 
@@ -42,9 +42,9 @@ def test_workers_shares_make_up_one_devices_batches(size, batch_size, workers, s
 
 
 @given(st.integers(1, 20), st.integers(2, 6))
-def test_a_traced_division_is_even_and_never_empty(size, replicas):
-    layout = Layout(replicas, tuple(range(replicas)))
-    shares = tf.function(layout.divide, input_signature=[tf.TensorSpec([None], tf.int32)])(tf.range(size))
+def test_a_traced_division_is_even_and_never_empty(size, count):
+    replicas = Replicas(count, tuple(range(count)))
+    shares = tf.function(replicas.divide, input_signature=[tf.TensorSpec([None], tf.int32)])(tf.range(size))
     rows = shares.rows.numpy()
     assert np.ptp(rows) <= 1 and all(len(batch) == max(1, n) for batch, n in zip(shares.batches, rows, strict=True))
     assert [int(row) for batch, n in zip(shares.batches, rows, strict=True) for row in batch[:n]] == list(range(size))

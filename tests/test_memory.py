@@ -1,5 +1,6 @@
 """recompute and micro-batches on one device. test_backends.py has their results on several."""
 
+import functools
 import sys
 
 import keras
@@ -15,6 +16,7 @@ from parity import BATCH, dense, table
 from processes import run
 
 import tfpar
+from tfpar.backends.joining import communicator
 from tfpar.engine import memory
 
 QUIET = {"batch_size": BATCH, "verbose": 0}
@@ -35,8 +37,8 @@ class Blocks(keras.Model):
 
 def repeated_activations(model):
     (runner,) = model.train_function.tfpar_runners.values()
-    (program,) = runner._programs.values()
-    return sum(op.type == "Tanh" and op.name.startswith("recompute/") for op in program.step_ops)
+    names = [node.origin.name for node in runner._program.step.graphs.step.walk() if node.type == "Tanh"]
+    return len(names) - len(set(names))
 
 
 @pytest.mark.parametrize(
@@ -98,53 +100,85 @@ def counting_step():
 
 
 @pytest.mark.parametrize(
-    ("case", "reason"),
+    "case",
     [
-        (loops.clipping_by_hand, "clip gradients"),
-        (loops.gan_with_a_conditional_update_and_a_target_network, "just updated"),
-        (loops.plain_variables_and_a_python_batch_length, "Python number"),
-        (counting_step, "changes count"),
+        loops.clipping_by_hand,
+        loops.gan_with_a_conditional_update_and_a_target_network,
+        loops.plain_variables_and_a_python_batch_length,
+        counting_step,
     ],
 )
-def test_a_step_that_cannot_be_split_is_refused(case, reason):
-    step, state, _ = case()
-    with pytest.raises(ValueError, match=f"^This step cannot be split.*{reason}"):
-        tfpar.Loop(step, state, micro_batch_size=2).run(table(), BATCH)
+def test_a_custom_step_in_pieces_gives_its_own_result(case):
+    results = []
+    for size in None, 3:
+        keras.utils.set_random_seed(1)
+        step, state, _ = case()
+        logs = tfpar.Loop(step, state, micro_batch_size=size).run(table(), BATCH)
+        weights = getattr(state[0], "weights", state[:1])
+        results.append(np.concatenate([list(logs.values()), *(np.ravel(weight.numpy()) for weight in weights)]))
+    np.testing.assert_allclose(*results, atol=2e-5)
 
 
 @pytest.mark.parametrize(
     "make",
     [
         lambda: parity.scalar_loss_over_some_rows()[0],
-        lambda: dense(loss=lambda y, output: ops.mean((y - ops.mean(output)) ** 2)),
-        lambda: dense(loss=lambda y, output: tf.reduce_mean(tf.boolean_mask(output, y > 0))),
-        lambda: dense(loss=lambda y, output: ops.mean(output @ ops.transpose(y))),
+        lambda: dense(layers.Dropout(0.4), layers.GaussianNoise(0.2)),
         lambda: dense(layers.BatchNormalization(synchronized=True)),
+        lambda: dense(loss=lambda y, output: ops.mean((y - ops.mean(output)) ** 2)),
+        lambda: dense(loss=lambda y, output: tf.reduce_sum(tf.boolean_mask(output, y > 0))),
+        lambda: dense(loss=lambda y, output: ops.mean(output @ ops.transpose(y))),
     ],
 )
-def test_a_model_that_needs_all_rows_is_refused_untouched(make):
-    model = make()
-    before = model.get_weights()
-    with pytest.raises(ValueError, match="needs all rows"):
-        tfpar.fit(model, *table(), micro_batch_size=2, **QUIET)
-    np.testing.assert_equal(model.get_weights(), before)
+def test_a_model_whose_rows_depend_on_each_other_trains_as_on_whole_batches(make):
+    results = []
+    for fit in keras.Model.fit, functools.partial(tfpar.fit, micro_batch_size=3):
+        keras.utils.set_random_seed(1)
+        fit(model := make(), *table(), shuffle=False, **QUIET)
+        results.append(np.concatenate([weight.ravel() for weight in model.get_weights()]))
+    np.testing.assert_allclose(*results, atol=2e-5)
+
+
+def centring(turns):
+    """A step whose rows depend on each other once in each turn."""
+    weight = tf.Variable(1.0)
+
+    def step(rows):
+        for _ in turns():
+            rows = tf.tanh(rows * weight - tf.reduce_mean(rows, name="centre"))
+        weight.assign_add(tf.reduce_sum(rows**2) / 100)
+
+    return step, weight
+
+
+def test_a_loop_that_needs_all_rows_runs_whole():
+    results = []
+    for size in None, 2:
+        step, weight = centring(lambda: tf.range(3))
+        tfpar.Loop(step, [weight], micro_batch_size=size).run(table()[0], BATCH)
+        results.append(weight.numpy())
+    assert results[1] == pytest.approx(results[0]) != 1
+
+
+def test_a_step_that_cannot_be_split_is_refused_untouched():
+    step, weight = centring(lambda: range(70))
+    with pytest.raises(ValueError, match=r"^This step cannot be split.*through the pieces 71 times"):
+        tfpar.Loop(step, [weight], micro_batch_size=2).run(table()[0], BATCH)
+    assert weight == 1
 
 
 def test_pieces_are_even_and_cover_each_row_once():
-    seen = []
+    """BatchNorm normalises each piece, so its outputs show where the pieces end."""
+    norm, outputs = layers.BatchNormalization(epsilon=1e-9), tf.Variable(tf.zeros(0), shape=[None])
+    norm.build((None, 1))
+    loop = tfpar.Loop(lambda rows: outputs.assign(norm(rows, training=True)[:, 0]), [norm], micro_batch_size=4)
 
-    def step(rows):
-        tf.numpy_function(lambda rows: seen.append(rows.tolist()) or 0, [rows], tf.int64)
-        return {"mean": tf.reduce_mean(rows)}
-
-    loop = tfpar.Loop(step, micro_batch_size=4)
-
-    @given(st.integers(1, 30))
+    @given(st.integers(2, 30))
     def covers(size):
-        seen.clear()
-        assert loop.run(np.arange(size, dtype="float32"), size)["mean"] == pytest.approx((size - 1) / 2)
-        assert [row for piece in seen for row in piece] == list(range(size))
-        assert len(seen) == -(-size // 4) and max(map(len, seen)) - min(map(len, seen)) <= 1
+        loop.run(np.arange(size, dtype="float32")[:, None], size)
+        pieces = np.split(outputs.numpy(), np.flatnonzero(np.diff(outputs.numpy()) < 0) + 1)
+        lengths = list(map(len, pieces))
+        assert sum(lengths) == size and len(pieces) == -(-size // 4) and max(lengths) - min(lengths) <= 1
 
     covers()
 
@@ -162,7 +196,7 @@ def test_the_search_finds_the_fewest_pieces(rows, fitting, raises):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(memory, "added_by", lambda work, _: work() * (not raises))
         patch.setattr(memory.memory, "available", lambda: (1000 * fitting + 1) / memory._HOST_SHARE)
-        size = memory.largest_piece(tfpar.init(), rows, rows, trial)
+        size = memory.largest_piece(communicator(), rows, rows, trial)
     assert size <= fitting and -(-rows // size) == -(-rows // fitting)
 
 

@@ -1,11 +1,12 @@
 """Each private name of Keras and TensorFlow still does what tfpar relies on."""
 
-import inspect
+import ast
+import contextlib
+import graphlib
 import re
 from pathlib import Path
 
 import keras
-import numpy as np
 import pytest
 import tensorflow as tf
 from parity import dense, table
@@ -14,7 +15,8 @@ import tfpar
 from tfpar import _private
 
 PACKAGE = Path(tfpar.__file__).parent
-LAYERS = ["cli", "diagnostics", "training", "engine", "data", "backends", "cluster"]
+LAYERS = ["cli", "diagnostics", "training", "checkpoints", "engine", "data", "graph", "backends", "cluster"]
+NEVER_IMPORTED = {"graph": ["keras", "backends", "cluster"], "cluster": ["tensorflow", "keras"]}
 
 
 def test_private_imports_are_in_one_module():
@@ -22,23 +24,40 @@ def test_private_imports_are_in_one_module():
     assert [path.name for path in PACKAGE.rglob("*.py") if pattern.search(path.read_text())] == ["_private.py"]
 
 
+def imports_by_module():
+    """Those inside functions too."""
+    paths = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+    paths = {name.removesuffix(".__init__"): path for name, path in paths.items()}
+    found = {name: set() for name in paths}
+    for name, path in paths.items():
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                found[name] |= {each.name for each in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                members = (f"{node.module}.{each.name}" for each in node.names)
+                found[name] |= {each if each in paths else node.module for each in members}
+    return found
+
+
+def top_level(module):
+    return module.removeprefix("tfpar.").split(".")[0]
+
+
 def test_imports_point_down_the_layout():
-    for index, layer in enumerate(LAYERS):
-        for path in (PACKAGE / layer).glob("*.py"):
-            imported = set(re.findall(r"^\s*(?:from|import) (?:tfpar\.)?(\w+)", path.read_text(), re.MULTILINE))
-            assert not imported & {*LAYERS[:index], *(["tensorflow", "keras"] * (layer == "cluster"))}, path
+    for module, imported in imports_by_module().items():
+        if (layer := top_level(module)) in LAYERS:
+            forbidden = {*LAYERS[: LAYERS.index(layer)], *NEVER_IMPORTED.get(layer, ())}
+            assert not forbidden & set(map(top_level, imported)), module
 
 
-@pytest.mark.parametrize(
-    ("name", "caller"),
-    [
-        (_private.BATCH_NORM_MOMENTS, keras.layers.BatchNormalization.call),
-        (_private.TOTAL_LOSS_OF_STOCK_STEP, keras.Model.train_step),
-        (_private.ADDED_LOSS, keras.Model.compute_loss),
-    ],
-)
-def test_keras_calls_the_hooked_method(name, caller):
-    assert f"self.{name}(" in inspect.getsource(caller)
+def test_imports_make_no_circle():
+    imports = imports_by_module()
+    assert set(imports) <= set(graphlib.TopologicalSorter(imports).static_order())
+
+
+def test_no_module_imports_anothers_underscore_members():
+    pattern = re.compile(r"^from tfpar\.\S+ import .*\b_[a-z]", re.MULTILINE)
+    assert [path.name for path in PACKAGE.rglob("*.py") if pattern.search(path.read_text())] == []
 
 
 def test_callbacks_keep_their_counters():
@@ -64,13 +83,11 @@ def test_runtime_and_cluster():
             call()
 
 
-def test_a_strategy_can_be_hidden_and_shown():
+def test_a_strategy_can_be_hidden():
     def look():
-        context = tf.distribute.get_replica_context()
         with _private.outside_strategy():
             hidden = not tf.distribute.has_strategy()
-            with _private.inside_strategy(context):
-                return hidden and tf.distribute.get_replica_context() is context
+        return hidden and tf.distribute.has_strategy()
 
     assert tf.distribute.MirroredStrategy(["CPU:0"]).run(look)
 
@@ -91,6 +108,10 @@ def test_tracing():
     assert len(traces) == 3
 
 
+def test_a_function_can_be_kept_from_inlining():
+    assert _private.never_inlined(lambda: tf.ones(1)).get_concrete_function().function_def.attr["_noinline"].b
+
+
 def test_an_input_can_be_replaced():
     @tf.function
     def negated(x):
@@ -101,44 +122,44 @@ def test_an_input_can_be_replaced():
     assert negated(tf.constant(3)) == -6
 
 
-def test_writes_are_told_from_reads():
-    variable = tf.Variable(0)
-    for use, writes in (variable.read_value, 0), (lambda: variable.assign_add(1), 1):
-        graph = tf.function(lambda: tf.function(use)()).get_concrete_function().graph  # noqa: B023
-        assert sum(len(_private.written_resources(op)) for op in graph.get_operations()) == writes
+def test_side_effects_can_be_freed_from_their_order():
+    def awaited_by_second_check(scope):
+        @tf.function
+        def checks():
+            tf.raw_ops.Assert(condition=True, data=[0], name="first")
+            with scope():
+                tf.raw_ops.Assert(condition=True, data=[0], name="second")
+
+        return [op.name for op in checks.get_concrete_function().graph.get_operation_by_name("second").control_inputs]
+
+    assert awaited_by_second_check(contextlib.nullcontext) == ["first"]
+    assert awaited_by_second_check(_private.independent_of_other_replicas) == []
 
 
-def test_storage_can_be_swapped():
-    first, second = tf.Variable(1.0), tf.Variable(2.0)
-    _private.set_storage(first, second.handle)
-    assert first.assign_add(1.0) == second == 3.0
+def test_ops_can_be_made_and_called_functions_read():
+    @tf.function
+    def negated(x):
+        types = {"T": tf.compat.v1.AttrValue(type=tf.int32.as_datatype_enum)}
+        return _private.create_op(tf.compat.v1.get_default_graph(), "Neg", [x], [tf.int32], types, "own").outputs[0]
+
+    outer = tf.function(lambda: negated(tf.constant(2))).get_concrete_function()
+    (call,) = (op for op in outer.graph.get_operations() if op.type == "PartitionedCall")
+    assert outer() == -2
+    assert _private.function_graph(outer.graph, call.get_attr("f").name).get_operation_by_name("own").type == "Neg"
 
 
-def test_masks_losses_and_seeds():
-    layer = keras.layers.Embedding(3, 1, mask_zero=True, activity_regularizer="l2")
-    output = layer(np.array([[1, 0]]))
-    assert _private.keras_mask(output).numpy().tolist() == [[True, False]]
-    _private.set_keras_mask(output, tf.constant([[False, True]]))
-    assert keras.layers.GlobalAveragePooling1D()(output) == output[:, 1]
-    assert layer.losses
-    layer.__dict__.update(_private.attributes_for_replica(layer))
-    assert not layer.losses
-    generator = keras.random.SeedGenerator(1)
-    _private.use_global_seed_generator(generator)
+def test_draws_without_a_seed_use_the_global_generator():
+    before = _private.global_seed_generator().state.numpy()
     keras.random.normal([1])
-    assert _private.global_seed_generator() is generator and generator.state.numpy().tolist() != [1, 0]
+    assert _private.global_seed_generator().state.numpy().tolist() != before.tolist()
 
 
 def test_training_state():
-    model = dense(optimizer=keras.optimizers.SGD(gradient_accumulation_steps=4), metrics=["mae"])
+    model = dense(metrics=["mae"])
     model.train_on_batch(*table())
-    calls, accumulators = _private.accumulation_state(model.optimizer)
-    assert calls == 1 and np.any(accumulators[id(model.weights[0])])
-    assert [*map(id, _private.optimized_variables(model.optimizer))] == [*map(id, model.weights)]
     assert _private.output_loss_trackers(model) == []
     assert _private.logs_as_list(model, {"mae": 1, "loss": 2}) == [2, 1]
     assert _private.restored_epoch(model) is None
-    assert _private.wrapped_metric_function(keras.metrics.MeanMetricWrapper(max, key=1)) == (max, {"key": 1})
     assert not _private.profiles_batches(keras.callbacks.TensorBoard())
 
 

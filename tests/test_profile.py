@@ -101,7 +101,10 @@ def test_bottleneck_and_gain(workers, bottleneck, gain):
 
 def test_the_log_of_collectives_keeps_its_count_when_it_runs_over():
     log = CollectiveLog()
-    tf.function(
-        lambda: tf.while_loop(lambda i: i < 5000, lambda i: [log.add(tf.constant(2, "float64")) or i + 1], [0])
-    )()
-    assert log.take().tolist() == [2] * 5000 and not len(log.take())
+
+    def step(index):
+        return log.timed([index], lambda: [index + 1])
+
+    tf.function(lambda: tf.while_loop(lambda index: index < 5000, step, [0]))()
+    seconds = log.take()
+    assert len(seconds) == 5000 and seconds.min() >= 0 < seconds.max() and not len(log.take())

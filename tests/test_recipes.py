@@ -19,8 +19,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from processes import PROGRAMS, launch, run
-from tfpar.recipes import command, idx, networks, pretrained, results, settings, training
+from tfpar.recipes import (
+    command,
+    custom_loop,
+    idx,
+    image_classification,
+    networks,
+    pretrained,
+    results,
+    settings,
+    training,
+)
 
+import tfpar
 from tfpar.data import tfds
 
 FIT = ["-m", "tfpar.recipes.image_classification"]
@@ -78,6 +89,17 @@ def test_a_finished_run_is_not_repeated_and_another_does_not_overwrite_it(traine
         prepare(**trained[0])
     with pytest.raises(ValueError, match=r"different run \(epochs was 12, and is now 2\)"):
         prepare(**trained[0] | {"epochs": 2})
+    with pytest.raises(ValueError, match=r"batch_norm was 'global', and is now 'local'"):
+        prepare(**trained[0] | {"batch_norm": "local"})
+
+
+@pytest.mark.parametrize(("recipe", "call"), [(image_classification, "fit"), (custom_loop, "Loop")])
+def test_batch_norm_reaches_the_engine(recipe, call, tmp_path, monkeypatch):
+    monkeypatch.setattr(tfpar, call, lambda *_, batch_norm, **__: sys.exit(batch_norm), raising=False)
+    flags.FLAGS.mark_as_parsed()
+    values = {"dataset": str(photos(tmp_path / "photos")), "output_dir": str(tmp_path / "run"), "batch_norm": "local"}
+    with flagsaver.flagsaver(**values), pytest.raises(SystemExit, match="local"):
+        recipe.main()
 
 
 def test_predictions_keep_file_names_as_text(trained, tmp_path):

@@ -251,6 +251,12 @@ def overflow_in_one_row():
 
 
 @case
+def loss_scale_that_grows():
+    """The optimizer is built in the first trace, where it still answers with its initial scale."""
+    return on_table(dense(optimizer=optimizers.LossScaleOptimizer(optimizers.SGD(0.05), 4.0, dynamic_growth_steps=2)))
+
+
+@case
 def compiled_with_xla():
     return on_table(dense(optimizer=optimizers.Adam(0.02), jit_compile=True, steps_per_execution=2, metrics=["mae"]))
 
@@ -262,12 +268,26 @@ def eager_with_synchronized_batch_norm():
 
 @case
 def fused_batch_norm():
-    """Every row is the same, so that a replica's own statistics, and their gradients, are the global ones."""
-    stack = [layers.Conv2D(8, 3, use_bias=False), layers.BatchNormalization(momentum=0.5), layers.ReLU()]
+    """Its kernels fail without rows, so the last batch runs in the step's padded form."""
+    stack = [layers.Conv2D(8, 3), layers.BatchNormalization(momentum=0.5), layers.ReLU(), layers.MaxPooling2D()]
     model = keras.Sequential([keras.Input((18, 18, 1)), *stack, layers.GlobalAveragePooling2D(), layers.Dense(1)])
     model.compile(optimizers.SGD(0.1), "mse")
-    image = np.random.default_rng(0).normal(size=(1, 18, 18, 1))
-    return on_table(model, x=np.repeat(image, 2 * BATCH, 0), y=np.ones((2 * BATCH, 1)))
+    return on_table(model, x=np.random.default_rng(0).normal(size=(SIZE, 18, 18, 1)))
+
+
+@case
+def built_by_its_first_step():
+    class Attending(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.attention, self.head = layers.MultiHeadAttention(1, 2, use_bias=False), layers.Dense(1)
+
+        def call(self, x):
+            return self.head(self.attention(x[..., None], x[..., None])[..., 0])
+
+    model = Attending()
+    model.compile(optimizers.SGD(0.05), "mse")
+    return on_table(model)
 
 
 @case

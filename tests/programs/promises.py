@@ -6,19 +6,19 @@ import io
 import os
 import pathlib
 import shutil
-import time
 import warnings
 
 import keras
 import numpy as np
 import pytest
 import resumable
+import stored
 import tensorflow as tf
 from keras import callbacks, layers, optimizers
-from loops import descend
 from parity import BATCH, SIZE, batched, dense, table
 
 import tfpar
+from tfpar.backends.joining import communicator
 from tfpar.engine import tuning
 
 CHECKS = {}
@@ -136,25 +136,6 @@ def evaluate_and_predict_match_keras(job):
     assert tfpar.evaluate(model, x, y, **QUIET) == pytest.approx(model.evaluate(x, y, **QUIET), rel=1e-5)
 
 
-@check(replicas=2)
-def random_draws_differ_by_replica_and_repeat_with_the_seed(job):
-    def sums_of_draws():
-        keras.utils.set_random_seed(3)
-        dropout, total = layers.Dropout(0.5), keras.metrics.Sum()
-        weights, optimizer = keras.Variable(np.zeros((3, 64), "float32")), optimizers.SGD(1.0)
-
-        def step(_):
-            draws = [dropout(tf.ones(64), training=True), tf.random.uniform([64]), keras.random.uniform([64])]
-            optimizer.apply([tf.cast(tf.stack(draws) > 0.5, "float32")], [weights])
-
-        tfpar.Loop(step, [dropout, total, weights, optimizer]).run(np.zeros(job.num_replicas), job.num_replicas)
-        return weights.numpy()
-
-    first = sums_of_draws()
-    assert [len(np.unique(row.round(3))) for row in first] == [job.num_replicas + 1] * 3
-    np.testing.assert_array_equal(first, sums_of_draws())
-
-
 @check()
 def writers_write_once_and_see_agreed_statistics(job):
     folder = shared_folder("writers")
@@ -254,7 +235,7 @@ def a_failure_on_one_worker_ends_the_call_on_all(job):
         assert job.num_workers == 1 or f"rank {culprit}" in str(caught.value)
         assert job.rank == culprit or caught.value.ranks == (culprit,)
         everywhere_alike(job, model.get_weights())
-        assert not {"apply", "_moments"} & {*vars(model.optimizer), *vars(model.layers[1])}
+        assert not {"apply", "call"} & {*vars(model.optimizer), *vars(model.layers[1])}
 
 
 @check(workers=2)
@@ -278,28 +259,6 @@ def unlike_workers_are_refused_with_each_value(job):
         tfpar.fit(dense(), unknown_length.batch(BATCH), verbose=0)
     with pytest.raises(RuntimeError, match=r"different calls.*tfpar\.predict"):
         tfpar.predict(dense(), x, verbose=0) if last else tfpar.evaluate(dense(), x, y, verbose=0)
-
-
-@check(replicas=2)
-def steps_that_would_drift_are_refused(job):
-    keras.utils.set_random_seed(1)
-    model, optimizer, centre = (
-        dense(),
-        optimizers.SGD(0.1),
-        keras.Variable(np.zeros(5, "float32"), name="centre"),
-    )
-    before = model.get_weights()
-
-    def train(batch):
-        return descend(optimizer, model, lambda: tf.reduce_mean((model(batch[0]) - batch[1]) ** 2))
-
-    with pytest.raises(ValueError, match=r"in sync: .*kernel"):
-        tfpar.Loop(train, state=[model]).run(table(), BATCH)
-    with pytest.raises(ValueError, match="in sync: centre"):
-        tfpar.Loop(lambda batch: centre.assign(tf.reduce_mean(batch[0], 0)), [centre]).run(table(), BATCH)
-    with pytest.raises(ValueError, match="is stateful"):
-        tfpar.Loop(train, state=[layers.GRU(2, stateful=True)]).run(table(), BATCH)
-    np.testing.assert_equal([model.get_weights(), centre.numpy()], [before, np.zeros(5)])
 
 
 @check()
@@ -329,6 +288,16 @@ def a_stored_checkpoint_of_two_workers_resumes_here(job):
     watcher = callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: steps.append(batch))
     np.testing.assert_allclose(resumable.train(watcher, checkpoint_dir=folder), resumable.train(), atol=2e-5)
     assert steps == [2, 0, 1, 2, 0, 1, 2] and folder.exists() == job.is_chief
+
+
+@check(replicas=2)
+def format_1_checkpoints_resume_here(job):
+    for name in stored.JOBS:
+        folder = shared_folder(f"{name}{job.rank}")
+        if job.is_chief:
+            shutil.copytree(stored.FIXTURES[1] / name, folder)
+        if stored.JOBS[name].exact:  # the others' results were recorded on one device
+            stored.check(name, folder)
 
 
 @check()
@@ -390,7 +359,7 @@ def compressed_gradients_are_rounded_but_agreed(job):
         return model.get_weights()[0]
 
     exact = train(None)
-    for compression in job._backend.compressed_types:
+    for compression in communicator().backend.compressed_types:
         assert 0 < np.abs(train(compression) - exact).max() < 2e-3
 
 
@@ -412,42 +381,3 @@ def recompute_keeps_masks_and_statistics(job):
     for recompute in True, ["b0", "b2"]:
         for got, wanted in zip(train(recompute=recompute), expected, strict=True):
             np.testing.assert_allclose(got, wanted, atol=1e-4)
-
-
-def planted(job, bottleneck):
-    """The report of a job in which one thing takes far longer than all else."""
-
-    def pause(values, seconds=0.1):
-        tf.numpy_function(lambda: time.sleep(seconds) or 0, [], tf.int64)
-        return values
-
-    class Slow(layers.Layer):
-        def build(self, _):
-            self.wide = self.add_weight(shape=(8_000_000 if bottleneck == "communication" else 1,), initializer="zeros")
-
-        def call(self, x):
-            is_slow = bottleneck == "compute" or (bottleneck == "straggler" and job.rank == 1)
-            return (pause(x) if is_slow else x) + tf.reduce_sum(self.wide)
-
-        def compute_output_shape(self, shape):
-            return shape
-
-    data = batched(*table(8 * BATCH))
-    data = data.map(lambda *batch: pause(batch, 0.2)) if bottleneck == "input" else data
-    hook = callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: time.sleep(0.1 * job.is_chief))
-    arguments = {"callbacks": [hook] * (bottleneck == "callbacks"), "verbose": 0, "profile": True, "xla": "off"}
-    return tfpar.fit(dense(Slow()), data, **arguments).report
-
-
-@check()
-def profile_names_what_was_planted(job):
-    between_workers = ["communication", "straggler"] * (job.num_workers > 1)
-    for bottleneck in "input", "compute", "callbacks", *between_workers:
-        report = planted(job, bottleneck)
-        assert report.bottleneck == bottleneck, report
-        assert (report.steps, report.examples, len(report.workers)) == (7, 7 * BATCH, job.num_workers)
-        everywhere_alike(job, report.as_dict())
-    assert not between_workers or "rank 1" in report.advice
-    report.save(shared_folder("report"))
-    job.barrier()
-    assert len(list(shared_folder("report").glob("plugins/profile/*/*.xplane.pb"))) == job.num_workers

@@ -8,15 +8,19 @@ import warnings
 from functools import partial
 from pathlib import Path
 
+import bottlenecks  # noqa: F401 - it adds checks
 import loops
+import methods
 import parity
 import promises
+import step_promises  # noqa: F401 - it adds checks
 
 import tfpar
 
 warnings.simplefilter("ignore")
 job = tfpar.init()
 cases = {name: partial(parity.outcome, name, tfpar.fit) for name in parity.CASES}
+cases |= {name: partial(methods.outcome, name, tfpar.fit) for name in methods.CASES}
 cases |= {name: partial(loops.outcome, name, distributed=True) for name in loops.CASES}
 cases |= {
     name: partial(function, job)

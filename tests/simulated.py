@@ -1,0 +1,145 @@
+"""Runs a function on simulated replicas in this process, to compare it with one device."""
+
+import tfpar  # isort: skip  # noqa: F401 - it sets up the process, and must come before TensorFlow
+
+import contextlib
+import functools
+import itertools
+
+import numpy as np
+import tensorflow as tf
+
+from tfpar import _private
+from tfpar.backends.collective_ops import local_collectives
+from tfpar.graph import emitting, ordering, pipeline
+from tfpar.graph.ir import COLLECTIVES, communicates
+
+MOST_REPLICAS = 3
+
+
+def claim_devices():
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * MOST_REPLICAS)
+
+
+class Simulation:
+    """`function` takes arrays. Those in `rows` are divided along their first axis, and have equally many rows.
+
+    `shapes` replaces their static shapes. `settings` are those of `pipeline.Settings`.
+    """
+
+    def __init__(self, function, arrays, replicas=3, rows=None, shapes=None, xla="off", piece_rows=None, **settings):
+        autograph = settings.pop("autograph", True)
+        self._rows = range(len(arrays)) if rows is None else rows
+        shapes = shapes or [[None, *a.shape[1:]] if i in self._rows else a.shape for i, a in enumerate(arrays)]
+        specs = [tf.TensorSpec(shape, tf.constant(each).dtype) for each, shape in zip(arrays, shapes, strict=True)]
+        flat = tf.function(lambda *args: tf.nest.flatten(function(*args)), autograph=autograph)
+        self.whole = flat.get_concrete_function(*specs)
+        self._devices, self._xla = [f"/device:CPU:{rank}" for rank in range(replicas)], xla
+        self._variables = {id(each.handle): each for each in self.whole.variables}
+        self._generators = []
+        self._limits = piece_rows and tf.Variable([piece_rows, 2**30])
+        settings = {"shares_process": True, "generator": self._generator} | settings
+        limits = self._limits.handle if piece_rows else None
+        settings = pipeline.Settings(replicas, self._variables, piece_limits=limits, **settings)
+        inputs = [pipeline.Input(0 if index in self._rows else None, each.shape) for index, each in enumerate(arrays)]
+        self.divided = pipeline.divide(self.whole, inputs, settings)
+
+    @property
+    def collectives(self):
+        return [node.type for node in self.divided.step.walk() if node.type in COLLECTIVES]
+
+    @property
+    def gathers(self):
+        """The ops for which something is gathered."""
+        return [node.origin.name for node in self.divided.step.walk() if node.type == "AllGather"]
+
+    @property
+    def rounds(self):
+        """The most collectives that wait for each other. A loop or a branch with any counts as one."""
+        before = ordering.predecessors(self.divided.step.nodes)
+        talking = set(filter(communicates, before))
+        return max(
+            (height + (node in talking) for node, height in ordering.heights(before, talking).items()), default=0
+        )
+
+    def __call__(self, arrays, counts):
+        """Each replica's results, and then its variables, where replica `r` holds `counts[r]` rows."""
+        partial = set(map(id, self.divided.partial))
+        for key, variable in self._variables.items():
+            for rank, copy in enumerate(self._copies[key]):
+                copy.assign(tf.zeros_like(variable) if rank and key in partial else variable)
+        starts = np.cumsum([0, *counts])
+        shares = [
+            [a[starts[r] : starts[r + 1]] if i in self._rows else a for i, a in enumerate(arrays)]
+            + [np.int32([counts])]
+            for r in range(len(counts))
+        ]
+        results = self._run(tf.nest.map_structure(tf.constant, shares))
+
+        def final(key, rank):
+            return tf.add_n(self._copies[key]) if key in partial else self._copies[key][rank].read_value()
+
+        return [[*own, *(final(key, rank) for key in self._variables)] for rank, own in enumerate(results)]
+
+    def pairs(self, arrays, counts):
+        """For each result and each variable: what the replicas end with, and what one device does."""
+        everyones = self(arrays, counts)
+        results = zip(self.whole(*map(tf.constant, arrays)), self.divided.results, strict=True)
+        expected = [result for result, kind in results if kind is not pipeline.Result.DROPPED]
+        expected += [each.read_value() for each in self._variables.values()]
+        return [
+            ([got.numpy() for got in gots], wanted.numpy()) for wanted, *gots in zip(expected, *everyones, strict=True)
+        ]
+
+    def check(self, arrays, counts, tolerance=1e-5):
+        """Every replica must end as one device does."""
+        for everyones, wanted in self.pairs(arrays, counts):
+            for got in everyones:
+                assert_close(got, wanted, tolerance)
+
+    def _generator(self, _, seed, seed2):
+        self._generators.append(tf.Variable([seed if seed or seed2 else 1234, 0, seed2], dtype=tf.int64))
+        return self._generators[-1].handle
+
+    @functools.cached_property
+    def _copies(self):
+        variables = [*self._variables.values(), *self._generators]
+        return {id(each.handle): [_copy(each, device) for device in self._devices] for each in variables}
+
+    @functools.cached_property
+    def _run(self):
+        graph, copies = self.divided.compiled(self._xla), self._copies
+
+        def on_replica(rank, peers, share):
+            own = {key: each[rank].handle for key, each in copies.items()}
+            replica = emitting.Replica(peers, lambda tensor: own.get(id(tensor), tensor), rank == 0)
+            apart = _private.independent_of_other_replicas() if rank else contextlib.nullcontext()
+            with tf.device(self._devices[rank]), apart:
+                found = {
+                    pipeline.Result.STEP: iter(emitting.emit(graph, share, replica, "step")),
+                    pipeline.Result.READING: iter(emitting.emit(self.divided.readings, share[-1:], replica, "read")),
+                }
+            return [next(found[kind]) for kind in self.divided.results if kind in found]
+
+        def on_replicas(shares):
+            return list(map(on_replica, itertools.count(), local_collectives(self._devices), shares))
+
+        shares = [tf.TensorSpec(value.shape, value.dtype) for value in graph.params]
+        return tf.function(on_replicas, autograph=False).get_concrete_function([shares] * len(self._devices))
+
+
+def _copy(variable, device):
+    with tf.device(device):
+        return tf.Variable(variable.numpy())
+
+
+def assert_close(got, wanted, tolerance):
+    got, wanted = np.asarray(got), np.asarray(wanted)
+    assert got.shape == wanted.shape
+    if wanted.dtype.kind in "fcV":
+        got, wanted = got.astype(np.complex128), wanted.astype(np.complex128)
+        scale = max(1.0, np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * scale)
+    else:
+        np.testing.assert_array_equal(got, wanted)

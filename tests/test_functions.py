@@ -1,0 +1,60 @@
+"""A function that is called row-wise gives the same rows for a share as for the whole batch."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tfpar.graph.functions import is_row_wise
+
+# As many rows as columns, so that a mix-up of the axes raises no error.
+X = np.random.default_rng(0).normal(size=(4, 4)).astype("float32")
+CAPTURED = tf.constant(X)
+
+ROW_WISE = {
+    "arithmetic": lambda x: tf.where(x > 0, (x - CAPTURED[0]) / X[:1], tf.exp(x)),
+    "reduction": lambda x: x - tf.reduce_mean(x, -1, keepdims=True),
+    "one hot": lambda x: tf.one_hot(tf.argmax(x, 1), 4),
+    "slices": lambda x: (x[:, 1:], x[..., 0], x[..., None], x[:, ::-1]),
+    "concat": lambda x: tf.concat([x, tf.reverse(x, [1])], 1),
+    "resize": lambda x: tf.image.resize(tf.expand_dims(tf.expand_dims(x, -1), 1), (2, 2)),
+}
+OTHERS = {
+    "mean of rows": lambda x: x - tf.reduce_mean(x, 0),
+    "negative axis": lambda x: tf.reverse(x, [-2]),
+    "mean of all": lambda x: x - tf.reduce_mean(x),
+    "rows broadcast as columns": lambda x: x + x[:, 0],
+    "constant with rows": lambda x: x + CAPTURED,
+    "constant result": lambda x: (x, tf.ones([4])),
+    "new first axis": lambda x: tf.expand_dims(x, -3),
+    "new first axis by index": lambda x: x[None],
+    "one hot first": lambda x: tf.one_hot(tf.argmax(x, 1), 4, axis=0),
+    "reversed": lambda x: x[::-1],
+    "later rows": lambda x: x[1:],
+    "empty ellipsis": lambda x: x[..., 1:, :],
+    "joined rows": lambda x: tf.concat([x, x], 0),
+    "batch size": lambda x: x / tf.cast(tf.shape(x)[0], x.dtype),
+    "one draw for all rows": lambda x: x + tf.random.normal([]),
+    "nested function": lambda x: tf.function(tf.cumsum)(x),
+    "python": lambda x: tf.numpy_function(np.flipud, [x], x.dtype, stateful=False),
+}
+
+
+def traced(function, rows=None):
+    return tf.function(function, autograph=False).get_concrete_function(tf.TensorSpec([rows, 4]))
+
+
+@pytest.mark.parametrize("name", ROW_WISE)
+def test_a_row_wise_function_is_recognised(name):
+    function = traced(ROW_WISE[name])
+    assert is_row_wise(function)
+    for share, whole in zip(*(tf.nest.flatten(function(tf.constant(x))) for x in (X[1:3], X)), strict=True):
+        np.testing.assert_allclose(share, whole[1:3], rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_functions_are_not_called_row_wise(name):
+    assert not is_row_wise(traced(OTHERS[name]))
+
+
+def test_a_trace_for_a_fixed_number_of_rows_is_not_row_wise():
+    assert not is_row_wise(traced(lambda x: x + 1, rows=4))
