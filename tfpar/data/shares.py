@@ -61,7 +61,7 @@ class Replicas:
             rows = self.rows(count_rows(batch))
             parts = (batch if self.count == 1 else cut(batch, self.span(rows, replica)) for replica in self.local)
             return Shares.of_one_length(tuple(parts), rows)
-        leaves = _row_leaves(batch)
+        leaves = row_leaves(batch)
         counts = [self.rows(_length(leaf)) for leaf in leaves]
 
         def share(replica: int) -> Any:
@@ -74,7 +74,7 @@ class Replicas:
 
 def join(batches: Sequence[Any], leaf_rows: Any) -> Any:
     """The global batch, from the eager shares of all replicas in rank order. Borrowed rows are left out."""
-    by_leaf = list(zip(*map(_row_leaves, batches), strict=True))
+    by_leaf = list(zip(*map(row_leaves, batches), strict=True))
     counts = np.broadcast_to(leaf_rows, (len(by_leaf), len(batches))).tolist()
 
     def join_leaf(shares: Sequence[Any], rows: list[int]) -> Any:
@@ -88,7 +88,7 @@ def join(batches: Sequence[Any], leaf_rows: Any) -> Any:
 
 def has_one_length(batch: Any) -> Any:
     """Whether all leaves of a batch are equally long: a bool where the shapes tell, else a tensor."""
-    lengths = [_length(leaf) for leaf in _row_leaves(batch)]
+    lengths = [_length(leaf) for leaf in row_leaves(batch)]
     if len(lengths) < 2:
         return True
     if not any(map(tf.is_tensor, lengths)):
@@ -98,7 +98,7 @@ def has_one_length(batch: Any) -> Any:
 
 def count_rows(batch: Any) -> Any:
     """A batch's length: an int where the shape tells, else a tensor."""
-    leaves = _row_leaves(batch)
+    leaves = row_leaves(batch)
     if not leaves:
         raise ValueError("The data holds single values, not batches. Call `.batch(size)` on the dataset.")
     return _length(leaves[0])
@@ -108,7 +108,7 @@ def cut(batch: Any, span: slice) -> Any:
     """The rows `span` of every tensor in a batch. Scalars belong to all rows."""
 
     def cut_leaf(leaf: Any) -> Any:
-        if not _has_rows(leaf):
+        if not has_rows(leaf):
             return leaf
         if not isinstance(leaf, tf.SparseTensor):
             return leaf[span]
@@ -148,17 +148,18 @@ def checksum(values: Any, running: int = 0) -> int:
     return running
 
 
-def _has_rows(leaf: Any) -> bool:
+def has_rows(leaf: Any) -> bool:
+    """Whether a leaf of a batch, or of its type, may have an axis to divide."""
     return tf.TensorShape(getattr(leaf, "shape", ())).rank != 0
 
 
-def _row_leaves(batch: Any) -> list[Any]:
-    return list(filter(_has_rows, tf.nest.flatten(batch)))
+def row_leaves(batch: Any) -> list[Any]:
+    return list(filter(has_rows, tf.nest.flatten(batch)))
 
 
 def _with_row_leaves(batch: Any, leaves: list[Any]) -> Any:
     remaining = iter(leaves)
-    return tf.nest.map_structure(lambda leaf: next(remaining) if _has_rows(leaf) else leaf, batch)
+    return tf.nest.map_structure(lambda leaf: next(remaining) if has_rows(leaf) else leaf, batch)
 
 
 def _length(leaf: Any) -> Any:

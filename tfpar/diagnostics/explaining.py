@@ -14,11 +14,11 @@ from tfpar.backends.single import Single
 from tfpar.cluster.placement import Placement
 from tfpar.data import inspection, pipelines
 from tfpar.data.inputs import as_source
-from tfpar.data.shares import count_rows, spec_of
+from tfpar.data.shares import count_rows, has_rows, row_leaves, spec_of
 from tfpar.data.source import NO_BATCHES, Source, require_count
 from tfpar.diagnostics.explanation import Entry, Explanation
 from tfpar.diagnostics.undoing import Snapshot, keeping_random_state
-from tfpar.engine.components import Components, has_rows
+from tfpar.engine.components import Components
 from tfpar.engine.options import Options
 from tfpar.engine.step import Division, PieceSize
 from tfpar.engine.tracing import Trace, Work
@@ -120,7 +120,7 @@ def _trace(
 
 def _leaf_lengths(data: Any, source: Source, spec: Any) -> list[int]:
     """The rows of each tensor in the first batch."""
-    leaves = list(filter(has_rows, tf.nest.flatten(spec)))
+    leaves = row_leaves(spec)
     stages = inspection.stages(data) if isinstance(data, tf.data.Dataset) else ()
     if source.batch_size and any(inspection.kind(stage) == "Shuffle" for stage in stages):
         return [source.batch_size] * len(leaves)  # reading it would move its order on

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfpar.data.shares import cut
+from tfpar.data.shares import cut, has_rows
 from tfpar.graph.partitioning import MEASURED
 from tfpar.graph.pipeline import Input
 
@@ -40,10 +40,6 @@ class Components:
     def _leaves(self) -> Iterator[tuple[Any, int | None]]:
         groups = iter(self.groups)
         return ((spec, next(groups) if has_rows(spec) else None) for spec in tf.nest.flatten(self.spec))
-
-
-def has_rows(spec: Any) -> bool:
-    return spec is not None and spec.shape.rank != 0
 
 
 def with_rows(spec: Any, rows: int | None) -> Any:

@@ -6,9 +6,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfpar.backends.communicator import Communicator
-from tfpar.data.shares import Shares, spec_of
+from tfpar.data.shares import Shares, has_rows, row_leaves, spec_of
 from tfpar.data.source import Cursor, Source
-from tfpar.engine.components import Components, has_rows, with_rows
+from tfpar.engine.components import Components, with_rows
 from tfpar.engine.program import Program, signature
 from tfpar.engine.step import DistributedStep, PieceSize
 from tfpar.engine.tracing import Trace, Work
@@ -32,23 +32,23 @@ class Programs:
 
     def expect(self, spec: Any) -> None:
         """Batches of this type will follow."""
-        self._known_rows = [each.shape[0] if each.shape.rank else None for each in _row_leaves(spec)]
+        self._known_rows = [each.shape[0] if each.shape.rank else None for each in row_leaves(spec)]
 
     def first_trace(self, source: Source, spec: Any) -> Trace:
         try:
-            return self._trace(Components(spec, (0,) * len(_row_leaves(spec))))
+            return self._trace(Components(spec, (0,) * len(row_leaves(spec))))
         except (TypeError, ValueError):
             # A step that uses `len(x)` or `x.shape[0]` traces only for batches of a known length.
             sample = source.sample()
             if sample is None or spec_of(sample) == spec:
                 raise
         self._needs_lengths = True
-        return self._trace(Components(spec_of(sample), (0,) * len(_row_leaves(spec))))
+        return self._trace(Components(spec_of(sample), (0,) * len(row_leaves(spec))))
 
     def looks_at_each_batch(self, cursor: Cursor) -> bool:
         """Whether the cursor's type leaves open which program a batch needs."""
         spec = self._shares_spec(cursor)
-        is_vague = spec.leaf_rows.shape[0] > 1 or any(each.shape.rank is None for each in _row_leaves(spec.batches[0]))
+        is_vague = spec.leaf_rows.shape[0] > 1 or any(each.shape.rank is None for each in row_leaves(spec.batches[0]))
         return self._needs_lengths or (self._is_divided and is_vague)
 
     def for_next_batch(self, cursor: Cursor, xla: str) -> Program:
@@ -58,7 +58,7 @@ class Programs:
             key = repr(spec), repr(components), xla
         elif key not in self._programs:
             spec = self._shares_spec(cursor)
-            count = len(_row_leaves(spec.batches[0]))
+            count = len(row_leaves(spec.batches[0]))
             groups = tuple(range(count)) if spec.leaf_rows.shape[0] > 1 else (0,) * count
             components = Components(self._global(spec.batches[0], self._known_rows), groups)
         if key not in self._programs:
@@ -91,7 +91,7 @@ class Programs:
 
     def _look_at(self, shares: Shares) -> tuple[Shares, Components]:
         spec = spec_of(shares)
-        lengths = np.broadcast_to(np.sum(shares.leaf_rows, axis=1), len(_row_leaves(spec.batches[0]))).tolist()
+        lengths = np.broadcast_to(np.sum(shares.leaf_rows, axis=1), len(row_leaves(spec.batches[0]))).tolist()
         groups = tuple(map(lengths.index, lengths))
         if self._needs_lengths:
             return spec, Components(self._global(spec.batches[0], lengths), groups)
@@ -99,7 +99,7 @@ class Programs:
         return vague, Components(self._global(vague.batches[0], self._known_rows), groups)
 
     def _global(self, share: Any, rows: Any) -> Any:
-        lengths = iter(rows if len(rows) == len(_row_leaves(share)) else ())
+        lengths = iter(rows if len(rows) == len(row_leaves(share)) else ())
         return tf.nest.map_structure(
             lambda each: with_rows(each, next(lengths, None)) if has_rows(each) else each, share
         )
@@ -113,7 +113,3 @@ class Programs:
         if signature(cursor) not in self._shares_specs:
             tf.function(read, autograph=False).get_concrete_function(*cursor.specs)
         return self._shares_specs[signature(cursor)]
-
-
-def _row_leaves(spec: Any) -> list[Any]:
-    return list(filter(has_rows, tf.nest.flatten(spec)))

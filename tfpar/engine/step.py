@@ -125,8 +125,7 @@ class DistributedStep:
             exchange=job.exchange if job.num_workers > 1 else None,
         )
         self.graphs = self.division.divided
-        copies = {id(each.handle): mirrors.replicas_of(each, backend.devices) for each in self.division.variables}
-        self._copies = copies
+        self._copies = {id(each.handle): mirrors.replicas_of(each, backend.devices) for each in self.division.variables}
         is_timed = work.options.profile and job.num_replicas > 1
         self.timings = [CollectiveLog() for _ in backend.devices if is_timed]
         self._read: Any = None
