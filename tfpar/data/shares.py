@@ -128,14 +128,19 @@ def spec_of(value: Any, any_rows: bool = False) -> Any:
         if leaf is None:
             return None
         spec = tf.type_spec_from_value(leaf)
-        if not any_rows or not spec.shape.rank:
-            return spec
-        shape = [None, *spec.shape[1:]]
-        if isinstance(spec, tf.RaggedTensorSpec):
-            return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
-        return type(spec)(shape, spec.dtype)
+        return with_rows(spec, None) if any_rows and has_rows(spec) else spec
 
     return tf.nest.map_structure(leaf_spec, value)
+
+
+def with_rows(spec: Any, rows: int | None) -> Any:
+    """The type with another length of its first axis."""
+    if spec.shape.rank is None:
+        return spec
+    shape = [rows, *spec.shape[1:]]
+    if isinstance(spec, tf.RaggedTensorSpec):
+        return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
+    return type(spec)(shape, spec.dtype)
 
 
 def checksum(values: Any, running: int = 0) -> int:

@@ -42,16 +42,6 @@ class Components:
         return ((spec, next(groups) if has_rows(spec) else None) for spec in tf.nest.flatten(self.spec))
 
 
-def with_rows(spec: Any, rows: int | None) -> Any:
-    """The type with another length of its first axis."""
-    if spec.shape.rank is None:
-        return spec
-    shape = [rows, *spec.shape[1:]]
-    if isinstance(spec, tf.RaggedTensorSpec):
-        return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
-    return type(spec)(shape, spec.dtype)
-
-
 def _described(spec: Any, group: int | None) -> list[tuple[tf.TensorSpec, int | None]]:
     shape = spec.shape
     if isinstance(spec, tf.SparseTensorSpec):

@@ -6,9 +6,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfpar.backends.communicator import Communicator
-from tfpar.data.shares import Shares, has_rows, row_leaves, spec_of
+from tfpar.data.shares import Shares, has_rows, row_leaves, spec_of, with_rows
 from tfpar.data.source import Cursor, Source
-from tfpar.engine.components import Components, with_rows
+from tfpar.engine.components import Components
 from tfpar.engine.program import Program, signature
 from tfpar.engine.step import DistributedStep, PieceSize
 from tfpar.engine.tracing import Trace, Work

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tfpar import _private
 from tfpar.backends.communicator import Communicator
-from tfpar.data.shares import Shares
+from tfpar.data.shares import Shares, row_leaves
 from tfpar.engine import memory
 from tfpar.engine.program import Program
 from tfpar.engine.state import State
@@ -137,6 +137,6 @@ class Tuner:
         if costs.has_lasting_effects(graphs.step):  # a trial's steps are undone, but these would stay
             return []
         # XLA compiles again for each new shape.
-        specs = [spec for spec in tf.nest.flatten(program.spec.batches) if spec is not None and spec.shape != []]
+        specs = row_leaves(program.spec.batches)
         is_fixed = all(isinstance(spec, tf.TensorSpec) and spec.shape[1:].is_fully_defined() for spec in specs)
         return ["model"] * (is_fixed and not self._options.recompute) + ["optimizer"] * graphs.trains
