@@ -1,5 +1,6 @@
 """Plants each kind of bottleneck in a job, for the profile to name."""
 
+import gc
 import time
 
 import tensorflow as tf
@@ -32,7 +33,11 @@ def planted(job, bottleneck):
     data = data.map(lambda *batch: pause(batch, 0.2)) if bottleneck == "input" else data
     hook = callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: time.sleep(0.1 * job.is_chief))
     arguments = {"callbacks": [hook] * (bottleneck == "callbacks"), "verbose": 0, "profile": True, "xla": "off"}
-    return tfpar.fit(dense(Slow()), data, **arguments).report
+    gc.disable()  # after many cases, a full collection stops one worker for longer than the planted pauses
+    try:
+        return tfpar.fit(dense(Slow()), data, **arguments).report
+    finally:
+        gc.enable()
 
 
 @check()
