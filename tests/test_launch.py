@@ -102,6 +102,49 @@ def test_workers_end_when_the_launcher_is_killed(script, backend):
         assert job.finish() == -signal.SIGKILL
 
 
+CHATTY = """
+for number in range(3000):
+    print(number, "x" * 100)
+open(sys.argv[1] + str(rank), "w").close()
+"""
+
+
+def in_shell(text, command, **options):
+    return run(["bash", "-o", "pipefail", "-c", text, "bash", *command], timeout=60, **options)
+
+
+@pytest.mark.parametrize(
+    ("backend", "redirection", "complaint"),
+    [
+        ("multiworker", ">/dev/full", "No space left"),
+        ("horovod", ">/dev/full 2>&1", ""),
+        ("multiworker", ">&-", ""),
+        ("multiworker", "| head -1", "xxx"),
+    ],
+)
+def test_output_that_cannot_be_written_does_not_stop_the_job(script, tmp_path, backend, redirection, complaint):
+    code, output = in_shell(f'"$@" {redirection}', launch(backend, 2, script(CHATTY), tmp_path / "done"))
+    assert code == 0 and len(list(tmp_path.glob("done?"))) == 2, output
+    assert complaint in output and "Traceback" not in output
+
+
+def test_output_that_is_read_after_the_workers_have_ended_is_whole(script, tmp_path):
+    reader = "(until [ -e done0 -a -e done1 ]; do sleep 0.1; done; sleep 2.5; wc -l)"
+    code, output = in_shell(f'"$@" 2>&1 | {reader}', launch("multiworker", 2, script(CHATTY), "done"), cwd=tmp_path)
+    assert (code, output.strip()) == (0, "6000")
+
+
+@pytest.mark.parametrize(("backend", "encoding"), [("horovod", "utf-8"), ("multiworker", "ascii")])
+def test_output_may_be_any_bytes(script, tmp_path, backend, encoding):
+    body = """
+for descriptor in 1, 2:
+    os.write(descriptor, b"caf\\xe9 \\xff caf\\xc3\\xa9\\n\\x1etfpar [1]\\n")
+"""
+    command = launch(backend, 2, script(body + CHATTY), tmp_path / "done")
+    code, output = run(command, timeout=60, env={"PYTHONIOENCODING": encoding})
+    assert code == 0 and output.count("] caf") == 4 and output.count("] 2999 x") == 2, output[:2000]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -70,16 +70,7 @@ def _horovod(launch: Launch, places: Mapping[Host, list[int]], environment: dict
     if importlib.util.find_spec("horovod") is None:
         raise SetupError("Horovod is not installed. Run `tfpar install-horovod`, or use --backend multiworker.")
     listed = ",".join(f"{host.name}:{host.slots}" for host in places)
-    horovodrun = [
-        "-m",
-        "horovod.runner.launch",
-        "--gloo",
-        "--disable-cache",
-        "-np",
-        str(launch.replicas),
-        "-H",
-        listed,
-    ]
+    horovodrun = [*worker.HOROVODRUN, "--gloo", "--disable-cache", "-np", str(launch.replicas), "-H", listed]
     names = [host.name for host in places for _ in range(host.slots)]
     return [Command(None, [*_PYTHON, *horovodrun, *launch.ssh.options, *_PYTHON, *launch.program], environment, names)]
 

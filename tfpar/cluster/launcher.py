@@ -11,23 +11,26 @@ from tfpar.cluster.hosts import Host
 from tfpar.cluster.supervisor import Supervisor
 from tfpar.errors import SetupError
 
+_FLUSH_SECONDS: float | None = 2  # for a late reader of the output, once the job was told to stop
+
 
 def run(launch: Launch, listed: Sequence[Host] = (), max_restarts: int = 0, min_workers: int | None = None) -> int:
     """The job's exit code. Without `listed` hosts it runs on this machine."""
-    candidates = list(listed)
-    for restart in range(max_restarts + 1):
-        places = _places(launch, candidates, min_workers) if listed else {}
-        workers = sum(host.slots for host in places) or launch.replicas
-        planned = commands.plan(dataclasses.replace(launch, replicas=workers), places)
-        supervisor = Supervisor(planned, launch.timeout)
-        failure = supervisor.run()
-        if failure is None:
-            return 0
-        if supervisor.signals or failure.code == 128 + signal.SIGINT or restart == max_restarts:
-            break
-        output.say(f"Restart {restart + 1} of {max_restarts}.")
-    assert failure is not None
-    return failure.code
+    candidates, patience = list(listed), _FLUSH_SECONDS
+    try:
+        for restart in range(max_restarts + 1):
+            places = _places(launch, candidates, min_workers) if listed else {}
+            workers = sum(host.slots for host in places) or launch.replicas
+            planned = commands.plan(dataclasses.replace(launch, replicas=workers), places)
+            supervisor = Supervisor(planned, launch.timeout)
+            failure = supervisor.run()
+            if not failure or supervisor.signals or failure.code == 128 + signal.SIGINT or restart == max_restarts:
+                break
+            output.say(f"Restart {restart + 1} of {max_restarts}.")
+        patience = patience if supervisor.signals else None
+    finally:
+        output.flush(patience)
+    return failure.code if failure else 0
 
 
 def _places(launch: Launch, candidates: list[Host], min_workers: int | None) -> dict[Host, list[int]]:

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import IO, Any
 
+from tfpar.cluster.spooling import Spool
 from tfpar.cluster.worker import MARK
 
 _HEARTBEAT = f"{MARK}{json.dumps({'alive': True})}\n"
@@ -20,7 +21,9 @@ _CHATTER = re.compile(
     r"WARNING: All log messages before absl::InitializeLog|I0000 .* port\.cc:\d+\] oneDNN custom operations"
     r"|Process \d+ exit with status code|Terminated$"
 )
+_LONGEST_LINE = 2**16
 _lock = threading.Lock()
+_spools: dict[IO[str], Spool] = {}
 
 
 def say(text: str) -> None:
@@ -30,6 +33,13 @@ def say(text: str) -> None:
 
 def show(rank: int | None, text: str) -> None:
     _write(sys.stderr, "".join(f"{_label(rank)}{line}\n" for line in text.splitlines()))
+
+
+def flush(seconds: float | None = None) -> None:
+    """Waits until the output has been taken; with `seconds`, at most so long for each stream."""
+    for stream in sys.stdout, sys.stderr:  # in this order, since the first may complain to the second
+        if stream in _spools:
+            _spools[stream].flush(seconds)
 
 
 def forward(
@@ -48,17 +58,19 @@ def forward(
             on_report(rank, {"alive": True})
         # horovodrun joins one worker's line to another's unfinished one.
         *lines, pending = (text if rank is not None else _JOINED_LINES.sub("\n", text)).split("\n")
+        if len(pending) > _LONGEST_LINE and MARK[0] not in pending:
+            lines, pending = [*lines, pending], ""
         for line in lines:
             line, marked, facts = line.partition(MARK)
             source, text = _visible(line, rank)
             if (text or not marked) and not _CHATTER.match(text):
                 _write(target, f"{_label(source)}{text}\n")
             if marked:
-                with contextlib.suppress(ValueError):
+                with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):  # it only looked like one
                     on_report(source, json.loads(facts))
         if "\r" in pending:  # a progress bar: only its newest state matters
             pending = "\r".join(pending.split("\r")[-2:])
-            if target.isatty():
+            if target and target.isatty():
                 source, text = _visible(pending, rank)
                 _write(target, f"{_label(source)}{text}")
     if pending:
@@ -81,7 +93,13 @@ def _label(rank: int | None) -> str:
     return "[horovodrun] " if rank is None else f"[{rank}] "
 
 
-def _write(target: IO[str], text: str) -> None:
-    with _lock, contextlib.suppress(BrokenPipeError):  # `tfpar launch ... | head` must not block the workers
-        target.write(f"\r\x1b[K{text}" if target.isatty() else text)
-        target.flush()
+def _write(target: IO[str] | None, text: str) -> None:
+    if target is None:  # it was closed when the launcher started
+        return
+    with _lock:
+        if target not in (sys.__stdout__, sys.__stderr__):  # a caller collects it in memory
+            target.write(text)
+            return
+        if target not in _spools:
+            _spools[target] = Spool(target, lambda cause: say(f"The job goes on, but output is being lost: {cause}."))
+    _spools[target].write(f"\r\x1b[K{text}" if target.isatty() else text)
