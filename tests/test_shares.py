@@ -165,5 +165,5 @@ def test_only_row_wise_maps_run_on_shares(make, on_shares, workers):
     expected = list(make())
     assert_same(joined(make, workers), expected)
     assert_same(joined(make, workers, skip=1), expected[1:])
-    shared = inspection.shared(make(), Replicas(workers, (0,)), seed=0)
+    shared = inspection.shared(make(), Replicas(workers, (0,)))
     assert (shared is not None and isinstance(shared.element_spec[0], Shares)) == on_shares

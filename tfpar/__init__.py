@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from tfpar.training.inference import evaluate, predict
     from tfpar.training.loop import Loop
     from tfpar.training.report import Report
+    from tfpar.training.saving import save
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "fit",
     "init",
     "predict",
+    "save",
 ]
 
 # Imported on first use, so that the command line does not wait for TensorFlow.
@@ -42,6 +44,7 @@ _HOMES = {
     "fit": "tfpar.training.fitting",
     "evaluate": "tfpar.training.inference",
     "predict": "tfpar.training.inference",
+    "save": "tfpar.training.saving",
     "Loop": "tfpar.training.loop",
     "Report": "tfpar.training.report",
     "explain": "tfpar.diagnostics.explaining",

@@ -12,6 +12,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state
+from keras.src.backend.tensorflow.trainer import TFEpochIterator
 from keras.src.random import seed_generator
 from tensorflow.python.data.util import structure
 from tensorflow.python.distribute import collective_all_reduce_strategy, distribute_lib
@@ -28,6 +29,9 @@ CALLBACK_COUNTERS = (
     "_global_train_batch",
     "_previous_epoch_iterations",
 )
+
+# `fit` passes the flag to the model's own `evaluate`, and Keras's `evaluate` then reads the attribute.
+CACHED_VALIDATION_FLAG, CACHED_VALIDATION_DATA = "_use_cached_eval_dataset", "_eval_epoch_iterator"
 
 # TensorFlow: runtime and cluster
 
@@ -187,6 +191,13 @@ def profiles_batches(callback: keras.callbacks.TensorBoard) -> bool:
     return bool(callback._should_trace)
 
 
+def keras_validation_iterator(model: keras.Model, steps: int | None, **arguments: Any) -> Any:
+    """The value of `CACHED_VALIDATION_DATA`, for an override that calls `keras.Model.evaluate` by name."""
+    data = {name: arguments[name] for name in ("x", "y", "sample_weight", "batch_size")}
+    strategy, stride = model.distribute_strategy, model.steps_per_execution
+    return TFEpochIterator(strategy, **data, steps_per_epoch=steps, steps_per_execution=stride)
+
+
 def logs_as_list(model: keras.Model, logs: dict[str, Any]) -> Any:
     """The order of `evaluate`'s return value, which is not that of `metrics_names`."""
     return model._flatten_metrics_in_order(logs)
@@ -215,12 +226,30 @@ def dataset_argument(dataset: tf.data.Dataset, name: str) -> Any:
     return value.numpy().item() if tf.is_tensor(value) else value
 
 
+def dataset_tensors(dataset: tf.data.Dataset) -> list[tf.Tensor]:
+    """What a source holds in memory: its examples, or the names of its files."""
+    return list(getattr(dataset, "_tensors", ()))
+
+
+def dataset_behind(dataset: tf.data.Dataset) -> tf.data.Dataset | None:
+    """The pipeline that a reader of files stands for."""
+    return getattr(dataset, "_impl", None)
+
+
+def dataset_padding(dataset: tf.data.Dataset) -> tuple[Any, Any]:
+    return dataset._padded_shapes, dataset._padding_values
+
+
+def zipped_like(dataset: tf.data.Dataset, inputs: list[tf.data.Dataset]) -> tf.data.Dataset:
+    return tf.data.Dataset.zip(tf.nest.pack_sequence_as(dataset._datasets, inputs))
+
+
 def mapped_function(dataset: tf.data.Dataset) -> Callable[[Any], Any]:
-    """A map's function as it was traced. Tracing the Python function again could see other closures."""
-    before, after = dataset._input_dataset.element_spec, dataset.element_spec
+    """The function of a map, filter or interleave as it was traced. Tracing it again could see other closures."""
+    (wrapper,), before = dataset._functions(), dataset._input_dataset.element_spec
 
     def apply(element: Any) -> Any:
-        outputs = dataset._map_func.function(*structure.to_tensor_list(before, element))
-        return structure.from_compatible_tensor_list(after, tf.nest.flatten(outputs))
+        outputs = wrapper.function(*structure.to_tensor_list(before, element))
+        return structure.from_compatible_tensor_list(wrapper.output_structure, tf.nest.flatten(outputs))
 
     return apply

@@ -1,5 +1,7 @@
 """The job that a process has joined, as users see it."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from tfpar.backends.communicator import Communicator
@@ -37,3 +39,21 @@ class Job:
     def barrier(self) -> None:
         """Returns once every worker has called it."""
         self._communicator.barrier()
+
+    def print(self, *values: Any, **options: Any) -> None:
+        """Python's `print`, on the chief alone. It waits for no other worker."""
+        if self.is_chief:
+            print(*values, **options)
+
+    @contextlib.contextmanager
+    def chief_first(self) -> Iterator[None]:
+        """The chief runs the block, as to download or prepare something, and then the others do.
+
+        If it fails on one worker, it raises on all. The block must not call the job's collectives.
+        """
+        with self._communicator.together("job.chief_first"):
+            if not self.is_chief:
+                self._communicator.exchange("the chief's turn in job.chief_first", None)
+            yield
+            if self.is_chief:
+                self._communicator.exchange("the chief's turn in job.chief_first", None)

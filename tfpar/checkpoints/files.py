@@ -2,10 +2,13 @@
 
 import base64
 import contextlib
+import dataclasses
 import fcntl
 import json
+import math
 import os
 import re
+import struct
 import time
 import warnings
 import zipfile
@@ -23,11 +26,33 @@ FORMAT = 2
 KEEP = 3
 _NAME = re.compile(r"checkpoint-(\d+)\.zip")
 _LOCK_SECONDS = 3  # a job that was just killed may not have let go yet
+_READ_AT_ONCE_BYTES = 2**12
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError, OSError)
 
 
 class NewerFormat(Exception):
     pass
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredArray:
+    """An array that stays in its file until `np.asarray` asks for it, so that resuming never holds all of them."""
+
+    path: Path
+    member: zipfile.ZipInfo
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        # Members are not compressed, and reading the archive's index again for each would take quadratic time.
+        with open(self.path, "rb") as file:
+            file.seek(self.member.header_offset + 26)
+            file.seek(sum(struct.unpack("<HH", file.read(4))), os.SEEK_CUR)  # past the name and the extra field
+            return np.asarray(np.fromfile(file, np.uint8, self.nbytes).view(self.dtype).reshape(self.shape), dtype)
 
 
 def write(path: Path, contents: dict[str, Any]) -> None:
@@ -55,11 +80,13 @@ def write(path: Path, contents: dict[str, Any]) -> None:
 
 
 def read(path: Path) -> dict[str, Any]:
-    """Reading a member of a zip file checks its CRC-32."""
+    """Checks every member's CRC-32. Large arrays come as `StoredArray`s."""
     with zipfile.ZipFile(path) as archive:
         manifest = json.loads(archive.read("manifest.json"))
         if manifest["format"] > FORMAT:
             raise NewerFormat(manifest["format"])
+        if damaged := archive.testzip():
+            raise zipfile.BadZipFile(f"{damaged} has a wrong CRC-32")
         return migrations.upgraded(_decode(manifest["contents"], archive), manifest["format"])
 
 
@@ -149,8 +176,10 @@ def _decode(value: Any, archive: zipfile.ZipFile) -> Any:
         return value
     ((kind, body),) = value.items()
     if kind == "array":
-        array = np.frombuffer(archive.read(body["member"]), tf.as_dtype(body["dtype"]).as_numpy_dtype)
-        return array.reshape(body["shape"])[()]
+        member, dtype = archive.getinfo(body["member"]), np.dtype(tf.as_dtype(body["dtype"]).as_numpy_dtype)
+        if member.file_size > _READ_AT_ONCE_BYTES and member.compress_type == zipfile.ZIP_STORED:
+            return StoredArray(Path(str(archive.filename)).absolute(), member, dtype, tuple(body["shape"]))
+        return np.frombuffer(archive.read(member), dtype).reshape(body["shape"])[()]
     if kind == "bytes":
         return base64.b64decode(body)
     items = _decode(body, archive)

@@ -37,7 +37,8 @@ def _engine_from_format_1(engine: dict[str, Any]) -> dict[str, Any]:
 
 
 def _combined(kind: str, values: tuple[Any, ...], rows: np.ndarray) -> np.ndarray:
-    first = np.asarray(values[0])
+    values = tuple(map(np.asarray, values))
+    first = values[0]
     if kind == "seed" or (kind == "average" and not rows.sum()):
         return first
     if kind == "average":  # as differences, so that a value nobody changed keeps its bits

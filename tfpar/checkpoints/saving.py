@@ -11,10 +11,15 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import tensorflow as tf
+
 from tfpar.checkpoints import snapshots
-from tfpar.checkpoints.files import Folder
+from tfpar.checkpoints.files import Folder, StoredArray
+from tfpar.checkpoints.rates import LearningRates
+from tfpar.data.fingerprints import ORDER, Fingerprint
 from tfpar.data.source import require_count
 from tfpar.data.stream import Position, Stream
+from tfpar.engine.inventory import Inventory
 from tfpar.engine.observers import Observer
 from tfpar.engine.results import Totals
 from tfpar.engine.runner import Runner
@@ -30,6 +35,10 @@ def require_folder(folder: Any, every: int | None) -> None:
         raise ValueError("checkpoint_every is set, but not where to save. Pass checkpoint_dir too.")
 
 
+class _NotFinite(Exception):
+    pass
+
+
 class Checkpoints(Observer):
     """One folder's checkpoints. Only the chief touches the folder.
 
@@ -39,8 +48,11 @@ class Checkpoints(Observer):
     progress: Callable[[Totals | None], dict[str, Any]]
 
     def __init__(self, runner: Runner, folder: str | os.PathLike[str], every: int | None, kind: str) -> None:
-        self._runner, self._job, self._every, self._kind = runner, runner.job, every, kind
+        self._runner, self.job, self._every, self._kind = runner, runner.job, every, kind
         self._folder = Folder(folder)
+        self.path = self._folder.path
+        self._fingerprint = Fingerprint()
+        self._rates: LearningRates | None = None
         self._writer = concurrent.futures.ThreadPoolExecutor(1, "tfpar-checkpoints")
         self._writing: concurrent.futures.Future[None] | None = None
         self._steps = self._seen = self._signal = 0
@@ -50,8 +62,10 @@ class Checkpoints(Observer):
     def active(self, stream: Stream) -> Iterator[None]:
         """Holds the folder and catches SIGTERM and Ctrl-C."""
         self._stream = stream
+        self._rates = self._rates or LearningRates(Inventory(self._runner.work.roots).optimizers)
         with contextlib.ExitStack() as stack:
-            if self._job.is_chief:
+            stack.callback(self._rates.remember)
+            if self.job.is_chief:
                 stack.enter_context(self._folder.held())
             stack.callback(self._finish_writing)
             if threading.current_thread() is threading.main_thread():
@@ -62,28 +76,72 @@ class Checkpoints(Observer):
         if late:  # it came after the last look
             signal.raise_signal(late)
 
+    def identify(self, fingerprint: Fingerprint) -> Fingerprint:
+        """Says which run this is from now on. The chief's fingerprint counts, and is returned."""
+        self._fingerprint = self.job.broadcast(fingerprint)
+        return self._fingerprint
+
     def load(self) -> dict[str, Any] | None:
-        """The newest checkpoint, on every worker, checked against the model. No variable is set yet."""
-        saved = self._job.broadcast(self._folder.newest() if self._job.is_chief else None)
+        """The newest checkpoint, on every worker. No variable is read yet."""
+        saved = self.job.broadcast(self._folder.newest() if self.job.is_chief else None)
         if saved is None:
             return None
         if saved["kind"] != self._kind:
-            raise ValueError(
-                f"{self._folder.path} holds checkpoints of a {saved['kind']}. Pass another checkpoint_dir."
-            )
-        snapshots.require_same_model(self._runner, saved["engine"], self._folder.path)
+            raise ValueError(f"{self.path} holds checkpoints of a {saved['kind']}. Pass another checkpoint_dir.")
+        leaves = tf.nest.flatten(saved["progress"])
+        arrays = iter([*snapshots.fetched(self.job, [each for each in leaves if isinstance(each, StoredArray)])])
+        leaves = [next(arrays) if isinstance(each, StoredArray) else each for each in leaves]
         self._steps = saved["steps"]
-        return saved
+        return saved | {"progress": tf.nest.pack_sequence_as(saved["progress"], leaves)}
 
-    def position(self, saved: dict[str, Any]) -> Position:
-        """Where the data was, if that still has a meaning."""
-        position = Position(**saved["position"])
-        if position.offset and saved["data"] != self._data():
+    def refuse_another_run(self, saved: dict[str, Any], when: str, now: Fingerprint | None = None) -> None:
+        if differences := (now or self._fingerprint).differences(saved.get("run", {})):
             raise ValueError(
-                f"The checkpoint in {self._folder.path} was made in the middle of a pass over other data: "
-                f"{saved['data']}, and now {self._data()}. Use the same data and batch size, or another checkpoint_dir."
+                f"{self.path} holds a run {when}, with {' and '.join(differences)}. Pass another checkpoint_dir, or "
+                "remove that one. To go on with that run, give it what it had, and seed whatever is random in its data."
+            )
+
+    def position(self, saved: dict[str, Any], between_passes: bool) -> Position:
+        """Where the data goes on. Within an epoch that needs the same run; between two, differences get a warning."""
+        position, before = Position(**saved["position"]), saved.get("run", {})
+        is_cut_otherwise = bool(position.offset) and saved["data"] != self._data()
+        if not between_passes:
+            if is_cut_otherwise:
+                raise ValueError(
+                    f"The checkpoint in {self.path} was made in the middle of a pass over other data: {saved['data']}, "
+                    f"and now {self._data()}. Use the same data and batch size, or another checkpoint_dir."
+                )
+            self.refuse_another_run(saved, "that stopped in the middle of an epoch")
+        differences = self._fingerprint.differences(before) + ["other batches"] * is_cut_otherwise
+        if position.offset and (is_cut_otherwise or "other data" in differences):
+            position = Position(position.seed, position.passes + 1)
+        hints = self._fingerprint.differences(before, hints=True)
+        if differences := differences + [each for each in hints if each != ORDER]:
+            warnings.warn(
+                f"The run in {self.path} had {' and '.join(differences)}. Training goes on from its weights; to start "
+                "afresh, pass another checkpoint_dir.",
+                stacklevel=2,
+            )
+        if position.offset and (ORDER in hints or not self._stream.source.repeats_its_order()):
+            warnings.warn(
+                "The data's order is not the one before the checkpoint, so this pass may see some examples twice and "
+                "others not at all. Seed its shuffles, and keep its options as they were.",
+                stacklevel=2,
             )
         return position
+
+    def restore(self, saved: dict[str, Any], resuming: bool) -> Totals | None:
+        """Sets every variable. With `resuming`, a pass that was under way goes on, and its totals are returned."""
+        runner, engine, source = self._runner, saved["engine"], self._stream.source
+        runner.build(source)
+        snapshots.require_same_model(runner, engine, self.path)
+        snapshots.restore(runner, engine)
+        if self._rates and "learning rates" in saved:
+            self._rates.honour(saved["learning rates"])
+            runner.state.agree()
+        runner.build(source)  # again, if layers derive constants from what was restored
+        runner.tuner.adopt(engine["xla"], engine["micro_batch_size"])
+        return snapshots.resume_pass(runner, engine) if resuming and engine["totals"] else None
 
     def steps_until_due(self) -> int | None:
         return self._every and self._every - self._steps % self._every
@@ -105,16 +163,16 @@ class Checkpoints(Observer):
 
     def offer(self, totals: Totals | None, wanted: bool = False) -> None:
         """A point at which all workers can save. They do if the chief wants to, or if any has had a signal."""
-        wishes = self._job.exchange("a checkpoint", (wanted, self._signal))
+        wishes = self.job.exchange("a checkpoint", (wanted, self._signal))
         number = max(number for _, number in wishes)
         if wishes[0][0] or number:
             self._save(totals)
         if number:
             self._signal = 0
-            saved = self._job.broadcast(self._finish_writing())
+            saved = self.job.broadcast(self._finish_writing())
             outcome = f"saved step {self._steps}" if saved else "could not save"
-            message = f"Stopped by {signal.Signals(number).name}, and {outcome} in {self._folder.path}."
-            if self._job.is_chief:
+            message = f"Stopped by {signal.Signals(number).name}, and {outcome} in {self.path}."
+            if self.job.is_chief:
                 print(f"\n{message} Run the same command to go on.", flush=True)
             raise Interrupted(128 + number)
 
@@ -122,7 +180,7 @@ class Checkpoints(Observer):
         started = time.monotonic()
         self._finish_writing()
         engine, progress = snapshots.take(self._runner, totals), self.progress(totals)
-        if self._job.is_chief:
+        if self.job.is_chief:
             contents = {
                 "kind": self._kind,
                 "steps": self._steps,
@@ -130,10 +188,17 @@ class Checkpoints(Observer):
                 "progress": progress,
                 "position": dataclasses.asdict(self._stream.position),
                 "data": self._data(),
+                "run": self._fingerprint.facts | self._fingerprint.hints,
+                "learning rates": self._rates.given if self._rates else [],
             }
-            self._writing = self._writer.submit(self._folder.add, contents)
+            self._writing = self._writer.submit(self._write, contents, snapshots.watched(self._runner))
         self._saved_at = time.monotonic()
         self._cost = self._saved_at - started
+
+    def _write(self, contents: dict[str, Any], watched: dict[int, str]) -> None:
+        if name := snapshots.first_not_finite(contents["engine"], watched):
+            raise _NotFinite(f"{name} is not finite")
+        self._folder.add(contents)
 
     def _finish_writing(self) -> bool:
         """A save that fails costs no training: the job goes on, and the earlier checkpoints stay."""
@@ -141,9 +206,9 @@ class Checkpoints(Observer):
         try:
             if writing:
                 writing.result()
-        except OSError as error:
+        except (OSError, _NotFinite) as error:
             warnings.warn(
-                f"A checkpoint could not be written to {self._folder.path}: {error}. The earlier ones are whole.",
+                f"A checkpoint could not be written to {self.path}: {error}. The earlier ones are whole.",
                 stacklevel=2,
             )
             return False

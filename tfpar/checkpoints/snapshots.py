@@ -1,11 +1,17 @@
 """The engine's state as plain data, in a form that fits any backend and number of workers."""
 
+import functools
 import itertools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tfpar.backends.communicator import Communicator
+from tfpar.backends.streaming import broadcast_arrays
+from tfpar.engine import derived
+from tfpar.engine.inventory import is_finite, storage
 from tfpar.engine.results import Totals
 from tfpar.engine.runner import Runner
 
@@ -33,21 +39,42 @@ def take(runner: Runner, totals: Totals | None) -> dict[str, Any]:
     }
 
 
-def restore(runner: Runner, snapshot: dict[str, Any], resuming: bool = True) -> Totals | None:
-    """Sets every variable. If the snapshot was taken within a pass and that is resumed, returns its totals."""
+def restore(runner: Runner, snapshot: dict[str, Any]) -> None:
+    """Sets every variable, reading one at a time. A partial one gets the sum of its terms."""
     state, terms = runner.state, snapshot["terms"]
-    sums = {index: np.sum(each, axis=0, dtype=each[0].dtype) for index, each in terms.items()}
-    values = [sums.get(index, value) for index, value in enumerate(snapshot["variables"])]
-    state.write(range(len(values)), values)
+    if runner.job.is_chief:
+        with derived.following(state.inventory):
+            for index, value in enumerate(snapshot["variables"]):
+                state.write([index], [functools.reduce(np.add, map(np.asarray, terms.get(index, [value])))])
     state.agree()
-    runner.tuner.adopt(snapshot["xla"], snapshot["micro_batch_size"])
-    if not (snapshot["totals"] and resuming):
-        return None
-    by_replica = [list(each) for each in zip(*terms.values(), strict=True)]
-    if len(by_replica) == runner.job.num_replicas:
-        state.set_terms(list(terms), by_replica)
-    totals = snapshot["totals"]
+
+
+def resume_pass(runner: Runner, snapshot: dict[str, Any]) -> Totals:
+    """After `restore`, for a snapshot that was taken within a pass."""
+    terms, totals = snapshot["terms"], snapshot["totals"]
+    if terms and all(len(each) == runner.job.num_replicas for each in terms.values()):
+        runner.state.set_terms(list(terms), fetched(runner.job, [term for each in terms.values() for term in each]))
     return Totals(totals["steps"], totals["rows"], totals["sums"] if runner.work.returns == "means" else np.zeros(1))
+
+
+def fetched(job: Communicator, arrays: Sequence[Any]) -> Iterator[np.ndarray]:
+    """Arrays that may still be in the chief's file, on every worker."""
+    return broadcast_arrays(job, [each.nbytes for each in arrays], lambda index: np.asarray(arrays[index]), root=0)
+
+
+def watched(runner: Runner) -> dict[int, str]:
+    """The names of the variables that should stay finite, by index. A metric need not."""
+    inventory = runner.state.inventory
+    of_metrics = {id(storage(variable)) for metric in inventory.metrics for variable in metric.variables}
+    pairs = enumerate(zip(inventory.entries, runner.began_finite, strict=True))
+    return {index: entry.name for index, (entry, began) in pairs if began and id(entry.variable) not in of_metrics}
+
+
+def first_not_finite(snapshot: dict[str, Any], names: dict[int, str]) -> str | None:
+    for index, name in names.items():
+        if not all(map(is_finite, snapshot["terms"].get(index, [snapshot["variables"][index]]))):
+            return name
+    return None
 
 
 def describe(runner: Runner) -> list[str]:

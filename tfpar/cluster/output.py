@@ -97,7 +97,7 @@ def _write(target: IO[str] | None, text: str) -> None:
     if target is None:  # it was closed when the launcher started
         return
     with _lock:
-        if target not in (sys.__stdout__, sys.__stderr__):  # a caller collects it in memory
+        if id(target) not in (id(sys.__stdout__), id(sys.__stderr__)):  # a caller collects it in memory
             target.write(text)
             return
         if target not in _spools:

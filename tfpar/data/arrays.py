@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from tfpar.backends import devices
 from tfpar.backends.communicator import Communicator
-from tfpar.data import columns
-from tfpar.data.shares import Replicas, Shares, checksum, cut, spec_of
+from tfpar.data import columns, fingerprints
+from tfpar.data.shares import Replicas, Shares, cut, spec_of
 from tfpar.data.source import INDEX_SPEC, Cursor, Source
 
 # Large enough to hide the cost of a graph call, small enough for the allocator to reuse the memory.
@@ -37,13 +37,19 @@ class Arrays(Source):
     def agree(self) -> None:
         if self._job.num_workers == 1:
             return
-        probes = self.take(np.linspace(0, self.size - 1, min(self.size, 16)).astype(int))
-        if len(set(self._job.exchange("array contents", checksum(probes)))) > 1:
+        if len(set(self._job.exchange("array contents", repr(self.fingerprint(fingerprints.QUICK))))) > 1:
             warnings.warn(
-                "The workers' arrays have the same shapes but different contents, and each worker reads only "
-                "its share of its own. Load the whole data set on every worker, and seed any split or shuffle.",
+                "The workers' arrays have the same shapes but different contents, and each worker reads only its "
+                "share of its own. Load the whole data set on every worker, and seed any split or shuffle. If each "
+                "worker has its own part, pass tfpar.data.per_worker((x, y)).",
                 stacklevel=2,
             )
+
+    def fingerprint(self, budget: int = fingerprints.THOROUGH) -> fingerprints.Fingerprint:
+        found = fingerprints.of_columns(self.columns, budget)
+        return found | fingerprints.Fingerprint(
+            hints={fingerprints.ORDER: fingerprints.digest((found.hints, self._shuffle))}
+        )
 
     def sample(self) -> Any:
         return self.take(np.arange(min(self.size, self.batch_size)))

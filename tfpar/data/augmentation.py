@@ -1,14 +1,18 @@
 """Runs a pipeline's `augment` so that its random draws follow from the seed and the step."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfpar.data.preprocessing import call
 from tfpar.graph import functions
+
+_TRIALS = 16  # a step such as CutMix may mix rows only now and then
 
 
 class Augmentation:
@@ -27,16 +31,39 @@ class Augmentation:
             deterministic=True if self.can_skip else None,
         )
 
+    def keeps_rows_apart(self, batch: Any) -> bool:
+        """Proved from its ops if it draws nothing. Else tried: a change to some rows must change no others."""
+        if not functions.uses_any_randomness(self._traced) and not functions.calls_python(self._traced):
+            plain = tf.function(lambda batch: self._augment(batch, tf.zeros([2], tf.int32)))
+            return functions.is_row_wise(plain.get_concrete_function(self._spec))
+        leaves = tf.nest.flatten(batch)
+        if not all(isinstance(leaf, tf.Tensor) and leaf.shape.rank for leaf in leaves):
+            return False
+        rows = np.arange(len(leaves[0]))
+        results = []
+        for chosen in rows, rows // 2 * 2:
+            changed = tf.nest.map_structure(functools.partial(tf.gather, indices=chosen), batch)
+            repeated = tf.data.Dataset.range(_TRIALS).map(lambda _, changed=changed: changed)
+            results.append(tf.nest.flatten(list(self.apply(repeated, seed=1, first_step=0))))
+        return all(
+            isinstance(one, tf.Tensor)
+            and one.shape[:1] == other.shape[:1] == [len(rows)]
+            and np.array_equal(one[::2], other[::2])
+            for one, other in zip(*results, strict=True)
+        )
+
+    def _augment(self, batch: Any, seed: tf.Tensor) -> Any:
+        with _SeededBy(seed):
+            if not isinstance(self._function, keras.Layer):
+                return call(self._function, batch, **({"seed": seed} if self._takes_seed else {}))
+            if isinstance(batch, tuple):
+                return self._function(batch[0], training=True), *batch[1:]
+            return self._function(batch, training=True)
+
     def _trace(self, graph_seed: int) -> Any:
         def augment(batch: Any, seed: tf.Tensor) -> Any:
             tf.compat.v1.get_default_graph().seed = graph_seed
-            seed = tf.random.fold_in(seed, 0)  # so that `seed + 1` is not the next step's seed
-            with _SeededBy(seed):
-                if not isinstance(self._function, keras.Layer):
-                    return call(self._function, batch, **({"seed": seed} if self._takes_seed else {}))
-                if isinstance(batch, tuple):
-                    return self._function(batch[0], training=True), *batch[1:]
-                return self._function(batch, training=True)
+            return self._augment(batch, tf.random.fold_in(seed, 0))  # so that `seed + 1` is not the next step's seed
 
         return tf.function(augment).get_concrete_function(self._spec, tf.TensorSpec([2], tf.int32))
 

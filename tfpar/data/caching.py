@@ -1,9 +1,13 @@
 """Keeps a worker's preprocessed examples in arrays: in memory, or in files mapped into it."""
 
 import contextlib
+import functools
+import json
 import os
 import shutil
 import tempfile
+import warnings
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -13,7 +17,7 @@ import tensorflow as tf
 
 from tfpar.cluster import memory
 
-FORMAT = 1  # part of every key, so files of another layout are never opened
+FORMAT = 2  # part of every key, so files of another layout are never opened
 _MEMORY_SHARE = 0.5  # the rest is for the model and its activations
 _BLOCK = 64
 
@@ -29,9 +33,8 @@ def fits_on_disk(size: int, workers_on_host: int, folder: Path) -> bool:
     return size * workers_on_host <= 0.9 * shutil.disk_usage(existing).free
 
 
-def bytes_per_example(examples: tf.data.Dataset) -> int:
-    parts = [np.asarray(part) for part in next(iter(examples.take(1)))]
-    return sum(sum(map(len, part.flat)) + 64 * part.size if part.dtype == object else part.nbytes for part in parts)
+def bytes_of(example: list[np.ndarray]) -> int:
+    return sum(sum(map(len, part.flat)) + 64 * part.size if part.dtype == object else part.nbytes for part in example)
 
 
 def in_memory(examples: tf.data.Dataset, count: int) -> list[np.ndarray]:
@@ -51,25 +54,26 @@ def in_private_files(examples: tf.data.Dataset, count: int, folder: Path) -> lis
     return _fill(examples, count, allocate)
 
 
-def stored(entry: Path, count: int) -> list[np.ndarray] | None:
+def stored(entry: Path) -> list[np.ndarray] | None:
     """The arrays of a finished cache entry; None if there is none, or it is damaged."""
     try:
-        arrays = [_open(entry, index) for index in range(int((entry / "parts").read_text()))]
-    except (OSError, ValueError, EOFError, tf.errors.OpError):
+        listed = json.loads((entry / "checksums.json").read_bytes())
+        return _open_all(entry, listed) if listed == _checksums(entry) else None
+    except (OSError, ValueError):
         return None
-    return arrays if all(len(array) == count for array in arrays) else None
 
 
 def in_named_files(examples: tf.data.Dataset, count: int, entry: Path) -> list[np.ndarray]:
     """Fills `entry`, unless another process does so first. It appears whole or not at all."""
     entry.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(entry.with_suffix(".lock")):
-        if (arrays := stored(entry, count)) is None:
-            with _replacing(entry) as partial:
-                _write(examples, count, partial)
-            arrays = stored(entry, count)
-    assert arrays is not None
-    return arrays
+        if (arrays := stored(entry)) is not None:
+            return arrays
+        if entry.exists():
+            warnings.warn(f"The cache in {entry} is damaged, and is being filled again.", stacklevel=2)
+        with _replacing(entry) as partial:
+            listed = _write(examples, count, partial)
+        return _open_all(entry, listed)
 
 
 @contextlib.contextmanager
@@ -85,7 +89,7 @@ def _replacing(entry: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _write(examples: tf.data.Dataset, count: int, folder: Path) -> None:
+def _write(examples: tf.data.Dataset, count: int, folder: Path) -> dict[str, int]:
     def allocate(index: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         array = np.lib.format.open_memmap(folder / f"{index}.npy", "w+", dtype, shape)
         with open(folder / f"{index}.npy", "r+b") as file:
@@ -98,7 +102,23 @@ def _write(examples: tf.data.Dataset, count: int, folder: Path) -> None:
             array.flush()
         else:
             (folder / f"{index}.tensor").write_bytes(tf.io.serialize_tensor(array).numpy())
-    (folder / "parts").write_text(str(len(arrays)))
+    listed = _checksums(folder)
+    (folder / "checksums.json").write_text(json.dumps(listed))
+    return listed
+
+
+def _checksums(entry: Path) -> dict[str, int]:
+    found = {}
+    for path in entry.glob("[0-9]*"):
+        with open(path, "rb") as file:
+            found[path.name] = functools.reduce(
+                lambda crc, block: zlib.crc32(block, crc), iter(functools.partial(file.read, 2**22), b""), 0
+            )
+    return found
+
+
+def _open_all(entry: Path, listed: dict[str, int]) -> list[np.ndarray]:
+    return [_open(entry, index) for index in range(len(listed))]
 
 
 def _open(entry: Path, index: int) -> np.ndarray:

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfpar.backends.communicator import Communicator
 from tfpar.cluster import cores
-from tfpar.data import inspection
+from tfpar.data import fingerprints, inspection, seeding
 from tfpar.data.iterables import ChiefsBatches, require_same_end
 from tfpar.data.shares import Replicas, Shares, has_one_length
 from tfpar.data.source import Cursor, Source
@@ -29,9 +29,22 @@ class DatasetBatches(Source):
         inspection.warn_of_frozen_randomness(dataset)
         self.batch_size = inspection.facts(dataset)["batch size"]
         self.caches = any(inspection.kind(stage) == "Cache" for stage in inspection.stages(dataset))
+        self._is_alike = True  # on all workers
 
     def facts(self) -> dict[str, Any]:
         return inspection.facts(self._dataset) | {"batches in a pass": self.length}
+
+    def agree(self) -> None:
+        if self._job.num_workers > 1:
+            self._is_alike = (
+                len(set(self._job.exchange("the dataset", repr(self.fingerprint(fingerprints.QUICK))))) == 1
+            )
+
+    def fingerprint(self, budget: int = fingerprints.THOROUGH) -> fingerprints.Fingerprint:
+        return fingerprints.of_dataset(self._dataset, budget)
+
+    def repeats_its_order(self) -> bool:
+        return not inspection.has_random_order(seeding.with_seeds(self._dataset, seed=1))
 
     def spec(self) -> Any:
         def leaf_spec(spec: Any) -> Any:
@@ -47,13 +60,12 @@ class DatasetBatches(Source):
 
     def open(self, number: int, seed: int, skip: int) -> Cursor:
         job, replicas = self._job, Replicas.of(self._job)
-        seed = int(np.random.default_rng([seed, number]).integers(2**31))
-        lengths = Lengths.EQUAL if inspection.is_batched_together(self._dataset) else Lengths.CHECKED
-        if job.num_workers == 1:
-            seeded = inspection.with_seeds(self._dataset, seed)  # so that a resumed pass has the same order
-            dataset = self._dataset if seeded is None else seeded
-            return Prefetched(dataset.skip(skip) if skip else dataset, DatasetReader(replicas, lengths))
-        shared = inspection.shared(self._dataset, replicas, seed)
+        dataset = seeding.with_seeds(self._dataset, int(np.random.default_rng([seed, number]).integers(2**31)))
+        lengths = Lengths.EQUAL if inspection.is_batched_together(dataset) else Lengths.CHECKED
+        rest = dataset.skip(skip) if skip else dataset
+        if job.num_workers == 1 and not inspection.has_python_source(dataset):
+            return Prefetched(rest, DatasetReader(replicas, lengths))
+        shared = inspection.shared(dataset, replicas) if self._is_alike else None
         if all(job.exchange("dataset plan", shared is not None)):
             assert shared is not None
             unsure = (self.length is None and not self.endless) or inspection.may_reorder(self._dataset)
@@ -62,7 +74,7 @@ class DatasetBatches(Source):
             cursor = _Compared(job, shared.skip(skip), reader, unsure)
             if cursor.matches():
                 return cursor
-        return ChiefsBatches(job, iter(self._dataset.skip(skip)))
+        return ChiefsBatches(job, iter(rest))
 
 
 class Lengths(enum.Enum):

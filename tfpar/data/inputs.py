@@ -10,8 +10,11 @@ from tfpar.backends.communicator import Communicator
 from tfpar.data import columns
 from tfpar.data.arrays import Arrays
 from tfpar.data.datasets import DatasetBatches
+from tfpar.data.divided import JoinedBatches, PerWorker, alone
 from tfpar.data.iterables import PyDatasetBatches, PythonBatches
-from tfpar.data.pipelines import Pipeline, PipelineBatches
+from tfpar.data.pipeline_batches import PipelineBatches
+from tfpar.data.pipelines import Pipeline
+from tfpar.data.shares import Replicas
 from tfpar.data.source import Source, require_count
 
 
@@ -29,6 +32,8 @@ def as_source(
     """
     require_count("batch_size", batch_size)
     require_count("The number of steps", steps)
+    if isinstance(data, PerWorker):
+        return _joined(job, data.data, batch_size, steps, shuffle, ordered)
     if isinstance(data, Pipeline):
         return PipelineBatches(job, data, ordered)
     if isinstance(data, tf.data.Dataset):
@@ -49,3 +54,22 @@ def as_source(
         f"The data holds a {type(stranger).__name__}, where an array was expected. Pass arrays (np.asarray "
         "converts a list), a tf.data.Dataset, a PyDataset or a generator."
     )
+
+
+def _joined(
+    job: Communicator, own: Any, batch_size: int | None, steps: int | None, shuffle: bool, ordered: bool
+) -> Source:
+    if job.num_workers == 1:
+        return as_source(job, own, batch_size, steps, shuffle, ordered)
+    if not are_arrays(own):
+        return JoinedBatches(job, as_source(alone(job), own, None, steps, shuffle, ordered))
+    share = (
+        max(1, int(Replicas(job.num_workers, ()).rows(batch_size or 32)[job.rank])) if batch_size or not steps else None
+    )
+    if batch_size and batch_size < job.num_workers:
+        raise ValueError(
+            f"batch_size is {batch_size}. Pass at least one row for each of the {job.num_workers} workers."
+        )
+    is_empty = not any(leaf.shape[0] for leaf in tf.nest.flatten(own) if leaf is not None)
+    source = PythonBatches(alone(job), ()) if is_empty else as_source(alone(job), own, share, steps, shuffle)
+    return JoinedBatches(job, source)

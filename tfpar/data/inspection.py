@@ -9,6 +9,7 @@ import tensorflow as tf
 from tfpar import _private
 from tfpar._private import dataset_argument as argument
 from tfpar._private import dataset_kind as kind
+from tfpar.data import seeding
 from tfpar.data.shares import Replicas, Shares
 from tfpar.graph import functions
 
@@ -30,13 +31,14 @@ _PREDICTABLE = (
 )
 
 
-def stages(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
-    """The dataset and all that it is made from, last first."""
+def stages(dataset: tf.data.Dataset, into_readers: bool = False) -> Iterator[tf.data.Dataset]:
+    """The dataset and all that it is made from, last first; with `into_readers`, also a reader's list of files."""
     pending = [dataset]
     while pending:
         stage = pending.pop()
         yield stage
-        pending.extend(_private.dataset_inputs(stage))
+        behind = _private.dataset_behind(stage) if into_readers else None
+        pending.extend(_private.dataset_inputs(stage) if behind is None else [behind])
 
 
 def facts(dataset: tf.data.Dataset) -> dict[str, Any]:
@@ -73,14 +75,35 @@ def may_reorder(dataset: tf.data.Dataset) -> bool:
     return any(kind(stage) == "ParallelInterleave" for stage in stages(dataset))
 
 
-def shared(dataset: tf.data.Dataset, replicas: Replicas, seed: int) -> tf.data.Dataset | None:
+def has_python_source(dataset: tf.data.Dataset) -> bool:
+    """Whether it comes from `from_generator`, whose examples cannot be seen, and may be long in coming."""
+    return any(
+        functions.starts_generator(each) for stage in stages(dataset) for each in _private.dataset_functions(stage)
+    )
+
+
+def has_random_order(dataset: tf.data.Dataset) -> bool:
+    """Whether it has another order in each process, although the program is the same."""
+
+    def reorders(stage: tf.data.Dataset) -> bool:
+        inner = any(map(functions.shuffles_unseeded, _private.dataset_functions(stage)))
+        is_unseeded = kind(stage) == "Random" and not (argument(stage, "seed") or argument(stage, "seed2"))
+        return inner or is_unseeded or seeding.is_unseeded_shuffle(stage) or argument(stage, "deterministic") == "false"
+
+    return any(map(reorders, stages(dataset, into_readers=True)))
+
+
+def has_random_map(dataset: tf.data.Dataset) -> bool:
+    return any(kind(stage) in _MAPS and _is_random(stage) for stage in stages(dataset))
+
+
+def shared(dataset: tf.data.Dataset, replicas: Replicas) -> tf.data.Dataset | None:
     """Pairs of a global batch and its checksum, or None if workers may read different batches.
 
     Where the maps next to the last `batch` can run on the worker's own rows only, the pairs hold its `Shares`.
     """
     before, size, after, head = _split_tail(dataset)
-    head = with_seeds(head, seed)
-    if head is None:
+    if not all(map(_is_predictable, stages(head))):
         return None
 
     def with_checksum(*element: Any) -> tuple[Any, tf.Tensor]:
@@ -152,35 +175,9 @@ def _on_shares(function: Callable[[Any], Any]) -> Callable[[Shares, tf.Tensor], 
     return lambda shares, digest: (shares._replace(batches=(function(shares.batches[0]),)), digest)
 
 
-def with_seeds(dataset: tf.data.Dataset, seed: int) -> tf.data.Dataset | None:
-    """The dataset with `seed` given to its unseeded shuffles, if that makes it the same on every worker."""
-    if all(map(_is_predictable, stages(dataset))):
-        return dataset
-    name, inputs = kind(dataset), _private.dataset_inputs(dataset)
-    if len(inputs) != 1 or (name != "Shuffle" and not _is_predictable(dataset)):
-        return None
-    source = with_seeds(inputs[0], seed + 1)
-    if source is None or name in _INERT:
-        return source
-    if name in _MAPS:
-        function = _private.mapped_function(dataset)
-        return source.map(
-            lambda *element: function(_unwrap(element, source.element_spec)),
-            num_parallel_calls=argument(dataset, "num_parallel_calls"),
-        )
-    if name in _BATCHES:
-        return source.batch(argument(dataset, "batch_size"), argument(dataset, "drop_remainder"))
-    if name in ("Repeat", "Take", "Skip"):
-        return getattr(source, name.lower())(argument(dataset, "count"))
-    # A shuffle that is fixed once may define a train and validation split, and must stay as it is.
-    if name == "Shuffle" and argument(dataset, "reshuffle_each_iteration"):
-        return source.shuffle(argument(dataset, "buffer_size"), seed)
-    return None
-
-
 def _is_predictable(stage: tf.data.Dataset) -> bool:
     if kind(stage) == "Shuffle":
-        return bool(argument(stage, "seed") or argument(stage, "seed2"))
+        return not seeding.is_unseeded_shuffle(stage)
     opaque = any(functions.calls_python(function) for function in _private.dataset_functions(stage))
     unordered = argument(stage, "deterministic") == "false"
     return kind(stage) in _PREDICTABLE and not (opaque or unordered or _is_random(stage))

@@ -1,13 +1,14 @@
 """Batches that Python produces: generators, iterators and PyDatasets.
 
 Nothing says that workers' generators yield the same batches, so each batch is compared. Where they
-differ, the chief's is sent to all, and every example is still trained on once.
+differ, the chief's is sent to all, with a warning.
 """
 
 import collections
 import concurrent.futures
 import itertools
 import multiprocessing
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -17,11 +18,12 @@ import tensorflow as tf
 
 from tfpar.backends import devices
 from tfpar.backends.communicator import Communicator, by_rank
-from tfpar.data import columns
-from tfpar.data.shares import Replicas, checksum, count_rows, has_one_length, spec_of
+from tfpar.data import columns, fingerprints, read_ahead
+from tfpar.data.fingerprints import Fingerprint
+from tfpar.data.shares import Replicas, checksum, count_rows, cut, has_one_length, spec_of
 from tfpar.data.source import INDEX_SPEC, Cursor, OneBatch, Source
 
-_READ_AHEAD = 4
+_SAMPLED_BY_KERAS = 2  # batches of a PyDataset
 
 
 def as_tensors(batch: Any) -> Any:
@@ -38,6 +40,12 @@ def as_tensors(batch: Any) -> Any:
 
 
 class _FromPython(Source):
+    runs_python = True
+
+    def __init__(self, job: Communicator, data: Any) -> None:
+        self._job, self._data = job, data
+        self._randomness = fingerprints.RandomnessWatch()
+
     def facts(self) -> dict[str, Any]:
         sample = self.sample()
         return {
@@ -45,12 +53,23 @@ class _FromPython(Source):
             "batch size": None if sample is None else count_rows(sample),
         }
 
+    def fingerprint(self, budget: int = fingerprints.THOROUGH) -> Fingerprint:
+        """Its first row is all that can be seen whatever the batch size, and says little if it was drawn at random."""
+        sample = self.sample()
+        if sample is None:
+            return Fingerprint()
+        first = {
+            fingerprints.EXAMPLES: checksum(cut(sample, slice(0, 1))),
+            f"{fingerprints.EXAMPLES}/first batch of {count_rows(sample)}": checksum(sample),
+        }
+        return Fingerprint(hints=first) if self._randomness.may_draw(self._data) else Fingerprint(first)
+
 
 class PythonBatches(_FromPython):
     """Any iterable of batches. An iterator goes on where it was; others start again for each pass."""
 
     def __init__(self, job: Communicator, batches: Iterable[Any]) -> None:
-        self._job, self._batches = job, batches
+        super().__init__(job, batches)
         self._peeked: list[Any] = []
         self._iterator: Iterator[Any] | None = None
         if hasattr(batches, "__len__") and not isinstance(batches, Iterator):
@@ -58,49 +77,74 @@ class PythonBatches(_FromPython):
 
     def sample(self) -> Any:
         if self._iterator is None:
-            self._iterator = iter(self._batches)
-            self._peeked = list(itertools.islice(self._iterator, 1))
+            self._iterator = self._iterate()
+            with self._randomness.watching():
+                self._peeked = list(itertools.islice(self._iterator, 1))
         return as_tensors(self._peeked[0]) if self._peeked else None
 
     def skip_pass(self, batches: int) -> None:
         collections.deque(itertools.islice(self._start(), batches), maxlen=0)
 
     def open(self, number: int, seed: int, skip: int) -> Cursor:
-        return ChiefsBatches(self._job, itertools.islice(self._start(), skip, None))
+        return ChiefsBatches(self._job, itertools.islice(self._start(), skip, None), self._data)
 
     def _start(self) -> Iterator[Any]:
-        batches = itertools.chain(self._peeked, self._batches if self._iterator is None else self._iterator)
+        batches = itertools.chain(self._peeked, self._iterate() if self._iterator is None else self._iterator)
         self._peeked, self._iterator = [], None
         return batches
 
+    def _iterate(self) -> Iterator[Any]:
+        if isinstance(self._data, Iterator):
+            read_ahead.await_free(self._data)
+        return iter(self._data)
+
 
 class PyDatasetBatches(_FromPython):
+    """Its methods are called as often as Keras calls them, and in that order, since they may draw or count."""
+
     def __init__(self, job: Communicator, dataset: keras.utils.PyDataset, shuffle: bool) -> None:
-        self._job, self._dataset, self._shuffle = job, dataset, shuffle
+        super().__init__(job, dataset)
+        self._shuffle = shuffle
         self.length = dataset.num_batches
         self.endless = self.length is None
+        self._most: int | None = None
 
     def sample(self) -> Any:
         if not hasattr(self, "_sample"):
-            self._sample = None if self.length == 0 else as_tensors(self._dataset[0])
+            count = _SAMPLED_BY_KERAS if self.length is None else min(self.length, _SAMPLED_BY_KERAS)
+            with self._randomness.watching():
+                batches = [self._data[index] for index in range(count)]
+            self._sample = as_tensors(batches[0]) if batches else None
         return self._sample
 
+    def restart(self) -> None:
+        self._most = self.length = self._data.num_batches
+        with self._randomness.watching():
+            self._data.on_epoch_end()
+
     def begin_epoch(self) -> None:
-        self._dataset.on_epoch_begin()
+        self._data.on_epoch_begin()
+        self.length = self._data.num_batches
+        if self._most and self.length and self.length > self._most:
+            warnings.warn(
+                f"The PyDataset has grown to {self.length} batches. As in Keras, an epoch reads at most the "
+                f"{self._most} that it had at the start.",
+                stacklevel=2,
+            )
+            self.length = self._most
 
     def end_epoch(self) -> None:
-        self._dataset.on_epoch_end()
-        self.length = self._dataset.num_batches
+        self._data.on_epoch_end()
 
     def open(self, number: int, seed: int, skip: int) -> Cursor:
         indices: Iterable[int] = itertools.count(skip)
         if self.length is not None:
-            order = np.random.default_rng([seed, number]).permutation(self.length)
-            indices = (order.tolist() if self._shuffle else range(self.length))[skip:]
+            order = np.random.default_rng([seed, number]).permutation(max(self.length, self._data.num_batches))
+            indices = (order.tolist() if self._shuffle else range(self.length))[skip : self.length]
         return ChiefsBatches(self._job, self._load(indices))
 
     def _load(self, indices: Iterable[int]) -> Iterator[Any]:
-        dataset = self._dataset
+        dataset = self._data
         pool: concurrent.futures.Executor
         load: Callable[[int], Any]
         if dataset.use_multiprocessing and dataset.workers > 0:
@@ -142,45 +186,37 @@ class ChiefsBatches(Cursor):
 
     one_at_a_time = True
 
-    def __init__(self, job: Communicator, batches: Iterator[Any]) -> None:
-        self._replicas = Replicas.of(job)
+    def __init__(self, job: Communicator, batches: Iterator[Any], owner: Any = None) -> None:
+        self._job, self._replicas = job, Replicas.of(job)
         self.reader, self.fixed, self.carry = OneBatch(self._replicas, one_length=True), None, None
-        self._job, self._batches = job, batches
         self._start = tf.constant(0)
-        self._pool = concurrent.futures.ThreadPoolExecutor(1, "tfpar-input")
-        self._coming: collections.deque[concurrent.futures.Future[Any]] = collections.deque()
-        self._allowed: float = float("inf")
+        self._batches = read_ahead.ReadAhead(batches, self._with_checksum, owner)
         self._differed = False
 
     def allow(self, batches: int | None) -> None:
-        self._allowed = float("inf") if batches is None else batches - len(self._coming)
+        self._batches.allow(batches)
 
     def fill(self) -> bool:
         if self.fixed is not None and int(self.carry) == 0:
             return True
-        while not self._coming or (self._allowed > 0 and len(self._coming) <= _READ_AHEAD):
-            self._coming.append(self._pool.submit(self._read))
-            self._allowed -= 1
-        batch = self._settle(*self._coming.popleft().result())
+        batch = self._settle(*self._batches.next())
         if batch is None:
             return False
         spec = spec_of(batch, any_rows=True)
         if self.fixed is not None and spec != self.specs[0]:
-            spec = _widen(self.specs[0], spec)
+            spec = widened(self.specs[0], spec)
         self.reader = OneBatch(self._replicas, bool(has_one_length(batch)))
         self.fixed, self.carry, self.specs = batch, self._start, (spec, INDEX_SPEC)
         return True
 
     def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
-        if hasattr(self._batches, "close"):
-            self._batches.close()
+        self._batches.close()
 
-    def _read(self) -> tuple[Any, int | None]:
-        for batch in self._batches:
-            tensors = as_tensors(batch)
-            return tensors, checksum(tensors) if self._job.num_workers > 1 else 0
-        return None, None
+    def _with_checksum(self, batch: Any) -> tuple[Any, int | None]:
+        if batch is None:
+            return None, None
+        tensors = as_tensors(batch)
+        return tensors, checksum(tensors) if self._job.num_workers > 1 else 0
 
     def _settle(self, batch: Any, digest: int | None) -> Any:
         job = self._job
@@ -192,7 +228,14 @@ class ChiefsBatches(Cursor):
         if self._differed:
             return batch if job.is_chief else offers[0][1]
         self._differed = any(each != digest for each, _ in offers)
-        return job.broadcast(batch) if self._differed else batch
+        if not self._differed:
+            return batch
+        warnings.warn(
+            "The workers' batches differ, so only the chief's are used. That is right if each worker has the whole "
+            "data set, with random draws of its own. If each has its own part, pass tfpar.data.per_worker(data).",
+            stacklevel=2,
+        )
+        return job.broadcast(batch)
 
 
 def require_same_end(ended: list[bool]) -> None:
@@ -200,11 +243,11 @@ def require_same_end(ended: list[bool]) -> None:
         states = ["no more data" if each else "another batch" for each in ended]
         raise ValueError(
             f"The workers' data differs in length: {by_rank(states)}. Give every worker the whole data set "
-            "and seed any random filter; tfpar takes each worker's share itself."
+            "and seed any random filter, or pass each worker's own part as tfpar.data.per_worker(data)."
         )
 
 
-def _widen(known: Any, new: Any) -> Any:
+def widened(known: Any, new: Any) -> Any:
     """A type that fits the batches so far and the new one, so that varying shapes are traced once."""
 
     def common(first: Any, second: Any) -> Any:

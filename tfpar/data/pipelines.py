@@ -1,6 +1,7 @@
 """`pipeline`: shard, preprocess, cache, shuffle, augment and prefetch, in that order."""
 
 import copy
+import dataclasses
 import functools
 import hashlib
 import math
@@ -14,18 +15,18 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfpar.backends.communicator import Communicator
 from tfpar.cluster import cache as cache_folders
 from tfpar.data import caching
 from tfpar.data.augmentation import Augmentation
-from tfpar.data.datasets import PREFETCH, DatasetReader, Lengths, Prefetched
+from tfpar.data.datasets import PREFETCH
 from tfpar.data.lanes import Lanes
 from tfpar.data.preprocessing import Preprocessing
-from tfpar.data.records import Records, Rows, as_records
-from tfpar.data.shares import Replicas, Shares
-from tfpar.data.source import Cursor, Source, require_count
+from tfpar.data.records import Records, Rows, Streamed, as_records
+from tfpar.data.shares import checksum
+from tfpar.data.source import require_count
 
-_SHUFFLE_BUFFER = 10_000  # examples, for a source that is neither cached nor an array
+_PROBED_ROWS = 4
+_FREEZES = "draws random numbers, which a cache would freeze: move them to `augment`"
 Cache = str | bool | os.PathLike[str] | None
 
 
@@ -54,11 +55,11 @@ class Pipeline:
             preprocess or (lambda *x: x if type(records.spec) is tuple else x[0]), records.spec, self._block
         )
         self._is_ready = preprocess is None and isinstance(records, Rows)
-        if self._cache and (self._preprocessing.is_random or not self._preprocessing.is_dense):
-            cause = "draws random numbers, which a cache would freeze: move them to `augment`"
-            cause = cause if self._preprocessing.is_random else "returns ragged or sparse tensors: pad them"
-            warnings.warn(f"This pipeline is not cached, because `preprocess` {cause}.", stacklevel=3)
-            self._cache = None
+        if self._preprocessing.is_random or records.is_random:
+            self._do_without_cache(f"{'its source' if records.is_random else '`preprocess`'} {_FREEZES}")
+        elif not self._preprocessing.is_dense:
+            self._do_without_cache("`preprocess` returns ragged or sparse tensors: pad them")
+        self._keeps_rows_apart: bool | None = None
         self._stores: dict[Lanes, Rows | None] = {}
         self._augmentation: Augmentation | None = None
         self._iterations = 0
@@ -74,6 +75,11 @@ class Pipeline:
         lanes = Lanes(self._records.size, self.batch_size, workers=1, rank=0)
         return iter(self._batches(lanes, self._iterations - 1, self._own_seed).prefetch(PREFETCH) if len(self) else ())
 
+    def _do_without_cache(self, cause: str) -> None:
+        if self._cache:
+            warnings.warn(f"This pipeline is not cached, because {cause}.", stacklevel=4)
+        self._cache = None
+
     def _contents(self) -> str | None:
         """Names the preprocessed examples, or None if that cannot be done safely."""
         function = self._preprocessing.digest()
@@ -84,8 +90,7 @@ class Pipeline:
     ) -> tf.data.Dataset:
         """One worker's batches of pass `number`, from step `skip`. `neighbours` is its host's worker count."""
         seed = seed if self._seed is None else self._seed
-        if lanes not in self._stores:
-            self._stores[lanes] = self._store(lanes, neighbours)
+        self._fill(lanes, neighbours)
         shuffled = functools.partial(
             self._plain_batches, lanes, [seed, number] if self._shuffle and not ordered else None
         )
@@ -96,6 +101,19 @@ class Pipeline:
         draws = int(np.random.default_rng([seed, number, 1 + lanes.rank]).integers(1, 2**31))
         return self._augmentation.apply(shuffled(first), draws, first).skip(skip - first).take(len(self) - skip)
 
+    def _fill(self, lanes: Lanes, neighbours: int) -> None:
+        if lanes not in self._stores:
+            self._stores[lanes] = self._store(lanes, neighbours)
+
+    def _augments_rows_apart(self, lanes: Lanes) -> bool:
+        if self._augment is not None and self._keeps_rows_apart is None:
+            batches = self._plain_batches(lanes, None, 0)
+            self._augmentation = self._augmentation or Augmentation(self._augment, batches.element_spec)
+            if lanes.width < _PROBED_ROWS:
+                batches = batches.repeat(_PROBED_ROWS).rebatch(_PROBED_ROWS)
+            self._keeps_rows_apart = self._augmentation.keeps_rows_apart(next(iter(batches)))
+        return self._keeps_rows_apart is not False
+
     def _plain_batches(self, lanes: Lanes, seeds: list[int] | None, skip: int) -> tf.data.Dataset:
         generator = None if seeds is None else np.random.default_rng(seeds)
         order, records = lanes.order(generator)[skip * lanes.width :], self._records
@@ -104,9 +122,8 @@ class Pipeline:
         if isinstance(records, Rows):
             batches = records.batches(lanes.members()[order], lanes.width)
             return batches if self._is_ready else self._preprocessing.apply(batches.unbatch()).batch(lanes.width)
-        examples = records.owned(lanes)
-        if generator is not None:
-            examples = examples.shuffle(_SHUFFLE_BUFFER, int(generator.integers(1, 2**31)))
+        assert isinstance(records, Streamed)
+        examples = records.owned(lanes, None if generator is None else int(generator.integers(1, 2**31)))
         # The example after the last is the row that a batch without rows of its own borrows.
         examples = examples.concatenate(records.owned(lanes).take(1)).skip(skip * lanes.width).take(len(order))
         return self._preprocessing.apply(examples).batch(lanes.width)
@@ -114,14 +131,31 @@ class Pipeline:
     def _store(self, lanes: Lanes, neighbours: int) -> Rows | None:
         if not self._cache or self._is_ready:
             return None
-        owned, count = self._records.owned(lanes), len(lanes.members())
-        examples = self._preprocessing.apply(owned, packed=True)
-        size = count * caching.bytes_per_example(self._preprocessing.apply(owned.take(1), packed=True))
+        self._preprocessing.choose_what_to_round(self._records.owned(dataclasses.replace(lanes, workers=1, rank=0)))
+        owned = self._records.owned(lanes)
+        first = [
+            np.asarray(part, part.dtype.as_numpy_dtype)
+            for part in next(iter(self._preprocessing.apply(owned.take(1), packed=True)))
+        ]
+        examples, count = self._preprocessing.apply(owned, packed=True), len(lanes.members())
+        arrays = self._cached(examples, count, count * caching.bytes_of(first), lanes, neighbours)
+        if (
+            arrays
+            and self._preprocessing.calls_python
+            and checksum([each[:1] for each in arrays]) != checksum([each[None] for each in first])
+        ):
+            self._do_without_cache(f"`preprocess` {_FREEZES}")
+            return None
+        return Rows(tuple(arrays), exact_types=True) if arrays else None
+
+    def _cached(
+        self, examples: tf.data.Dataset, count: int, size: int, lanes: Lanes, neighbours: int
+    ) -> list[np.ndarray] | None:
         if self._cache == "memory" or (self._cache == "auto" and caching.fits_in_memory(size, neighbours)):
-            return Rows(tuple(caching.in_memory(examples, count)), exact_types=True)
+            return caching.in_memory(examples, count)
         contents = self._contents()
         entry = self._folder / hashlib.sha256(repr((caching.FORMAT, contents, lanes)).encode()).hexdigest()[:32]
-        arrays = caching.stored(entry, count) if contents else None
+        arrays = caching.stored(entry) if contents else None
         if arrays is None and not caching.fits_on_disk(size, neighbours, self._folder):
             problem = f"The cache needs {size * neighbours / 1e9:.1f} GB, more than is free in {self._folder}"
             if self._cache == "disk":
@@ -133,7 +167,7 @@ class Pipeline:
             return None
         if arrays is None and contents:
             arrays = caching.in_named_files(examples, count, entry)
-        return Rows(tuple(arrays or caching.in_private_files(examples, count, self._folder)), exact_types=True)
+        return arrays or caching.in_private_files(examples, count, self._folder)
 
 
 def pipeline(
@@ -171,47 +205,6 @@ def uncached(data: Pipeline) -> Pipeline:
     other = copy.copy(data)
     other._cache, other._stores = None, {}
     return other
-
-
-class PipelineBatches(Source):
-    """A pipeline as one worker of a job reads it."""
-
-    def __init__(self, job: Communicator, data: Pipeline, ordered: bool) -> None:
-        self._job, self._data, self._ordered = job, data, ordered
-        self._lanes = Lanes(data._records.size, data.batch_size, job.num_workers, job.rank)
-        self.length: int = len(data)
-        self.batch_size = data.batch_size
-
-    def facts(self) -> dict[str, Any]:
-        data = self._data
-        facts = {
-            "examples": data._records.size,
-            "batch size": data.batch_size,
-            "shuffle and seed": (data._shuffle, data._seed),
-        }
-        if self._job.num_workers > 1 and self._lanes not in data._stores:
-            facts["the examples or their order (is the source shuffled?)"] = data._records.digest(with_files=False)[:8]
-        return facts
-
-    def spec(self) -> Any:
-        return self._batches(0, 0, 0).element_spec if self.length else None
-
-    def sample(self) -> Any:
-        return next(iter(self._batches(0, 0, 0))) if self.length else None
-
-    def open(self, number: int, seed: int, skip: int) -> Cursor:
-        batches = self._batches(number, seed, skip)
-        if self._job.num_workers == 1:
-            lengths = Lengths.EQUAL if self._data._augment is None else Lengths.CHECKED
-            return Prefetched(batches, DatasetReader(Replicas.of(self._job), lengths))
-        rows = tf.data.Dataset.from_tensor_slices(self._lanes.rows()[skip:])
-        return Prefetched(
-            tf.data.Dataset.zip(batches, rows).map(lambda batch, counts: Shares.of_one_length((batch,), counts)),
-            DatasetReader(),
-        )
-
-    def _batches(self, number: int, seed: int, skip: int) -> tf.data.Dataset:
-        return self._data._batches(self._lanes, number, seed, skip, self._ordered, self._job.backend.place.local_size)
 
 
 def _read_cache_option(cache: Cache) -> tuple[str | None, Path]:

@@ -5,9 +5,13 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tfpar.graph import functions
+
+_PROBED_EXAMPLES = 32
+_LEAST_LEVELS = 250  # so that rounding moves no value by more than 1/500 of the range
 
 
 def call(function: Callable[..., Any], element: Any, **keywords: Any) -> Any:
@@ -24,10 +28,25 @@ class Preprocessing:
         self._spec, self._block = spec, block
         self._traced = tf.function(lambda example: call(function, example)).get_concrete_function(spec)
         self._outputs = tf.nest.flatten(self._traced.structured_outputs)
-        self._scales = [functions.pixel_scale(output) for output in self._outputs]
+        self._pixels = [functions.as_pixels(output) for output in self._outputs]
+        self._scales = [each.scale if each and not each.is_blended else None for each in self._pixels]
+        self.calls_python = functions.calls_python(self._traced)
         self.is_random = functions.draws_randomly(self._traced)
         self.is_dense = all(isinstance(output, tf.Tensor) for output in self._outputs)
         self.reads_files = functions.reads_files(self._traced)
+
+    def choose_what_to_round(self, examples: tf.data.Dataset) -> None:
+        """Resized pixels become bytes only if the first examples span nearly all levels, as photos do."""
+        if not any(each and each.is_blended for each in self._pixels):
+            return
+        results = [tf.nest.flatten(each) for each in self.apply(examples.take(_PROBED_EXAMPLES))]
+        for index, pixels in enumerate(self._pixels):
+            if pixels and pixels.is_blended:
+                values = np.concatenate([np.ravel(each[index]) for each in results])
+                self._scales[index] = pixels.scale if np.ptp(values) >= _LEAST_LEVELS * abs(pixels.scale) else None
+
+    def fingerprint(self) -> int:
+        return functions.digest(self._traced)
 
     def apply(self, examples: tf.data.Dataset, packed: bool = False) -> tf.data.Dataset:
         """With `packed`, images come out as uint8, for `unpack` to restore."""
@@ -70,4 +89,4 @@ class Preprocessing:
             for text in texts
         ]
         values = [tf.io.serialize_tensor(tf.convert_to_tensor(each)).numpy() for each in captured]
-        return hashlib.sha256(repr((sorted(texts), values)).encode()).hexdigest()
+        return hashlib.sha256(repr((sorted(texts), values, self._scales)).encode()).hexdigest()

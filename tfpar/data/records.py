@@ -11,16 +11,19 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfpar.data import columns, tfds
+from tfpar.data import columns, fingerprints, inspection, tfds
 from tfpar.data.arrays import common_length
 from tfpar.data.lanes import Lanes
 from tfpar.data.shares import spec_of
 
 _BLOCK = 256
+_SHUFFLE_BUFFER = 10_000  # examples
 
 
 class Records(abc.ABC):
     spec: Any  # of one example
+    is_random = False  # whether each pass gives other values
+    has_random_order = False
 
     @property
     @abc.abstractmethod
@@ -29,6 +32,9 @@ class Records(abc.ABC):
     @abc.abstractmethod
     def digest(self, with_files: bool) -> str:
         """Changes with the contents; `with_files`, also with the files that the examples name."""
+
+    @abc.abstractmethod
+    def fingerprint(self, budget: int) -> fingerprints.Fingerprint: ...
 
     @abc.abstractmethod
     def owned(self, lanes: Lanes) -> tf.data.Dataset:
@@ -55,6 +61,9 @@ class Rows(Records):
     def digest(self, with_files: bool) -> str:
         blocks = (self._take(np.arange(i, min(i + _BLOCK, self.size))) for i in range(0, self.size, _BLOCK))
         return _digest(blocks, with_files)[0]
+
+    def fingerprint(self, budget: int) -> fingerprints.Fingerprint:
+        return fingerprints.of_columns(self._columns, budget)
 
     def owned(self, lanes: Lanes) -> tf.data.Dataset:
         return self.batches(lanes.members(), _BLOCK).unbatch()
@@ -88,6 +97,7 @@ class Streamed(Records):
         options = tf.data.Options()
         options.deterministic = True
         self._dataset, self.spec = dataset.with_options(options), dataset.element_spec
+        self.is_random, self.has_random_order = inspection.has_random_map(dataset), inspection.has_random_order(dataset)
         self._digests: dict[bool, tuple[str, int]] = {}
 
     @functools.cached_property
@@ -98,15 +108,20 @@ class Streamed(Records):
     def digest(self, with_files: bool) -> str:
         return self._scan(with_files)[0]
 
-    def owned(self, lanes: Lanes) -> tf.data.Dataset:
+    def fingerprint(self, budget: int) -> fingerprints.Fingerprint:
+        return fingerprints.of_dataset(self._dataset, budget)
+
+    def owned(self, lanes: Lanes, seed: int | None = None) -> tf.data.Dataset:
+        """With a `seed`, all examples are shuffled first, so that the batches do not depend on the workers."""
+        examples = self._dataset if seed is None else self._dataset.shuffle(_SHUFFLE_BUFFER, seed)
         if lanes.workers == 1:
-            return self._dataset
+            return examples
 
         def mine(index: tf.Tensor, _: Any) -> tf.Tensor:
             lane = index % lanes.batch_size
             return (lanes.span.start <= lane) & (lane < lanes.span.stop)
 
-        return self._dataset.enumerate().filter(mine).map(lambda _, example: example)
+        return examples.enumerate().filter(mine).map(lambda _, example: example)
 
     def _scan(self, with_files: bool) -> tuple[str, int]:
         def summary(*example: Any) -> list[tf.Tensor]:
@@ -130,8 +145,11 @@ class _FromTfds(Streamed):
     def digest(self, with_files: bool) -> str:
         return hashlib.sha256(self._name.encode()).hexdigest()
 
-    def owned(self, lanes: Lanes) -> tf.data.Dataset:
-        return super().owned(lanes).map(self._decode, num_parallel_calls=tf.data.AUTOTUNE)
+    def fingerprint(self, budget: int) -> fingerprints.Fingerprint:
+        return fingerprints.Fingerprint({fingerprints.EXAMPLES: fingerprints.digest(self._name)})
+
+    def owned(self, lanes: Lanes, seed: int | None = None) -> tf.data.Dataset:
+        return super().owned(lanes, seed).map(self._decode, num_parallel_calls=tf.data.AUTOTUNE)
 
 
 def as_records(source: Any, split: str) -> Records:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
+from tfpar.data.fingerprints import THOROUGH, Fingerprint
 from tfpar.data.shares import Replicas, Shares, spec_of
 
 NO_BATCHES = "The data is empty: it has no batches. Check how it was loaded or filtered."
@@ -62,6 +63,7 @@ class Source(abc.ABC):
     batch_size: int | None = None
     endless = False
     caches = False  # whether the first pass may be slower than the later ones
+    runs_python = False  # whether looking at a batch runs the user's Python code, or uses the batch up
 
     @abc.abstractmethod
     def facts(self) -> dict[str, Any]:
@@ -75,6 +77,14 @@ class Source(abc.ABC):
     def open(self, number: int, seed: int, skip: int) -> Cursor:
         """Starts pass `number` after its first `skip` batches. Any shuffling follows from `seed`."""
 
+    @abc.abstractmethod
+    def fingerprint(self, budget: int = THOROUGH) -> Fingerprint:
+        """Tells this data from other data, reading at most `budget` bytes of each array. All workers call it."""
+
+    def repeats_its_order(self) -> bool:
+        """False if a pass is known to have another order after a restart, whatever its seed."""
+        return True
+
     def spec(self) -> Any:
         """The type of a batch, or None if there is none."""
         sample = self.sample()
@@ -85,6 +95,9 @@ class Source(abc.ABC):
 
     def skip_pass(self, batches: int) -> None:  # noqa: B027
         """Has the effect on later passes that one of `batches` batches, made before a restart, has had."""
+
+    def restart(self) -> None:  # noqa: B027
+        """What Keras does once before `fit`, and before each evaluation."""
 
     def begin_epoch(self) -> None:  # noqa: B027
         pass

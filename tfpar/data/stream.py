@@ -75,7 +75,8 @@ class Stream:
             self.close()
             self.position.passes += 1
             self.position.offset = 0
-        self.source.end_epoch()
+        if not stopped:  # Keras leaves such an epoch without telling the data
+            self.source.end_epoch()
 
     def close(self) -> None:
         if self._cursor is not None:

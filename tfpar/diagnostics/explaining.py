@@ -24,7 +24,7 @@ from tfpar.engine.step import Division, PieceSize
 from tfpar.engine.tracing import Trace, Work
 from tfpar.graph import costs
 from tfpar.graph.lengths import UNKNOWN_LENGTH
-from tfpar.training import models
+from tfpar.training import model_steps, models
 from tfpar.training.loop import Loop, work_of
 
 
@@ -76,7 +76,7 @@ def _work(model: Any, class_weight: Mapping[Any, float] | None, options: dict[st
         is_eager = work.options.run_eagerly
     elif isinstance(model, keras.Model):
         models.require_model(model, "explain")
-        work, is_eager = models.work_for(model, "train", Options(), class_weight), model.run_eagerly
+        work, is_eager = model_steps.work_for(model, "train", Options(), class_weight), model.run_eagerly
     else:
         raise TypeError(
             f"tfpar.explain takes a Keras 3 model or a tfpar.Loop first, not {type(model).__name__}. For a step of "

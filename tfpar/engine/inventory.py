@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfpar import _private
@@ -47,6 +48,16 @@ class Inventory:
 def storage(variable: Any) -> tf.Variable:
     """The TensorFlow variable behind a Keras one."""
     return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+def is_finite(value: Any) -> bool:
+    array = np.asarray(value)
+    return array.dtype.kind not in "fcV" or bool(np.isfinite(array).all())  # bfloat16 is "V"
+
+
+def variables_of(layer: keras.Layer) -> list[tf.Variable]:
+    """Also the plain TensorFlow variables, which `layer.variables` leaves out."""
+    return [storage(each) for each in _walk([layer]) if isinstance(each, _VARIABLES)]
 
 
 def require_state(objects: Iterable[Any]) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,8 @@ import tensorflow as tf
 from tfpar.backends.communicator import Communicator
 from tfpar.data.source import NO_BATCHES, Cursor, Source
 from tfpar.data.stream import Stream
-from tfpar.engine import eager, memory
-from tfpar.engine.inventory import Inventory
+from tfpar.engine import derived, eager, memory
+from tfpar.engine.inventory import Inventory, is_finite
 from tfpar.engine.observers import Observer
 from tfpar.engine.program import Program
 from tfpar.engine.programs import Programs
@@ -29,44 +29,51 @@ from tfpar.graph import tracebacks
 
 
 class Runner:
-    def __init__(self, job: Communicator, work: Work) -> None:
-        compression = work.options.compression
-        if compression and compression not in job.backend.compressed_types:
-            choices = " or ".join(map(repr, job.backend.compressed_types))
-            raise ValueError(f"The {job.name!r} backend cannot sum {compression}. Pass compression={choices}.")
-        if work.options.run_eagerly and (work.options.recompute or work.options.micro_batch_size):
-            warnings.warn("recompute and micro_batch_size have no effect on a step that runs eagerly.", stacklevel=2)
-            options = dataclasses.replace(work.options, recompute=False, micro_batch_size=None)
-            work = dataclasses.replace(work, options=options)
-        self.job, self.work = job, work
+    """`current_work` gives the same object for as long as its trace holds."""
+
+    def __init__(self, job: Communicator, current_work: Callable[[], Work]) -> None:
+        self.job, self._current_work = job, current_work
         self.stopwatch = Stopwatch()
         self._starvation = StarvationWatch(job, self.stopwatch)
-        self.tuner = Tuner(job, work)
         self.state: State
+        self.began_finite: list[bool] = []  # for each variable of the inventory, where variables are needed
         self._programs: Programs
         self._eager: eager.EagerStep | None = None
         self._program: Program | None = None  # the one that ran last
-        self._is_prepared = self._has_stepped = False
+        self._generation: int | None = None  # of derived values at the last trace; None before the first
+        self._spec: Any = None
+        self._needs_variables = self._has_stepped = False
+        self._take_on(current_work())
 
     def prepare(self, source: Source, needs_variables: bool = False) -> None:
-        """Checks that the workers belong together, and creates the step's variables."""
-        job, work = self.job, self.work
-        job.require_same("the data", source.facts() | {"tfpar options": work.options})
-        spec = source.spec() if source.length != 0 else None
-        if source.length == 0 or (spec is None and not self._is_prepared):
+        """Checks the workers' data. With `needs_variables`, `build` also makes those of an eager step."""
+        job = self.job
+        job.require_same("the data", source.facts() | {"tfpar options": self.work.options})
+        is_built = all(job.exchange("the step", self._generation is not None))
+        self._spec = source.spec() if source.length != 0 else None
+        if source.length == 0 or (self._spec is None and not is_built):
             raise ValueError(NO_BATCHES)
         source.agree()
-        if not self._is_prepared:
-            first_rows = tf.Variable(0.0, trainable=False, name="first_batch_rows")
-            self._programs = Programs(job, work, first_rows)
-            if work.options.run_eagerly and needs_variables:
-                eager.build(work, source.sample())
-            used = [] if work.options.run_eagerly else self._programs.first_trace(source, spec).variables
-            self.state = State(job, Inventory((*work.roots, first_rows), used))
-            self._eager = eager.EagerStep(job, work, self.state) if work.options.run_eagerly else None
-            self.state.require_alike()
-            self._is_prepared = True
-        self._programs.expect(spec)
+        self._needs_variables = needs_variables
+        if is_built:
+            self._programs.expect(self._spec)
+        else:
+            self.state, self._generation = State.before_tracing(job, Inventory(self.work.roots)), None
+
+    def build(self, source: Source) -> None:
+        """Traces the step and creates its variables, unless its last trace still holds on all workers.
+
+        As in Keras this waits for the first step, so the trace sees what callbacks have changed until then.
+        """
+        while any(self.job.exchange("the trace", self._is_stale())):
+            with self.stopwatch.section("start-up"):
+                self.state.keep_partial([])
+                if self._generation is not None or self._current_work() is not self._given:
+                    self.stopwatch.retraces += self._generation is not None
+                    self._take_on(self._current_work())
+                self._trace(source)
+        if self._needs_variables and not self.began_finite:
+            self.began_finite = [is_finite(entry.variable.numpy()) for entry in self.state.inventory.entries]
 
     def run(self, stream: Stream, observer: Observer, planned: int | None, totals: Totals | None = None) -> Totals:
         """One epoch. `planned` is how many more epochs may follow, which decides whether tuning repays.
@@ -78,6 +85,7 @@ class Runner:
             totals = Totals()
         open_passes.append(self.state)
         self._program = None  # until a step has run, the variables are not as a program expects them
+        is_current = False
         stopwatch, source = self.stopwatch, stream.source
         fills_cache = source.caches and not (self._has_stepped and (stream.position.passes or stream.has_yielded))
         watched = not (self.work.options.profile or fills_cache)
@@ -86,11 +94,15 @@ class Runner:
                 cursor = stream.begin_epoch(totals.steps)
             stopped = False
             while not stopped and (left := stream.steps_left(totals.steps)) != 0 and self._fill(cursor):
-                with stopwatch.section("start-up"):
-                    self._tune(cursor, self.tuner.wants_trial(left, stream.epoch_length, planned))
-                limits = (left, observer.stride or self.tuner.steps_per_call, observer.steps_until_due())
+                due = observer.steps_until_due()
                 with stopwatch.section("callbacks"):
                     observer.before(totals)
+                    if not is_current:
+                        self._build_in_pass(source, totals)
+                    is_current = not observer.stride  # one that sees each step may compile the model again
+                with stopwatch.section("start-up"):
+                    self._tune(cursor, self.tuner.wants_trial(left, stream.epoch_length, planned))
+                limits = (left, observer.stride or self.tuner.steps_per_call, due)
                 before, started = totals.steps, time.perf_counter()
                 until = totals.steps + min(filter(None, limits))
                 while totals.steps < until and self._fill(cursor):
@@ -124,6 +136,41 @@ class Runner:
         if self._eager:
             return self._eager.names
         return self._program.step.division.trace.logs.names if self._program else set()
+
+    def _take_on(self, work: Work) -> None:
+        job, options, self._given = self.job, work.options, work
+        if options.compression and options.compression not in job.backend.compressed_types:
+            choices = " or ".join(map(repr, job.backend.compressed_types))
+            raise ValueError(f"The {job.name!r} backend cannot sum {options.compression}. Pass compression={choices}.")
+        if options.run_eagerly and (options.recompute or options.micro_batch_size):
+            warnings.warn("recompute and micro_batch_size have no effect on a step that runs eagerly.", stacklevel=2)
+            options = dataclasses.replace(options, recompute=False, micro_batch_size=None)
+        self.work = dataclasses.replace(work, options=options)
+        self.tuner = Tuner(job, self.work)
+
+    def _is_stale(self) -> bool:
+        return self._generation != derived.generation or self._current_work() is not self._given
+
+    def _trace(self, source: Source) -> None:
+        job, work, generation = self.job, self.work, derived.generation
+        self._generation, self._program, self.began_finite = None, None, []
+        first_rows = tf.Variable(0.0, trainable=False, name="first_batch_rows")
+        self._programs = Programs(job, work, first_rows)
+        if work.options.run_eagerly and self._needs_variables:
+            eager.build(work, source.sample())
+        used = [] if work.options.run_eagerly else self._programs.first_trace(source, self._spec).variables
+        state = State(job, Inventory((*work.roots, first_rows), used))
+        self._eager = eager.EagerStep(job, work, state) if work.options.run_eagerly else None
+        state.require_alike()
+        state.agree()
+        self._programs.expect(self._spec)
+        self.state, self._generation = state, generation
+
+    def _build_in_pass(self, source: Source, totals: Totals) -> None:
+        self.build(source)
+        if open_passes[-1] is not self.state and self.work.returns == "logs":
+            totals.sums = np.zeros(1)  # the new step may return other scalars
+        open_passes[-1] = self.state
 
     def _logs(self, scalars: np.ndarray) -> Any:
         if self._eager:

@@ -14,8 +14,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfpar.backends.communicator import Communicator
+from tfpar.backends.streaming import broadcast_arrays
 from tfpar.data.shares import Replicas, checksum
-from tfpar.engine import mirrors
+from tfpar.engine import derived, mirrors
 from tfpar.engine.inventory import Entry, Inventory, storage
 
 Values = list[Any]  # one array for each variable of a selection
@@ -35,6 +36,12 @@ class State:
         self._compiled_spread = tf.function(self._spread, autograph=False)
         self._add(inventory.entries)
 
+    @classmethod
+    def before_tracing(cls, job: Communicator, inventory: Inventory) -> "State":
+        """The variables that exist so far; or none, while some workers have built more of them than others."""
+        is_alike = len(set(map(repr, job.exchange("variable shapes", _shapes(inventory.entries))))) == 1
+        return cls(job, inventory if is_alike else Inventory(()))
+
     def track(self, variables: Iterable[tf.Variable]) -> list[int]:
         """Takes in the variables that are not known yet, and gives their indices."""
         known = len(self._entries)
@@ -52,11 +59,11 @@ class State:
         """The optimizers' scalars that a callback may set, such as the learning rate."""
         variables = (storage(v) for optimizer in self.inventory.optimizers for v in optimizer.variables)
         scalars = (v for v in variables if not v.shape.rank and v.dtype.is_floating)
-        return [v for v in scalars if self._index_of.get(id(v)) not in self.partial]
+        return [v for v in scalars if id(v) in self._index_of and self._index_of[id(v)] not in self.partial]
 
     def require_alike(self) -> None:
         """Refuses workers whose models or optimizers differ."""
-        shapes = [f"{entry.variable.dtype.name}{entry.variable.shape.as_list()}" for entry in self._entries]
+        shapes = _shapes(self._entries)
         everyones = self._job.exchange("variable shapes", shapes)
         for index in range(max(map(len, everyones))):
             if len({tuple(each[index : index + 1]) for each in everyones}) > 1:
@@ -67,8 +74,12 @@ class State:
         """Gives every replica the values of worker `source`."""
         indices = self._whole if indices is None else indices
         if self._job.num_workers > 1 and (differing := self._differing(indices, locals_too=False)):
-            mine = self.read(differing) if self._job.rank == source else []
-            self.write(differing, self._job.broadcast(mine, source))
+            sizes = [_bytes(self._entries[index].variable) for index in differing]
+            values = broadcast_arrays(self._job, sizes, lambda place: self.read([differing[place]])[0], source)
+            with derived.following(self.inventory):
+                for index, value in zip(differing, values, strict=True):
+                    if self._job.rank != source:
+                        self.write([index], [value])
         self._spread(indices)
 
     def spread(self) -> None:
@@ -92,9 +103,12 @@ class State:
         mine = [self.read(self.partial, local) for local in range(len(self._replicas.local))]
         return [values for worker in self._job.exchange("partial variables", mine) for values in worker]
 
-    def set_terms(self, indices: list[int], terms: list[Values]) -> None:
-        for local, replica in enumerate(self._replicas.local):
-            self.write(indices, terms[replica], local)
+    def set_terms(self, indices: list[int], terms: Iterable[Any]) -> None:
+        """`terms` has each replica's term of the first variable, then of the second, and so on."""
+        places = itertools.product(indices, range(self._replicas.count))
+        for (index, replica), term in zip(places, terms, strict=True):
+            if replica in self._replicas.local:
+                self.write([index], [term], self._replicas.local.index(replica))
         self.partial = indices
 
     @contextlib.contextmanager
@@ -190,6 +204,14 @@ class State:
             original, *copies = self._copies[index]
             for copy in copies:
                 copy.assign(original)
+
+
+def _shapes(entries: Iterable[Entry]) -> list[str]:
+    return [f"{entry.variable.dtype.name}{entry.variable.shape.as_list()}" for entry in entries]
+
+
+def _bytes(variable: tf.Variable) -> int:
+    return (variable.shape.num_elements() or 0) * variable.dtype.size
 
 
 def _close(first: Any, second: Any, tolerance: float) -> bool:

@@ -60,6 +60,7 @@ class Division:
             piece_limits=piece_size and piece_size.limits.handle,
             recompute=options.recompute if isinstance(options.recompute, bool) else self._tags_of(options.recompute),
             compression=options.compression and tf.as_dtype(options.compression),
+            layer_name=self.layer_name,
             **job,
         )
         self.divided = pipeline.divide(trace.function, inputs, settings)

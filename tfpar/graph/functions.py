@@ -1,16 +1,21 @@
 """Questions about a traced function, answered from its ops."""
 
+import os
 import re
-from typing import Any
+import zlib
+from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
+from tfpar.graph import tables
+
 _RANDOM = re.compile(r"^(?!Stateless).*(Random|Shuffle|Multinomial|Sample|TruncatedNormal|RngRead)|^AssignVar")
-# Ops that move or blend pixels, and so keep them within their range.
 _MOVES_PIXELS = re.compile(
     r"Cast|Identity|EnsureShape|Reshape|Squeeze|ExpandDims|(Strided)?Slice|Pad|ReverseV2|Transpose|Tile"
-    r"|Resize.*|ScaleAndTranslate"
+    r"|ResizeNearestNeighbor"
 )
+_MOST_CAPTURED_ELEMENTS = 2**20
 _POINTWISE = re.compile(
     r"Identity|Cast|AddV2|Sub|Mul|RealDiv|DivNoNan|FloorDiv|FloorMod|Pow|Maximum|Minimum|ClipByValue|SelectV2|Neg|Abs"
     r"|Sign|Square|Sqrt|Rsqrt|Exp|Log|Log1p|Tanh|Sigmoid|Relu|Round|Floor|Ceil|IsNan|IsFinite|(Not)?Equal"
@@ -22,12 +27,74 @@ _AXES_IN_LAST_INPUT = re.compile(r"Sum|Mean|Max|Min|Any|All|ArgMax|ArgMin|Revers
 
 def op_types(function: Any) -> set[str]:
     """Every kind of op that a traced function runs, nested functions included."""
+    return {node.op for nodes in _bodies(function) for node in nodes}
+
+
+def digest(function: Any) -> int:
+    """Equal for functions with the same ops, constants and tables, whatever their names, seeds and folders."""
+    bodies = _bodies(function)
+    nodes = [node for body in bodies for node in body]
+    has_seeds = any("Random" in node.op for node in nodes)
+    types = {pair for node in nodes if (pair := tables.types_looked_up(node.op, node.attr))}
+    variables = {id(variable.handle) for variable in function.variables}
+
+    def of_constant(value: np.ndarray) -> int | None:
+        flat = value.ravel()[:: max(1, value.size // _MOST_CAPTURED_ELEMENTS)]
+        if value.dtype == object:
+            return zlib.crc32(repr([each for each in flat if not _is_folder_or_file(each)]).encode())
+        return None if has_seeds and value.dtype.kind in "iu" and value.size < 3 else zlib.crc32(flat.tobytes())
+
+    def of_captured(tensor: tf.Tensor) -> int | None:
+        if tensor.dtype == tf.resource and id(tensor) not in variables:
+            return tables.digest(tensor, types)
+        return None if tensor.dtype in (tf.resource, tf.variant) else of_constant(np.asarray(tensor, _kind(tensor)))
+
+    def of_body(body: Any) -> str:
+        numbers = {node.name: number for number, node in enumerate(body)}
+        return repr(
+            [
+                (
+                    node.op,
+                    [numbers.get(name.partition(":")[0]) for name in node.input],
+                    node.op == "Const" and of_constant(tf.make_ndarray(node.attr["value"].tensor)),
+                )
+                for node in body
+            ]
+        )
+
+    return zlib.crc32(repr((sorted(map(of_body, bodies)), [*map(of_captured, function.captured_inputs)])).encode())
+
+
+def _bodies(function: Any) -> list[Any]:
     graph = function.graph.as_graph_def()
-    return {node.op for nodes in (graph.node, *(f.node_def for f in graph.library.function)) for node in nodes}
+    return [graph.node, *(each.node_def for each in graph.library.function)]
+
+
+def _kind(tensor: tf.Tensor) -> Any:
+    return object if tensor.dtype == tf.string else None
+
+
+def _is_folder_or_file(text: bytes) -> bool:
+    return len(text) > 1 and text.startswith(b"/") and os.path.exists(text)
 
 
 def draws_randomly(function: Any) -> bool:
     return any(_RANDOM.search(name) for name in op_types(function))
+
+
+def uses_any_randomness(function: Any) -> bool:
+    """Also the draws that follow from a seed."""
+    return any("Random" in name or _RANDOM.search(name) for name in op_types(function))
+
+
+def shuffles_unseeded(function: Any) -> bool:
+    """Whether it shuffles a dataset or a tensor's rows, and no global seed makes that repeat."""
+    shuffles = any(re.match("ShuffleDataset|RandomShuffle", name) for name in op_types(function))
+    return shuffles and function.graph.seed is None
+
+
+def starts_generator(function: Any) -> bool:
+    return "GeneratorDataset" in op_types(function)
 
 
 def calls_python(function: Any) -> bool:
@@ -46,22 +113,40 @@ def may_compute_paths(function: Any) -> bool:
     )
 
 
-def pixel_scale(output: Any) -> float | None:
-    """If `output` is a uint8 image that was only moved, resized and multiplied: the factor."""
-    if not isinstance(output, tf.Tensor) or not output.dtype.is_floating:
+class Pixels(NamedTuple):
+    """A tensor that holds uint8 values times `scale`; if `is_blended`, also values between them."""
+
+    scale: float
+    is_blended: bool
+
+
+def as_pixels(output: Any) -> Pixels | None:
+    """If `output` is a uint8 image that was only moved, multiplied, or resized within its range."""
+    if not isinstance(output, tf.Tensor) or output.dtype == tf.uint8:
         return None
-    scale, tensor = 1.0, output
+    scale, is_blended, tensor = 1.0, False, output
     while tensor.dtype != tf.uint8:
         op = tensor.op
+        if tensor.dtype not in (tf.float32, tf.float64):  # any other type may wrap or round
+            return None
         if op.type in ("Mul", "RealDiv"):
             factor = tf.get_static_value(op.inputs[1]) if op.inputs[1].shape.rank == 0 else None
-            if not factor:
+            if not factor or not 1e-6 < abs(factor) < 1e6:
                 return None
             scale *= float(factor) if op.type == "Mul" else 1 / float(factor)
+        elif _averages_pixels(op):
+            is_blended = True
         elif not _MOVES_PIXELS.fullmatch(op.type):
             return None
         tensor = op.inputs[0]
-    return scale
+    return Pixels(scale, is_blended)
+
+
+def _averages_pixels(op: tf.Operation) -> bool:
+    """Cubic and Lanczos kernels overshoot."""
+    if op.type == "ScaleAndTranslate":
+        return op.get_attr("kernel_type") in (b"triangle", b"box", b"gaussian")
+    return op.type in ("ResizeBilinear", "ResizeArea")
 
 
 def is_row_wise(function: Any) -> bool:

@@ -54,6 +54,7 @@ class Settings:
     shares_process: bool = False  # whether several replicas run in one
     rank: int = 0
     exchange: ranks.Exchange | None = None  # with the other workers, if there are any
+    layer_name: ranks.LayerName | None = None
 
 
 class Result(enum.Enum):
@@ -99,7 +100,7 @@ def divide(function: Any, inputs: Sequence[Input], settings: Settings) -> Divide
     pruning.prune(graph)
     tags.remove_from_texts(graph)
     if settings.exchange:
-        ranks.reconcile(graph, settings.rank, settings.exchange)
+        ranks.reconcile(graph, settings.rank, settings.exchange, settings.layer_name or (lambda tags: None))
     later, results = _sort_results(graph, settings.returns)
     in_pieces = settings.piece_limits is not None
     is_divided = settings.replicas > 1 or in_pieces

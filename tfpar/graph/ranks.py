@@ -1,25 +1,28 @@
 """Gives all workers the same graph, although their steps may differ in prints, summaries and assertions."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from tfpar.graph import ops, pruning
+from tfpar.graph import effects, ops, pruning, tables
 from tfpar.graph.ir import Effect, Graph, Node, Value
 
 Exchange = Callable[[str, Any], list[Any]]  # gives every worker's value
+LayerName = Callable[[Sequence[str]], str | None]  # of the layer around an op with these tags
 _CONSTANTS = ("value", "tensor", "seed", "seed2")
 
 
-def reconcile(graph: Graph, rank: int, exchange: Exchange) -> None:
+def reconcile(graph: Graph, rank: int, exchange: Exchange, layer_name: LayerName) -> None:
     """Raises ValueError on all workers if their steps compute different things."""
-    if len(set(exchange("the traced step", _digest(_described(list(graph.walk()), graph, True))))) == 1:
+    everything = list(graph.walk())
+    if len(set(exchange("the traced step", _digest((_described(everything, graph, True), _tables(everything)))))) == 1:
         return
     main, _ = pruning.needed(graph, graph.results, lambda node: node.effect is Effect.WRITE)
     nodes = [node for node in graph.walk() if node in main]
-    _require_same_ops(nodes, graph, exchange)
+    _require_same_ops(nodes, graph, exchange, layer_name)
+    _require_same_tables(nodes, exchange, layer_name)
     _adopt_constants(nodes, exchange, rank)
     _share_demands(graph, nodes, rank, exchange)
 
@@ -64,21 +67,51 @@ def _digest(value: Any) -> int:
     return zlib.crc32(repr(value).encode())
 
 
-def _require_same_ops(nodes: list[Node], graph: Graph, exchange: Exchange) -> None:
+def _require_same_ops(nodes: list[Node], graph: Graph, exchange: Exchange, layer_name: LayerName) -> None:
     everyones = exchange("the step's ops", list(map(_digest, _described(nodes, graph, False))))
     other = next((rank for rank, each in enumerate(everyones) if each != everyones[0]), None)
     if other is None:
         return
     pairs = enumerate(zip(everyones[0], everyones[other], strict=False))
     index = next((index for index, (first, second) in pairs if first != second), min(map(len, everyones)) - 1)
-    own = "its end"
-    if index < len(nodes):
-        own = f"{nodes[index].type} ({nodes[index].origin.name or 'a variable or tensor'})"
+    # A difference may first show in a constant or a variable, which is named after the op that uses it.
+    node = next((each for each in nodes[index:] if each.origin.op is not None), None)
+    own = _place(node, layer_name) if node else "its end"
     places = exchange("where the steps differ", own)
     raise ValueError(
         f"The workers' steps differ, so their collectives would not match: rank 0 has {places[0]} where rank {other} "
-        f"has {places[other]}. Let job.rank decide only prints, summaries and assertions."
+        f"has {places[other]}. Build the same model on every worker, and let job.rank decide only prints, summaries "
+        "and assertions."
     )
+
+
+def _place(node: Node, layer_name: LayerName) -> str:
+    layer = layer_name(node.origin.tags)
+    return f"{node.type} in the layer {layer!r}" if layer else f"{node.type} ({node.origin.name})"
+
+
+def _tables(nodes: list[Node]) -> list[int | None]:
+    """For each node, the entries of the table that it looks up."""
+    digests: dict[Value, int | None] = {}
+    found: list[int | None] = []
+    for node in nodes:
+        types = tables.types_looked_up(node.type, node.attrs)
+        if types and effects.is_captured(handle := node.inputs[0]) and handle not in digests:
+            digests[handle] = tables.digest(handle.node.attrs["tensor"], [types])
+        found.append(digests.get(node.inputs[0]) if types else None)
+    return found
+
+
+def _require_same_tables(nodes: list[Node], exchange: Exchange, layer_name: LayerName) -> None:
+    """The chief's cannot win: the other workers' models would keep their own, with weights that do not fit them."""
+    for node, *digests in zip(nodes, *exchange("the step's tables", _tables(nodes)), strict=True):
+        if len(set(digests)) > 1:
+            other = next(rank for rank, each in enumerate(digests) if each != digests[0])
+            raise ValueError(
+                f"The table behind {_place(node, layer_name)} has other entries on rank {other} than on rank 0. Give "
+                "every worker the same vocabulary, in the same order: sort a set, adapt on the same data, or pass the "
+                "chief's through job.broadcast."
+            )
 
 
 def _adopt_constants(nodes: list[Node], exchange: Exchange, rank: int) -> None:

@@ -1,12 +1,16 @@
 """What Keras's own callbacks remember from one epoch to the next, for checkpoints."""
 
 import collections
+import inspect
+import numbers
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 
 from tfpar import _private
+from tfpar.checkpoints import descriptions
+from tfpar.training.callbacks import only_writes
 
 _ATTRIBUTES = (
     "best",
@@ -26,6 +30,31 @@ def collect(callbacks: Sequence[Any]) -> dict[str, dict[str, Any]]:
     }
 
 
+def settings(callbacks: Sequence[Any]) -> dict[str, dict[str, Any]]:
+    """Digests of the arguments of each callback that remembers something or may stop training."""
+    keys = {id(callback): key for key, callback in _keyed(callbacks)}
+    found = {}
+    for callback in callbacks:
+        if not only_writes(callback) or hasattr(callback, "monitor"):
+            given = {name: getattr(callback, name, None) for name in inspect.signature(type(callback)).parameters}
+            # Paths often hold the time, and Keras changes the sign of `min_delta` as it runs.
+            plain = {
+                n: abs(v) if isinstance(v, numbers.Real) else v for n, v in given.items() if not isinstance(v, str)
+            }
+            found[keys.get(id(callback), type(callback).__name__)] = {
+                "monitored": descriptions.digest([given.get("monitor"), given.get("mode")]),
+                "others": descriptions.digest({name: each for name, each in plain.items() if name != "verbose"}),
+            }
+    return found
+
+
+def changed(before: dict[str, Any], now: dict[str, Any], saved: dict[str, Any]) -> list[str]:
+    """The keys of those of Keras's callbacks that act on training, and have other settings now."""
+    return [
+        key for key in saved if not key.startswith("Lambda") and key in now and before.get(key, now[key]) != now[key]
+    ]
+
+
 def restore(callbacks: Sequence[Any], saved: dict[str, dict[str, Any]]) -> None:
     for key, callback in _keyed(callbacks):
         vars(callback).update(saved.get(key, {}))
@@ -41,6 +70,10 @@ def restore_history(
         elif isinstance(callback, keras.callbacks.CSVLogger) and not callback.append:
             for epoch, each in zip(epochs, logs, strict=True):
                 callback.on_epoch_end(epoch, each)
+
+
+def is_programs_own(callback: Any) -> bool:
+    return isinstance(callback, keras.callbacks.LambdaCallback) or not type(callback).__module__.startswith("keras.")
 
 
 def _keyed(callbacks: Sequence[Any]) -> Iterator[tuple[str, Any]]:

@@ -1,6 +1,7 @@
 """Keras callbacks on a cluster: which worker runs which, how often, and how their decisions spread."""
 
 import contextlib
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -40,16 +41,22 @@ class Callbacks:
         self, job: Communicator, model: keras.Model, callbacks: Any, history: bool = False, **params: Any
     ) -> None:
         self._job, self._model = job, model
-        given = callbacks.callbacks if isinstance(callbacks, keras.callbacks.CallbackList) else callbacks
-        chosen = [each for each in keras.tree.flatten(given or []) if job.is_chief or not isinstance(each, _WRITERS)]
+        self.members = _members(job, callbacks)
+        is_list = isinstance(callbacks, keras.callbacks.CallbackList)  # Keras uses one as it is
+        self.verbose = params["verbose"] != 0 and job.is_chief
+        chosen = self.members
+        if is_list and type(callbacks) is not keras.callbacks.CallbackList:
+            chosen = [copy.copy(callbacks)]
+            chosen[0].callbacks = self.members
         # Keras would run batch hooks on other threads, where they could meet the model in mid-step.
         self.list = keras.callbacks.CallbackList(
             (*chosen, _Synchronous()),
-            add_history=history,
-            add_progbar=params["verbose"] != 0 and job.is_chief,
+            add_history=history and not any(isinstance(each, keras.callbacks.History) for each in self.members),
+            add_progbar=self.verbose and not is_list,
             model=model,
-            **params,
+            **params | ((is_list and callbacks.params) or {}),
         )
+        self.members = list({id(each): each for each in (*self.members, *self.list.callbacks)}.values())
         needs = {mode: max(_need(each, mode) for each in self.list.callbacks) for mode in _BATCH_HOOKS}
         everyones = job.exchange("the callbacks", needs)
         self._needs = {mode: max(each[mode] for each in everyones) for mode in needs}
@@ -91,6 +98,7 @@ class BatchHooks(Observer):
         self.stride = 1 if self._stopped_early else self.stride
 
     def before(self, totals: Totals) -> None:
+        self._began = totals.steps
         if self.stride is None:
             self._begin(totals.steps)
             return
@@ -108,10 +116,20 @@ class BatchHooks(Observer):
             runner.state.whole() if self.stride else contextlib.nullcontext(),
             self._callbacks.deciding(runner, self._mode),
         ):
-            self._end(totals.steps - 1, logs)
+            self._end(self._began + self.stride - 1 if self.stride else totals.steps - 1, logs)
         if self.stride:
             runner.state.spread()
         return self._callbacks.stopped(self._mode)
+
+
+def _members(job: Communicator, callbacks: Any) -> list[Any]:
+    given = callbacks.callbacks if isinstance(callbacks, keras.callbacks.CallbackList) else callbacks
+    own = (each for each in keras.tree.flatten(given or []) if not isinstance(each, _Synchronous))
+    return [each for each in own if job.is_chief or not only_writes(each)]
+
+
+def only_writes(callback: Any) -> bool:
+    return isinstance(callback, _WRITERS)
 
 
 class _Synchronous(keras.callbacks.Callback):

@@ -1,18 +1,16 @@
 """The epochs of one call of `fit`, and going on with them from a checkpoint."""
 
-import contextlib
 import dataclasses
 import warnings
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from typing import Any
 
 import keras
 
 from tfpar import _private
-from tfpar.checkpoints import snapshots
-from tfpar.checkpoints.saving import Checkpoints, Watching
+from tfpar.checkpoints.saving import Watching
 from tfpar.data.source import NO_BATCHES
-from tfpar.data.stream import Position, Stream
+from tfpar.data.stream import Stream
 from tfpar.engine.observers import Observers
 from tfpar.engine.results import Totals
 from tfpar.engine.runner import Runner
@@ -20,8 +18,10 @@ from tfpar.training import callback_state
 from tfpar.training.callbacks import BatchHooks, Callbacks
 from tfpar.training.inference import Evaluation, final_logs
 from tfpar.training.profiling import Profiler
+from tfpar.training.resuming import Resumption
 
 Logs = dict[str, Any]
+_IN_A_BATCH = "a batch's hook"
 
 
 @dataclasses.dataclass
@@ -32,52 +32,63 @@ class Epochs:
     hooks: Callbacks
     validation: Evaluation | None
     validation_freq: int | Container[int]
-    checkpoints: Checkpoints | None
+    resumption: Resumption | None
     profiler: Profiler | None
 
     def __post_init__(self) -> None:
         self._epoch, self._phase = 0, "training"  # then "validating", then "ended"
         self._logs: Logs = {}
         self._finished: list[Logs] = []
+        self.checkpoints = self.resumption.checkpoints if self.resumption else None
+        if self.checkpoints:
+            self.checkpoints.progress = self._progress
+        self._function = self.model.train_function
+        self._compiled_in: list[tuple[Any, ...]] = []  # the hooks, with their arguments, that compiled the model again
+        self._saved: dict[str, Any] | None = None  # until it is restored
 
     def run(self, first: int, epochs: int) -> None:
         model, runner, hooks = self.model, self.runner, self.hooks
-        saved = self._load(first)
+        self._saved = self.resumption.load(first, epochs) if self.resumption else None
         model.stop_training = False
         with runner.stopwatch.section("start-up"):
             runner.state.agree()
-            with self._calling_back():
-                hooks.list.on_train_begin()
-        first = runner.job.broadcast(_private.restored_epoch(model)) or first
-        if saved:
-            first, saved = self._go_on(saved, epochs)
+            self._call_back("on_train_begin")
+            first = runner.job.broadcast(_private.restored_epoch(model)) or first
+            first = self._go_on(self._saved, epochs) if self._saved else first
         for self._epoch in range(first, epochs):
-            goes_on = self._run_epoch(epochs - self._epoch - 1, saved) and not model.stop_training
+            goes_on = self._run_epoch(epochs - self._epoch - 1) and not model.stop_training
             if self.checkpoints:  # the last one precedes the finishing touches, so that more epochs can follow
                 with runner.stopwatch.section("callbacks"):
                     self.checkpoints.offer(None, wanted=not goes_on or self._epoch == epochs - 1)
             if not goes_on:
                 break
-            saved = None
         if isinstance(model.optimizer, keras.Optimizer) and model.optimizer.built and epochs > 0:
             model.optimizer.finalize_variable_values(model.trainable_weights)
         with runner.stopwatch.section("callbacks"):
             hooks.list.on_train_end(self._finished[-1] if self._finished else None)
         runner.state.agree()
+        if self.resumption:
+            self.resumption.note_finished()
 
-    @contextlib.contextmanager
-    def _calling_back(self) -> Iterator[None]:
+    def _call_back(self, hook: str, *arguments: Any) -> None:
+        self._note_compile(_IN_A_BATCH)
         with self.runner.stopwatch.section("callbacks"), self.hooks.deciding(self.runner, "train"):
-            yield
+            getattr(self.hooks.list, hook)(*arguments)
+        self._note_compile(hook, *arguments)
 
-    def _run_epoch(self, planned: int, saved: dict[str, Any] | None) -> bool:
-        """False if the data has run out for good. `saved` is a checkpoint from within this epoch."""
+    def _note_compile(self, hook: str, *arguments: Any) -> None:
+        if self.model.train_function is not self._function and hook != "on_train_begin":
+            self._compiled_in.append((hook, *arguments))
+        self._function = self.model.train_function
+
+    def _run_epoch(self, planned: int) -> bool:
+        """False if the data has run out for good."""
         model, runner, hooks = self.model, self.runner, self.hooks
         model.reset_metrics()
-        with self._calling_back():
-            hooks.list.on_epoch_begin(self._epoch)
-        totals = self._restore(saved) if saved else None  # only now, or a schedule would act twice
-        if (totals or not saved) and not self._train(planned, totals):
+        self._call_back("on_epoch_begin", self._epoch)
+        is_resumed = self._saved is not None
+        totals = self._restore(resuming=True) if is_resumed else None  # only now, or a schedule would act twice
+        if (totals or not is_resumed) and not self._train(planned, totals):
             return False
         self._phase = "validating"
         logs, frequency, number = dict(self._logs), self.validation_freq, self._epoch + 1
@@ -85,8 +96,7 @@ class Epochs:
             with runner.stopwatch.section("validation"):
                 results = self.validation.run(hooks, planned, self.checkpoints and Watching(self.checkpoints))
             logs |= {f"val_{name}": value for name, value in results.items()}
-        with self._calling_back():
-            hooks.list.on_epoch_end(self._epoch, logs)
+        self._call_back("on_epoch_end", self._epoch, logs)
         self._phase = "ended"
         self._finished.append(
             logs
@@ -114,6 +124,7 @@ class Epochs:
         return True
 
     def _progress(self, totals: Totals | None) -> dict[str, Any]:
+        self._note_compile(_IN_A_BATCH)
         logs = self._logs
         if totals:
             latest = self.runner.latest(totals)
@@ -127,39 +138,45 @@ class Epochs:
             "epochs": list(self.model.history.epoch),
             "history": {name: list(values) for name, values in self.model.history.history.items()},
             "finished": list(self._finished),
-            "callbacks": callback_state.collect(self.hooks.list.callbacks),
+            "callbacks": callback_state.collect(self.hooks.members),
+            "callback settings": self.resumption and self.resumption.settings,
+            "compiled in": list(self._compiled_in),
             "validation": self.validation and dataclasses.asdict(self.validation.stream.position) | {"offset": 0},
         }
 
-    def _load(self, first: int) -> dict[str, Any] | None:
-        """The newest checkpoint, with the data moved on to it. One that does not fit is refused here."""
-        if not self.checkpoints:
-            return None
-        self.checkpoints.progress = self._progress
-        saved = self.checkpoints.load()
-        if saved:
-            progress = saved["progress"]
-            epochs = len(progress["epochs"]) + (progress["phase"] == "validating")
-            self.stream.resume(self.checkpoints.position(saved), first, epochs)
-            if self.validation and progress["validation"]:
-                self.validation.stream.resume(Position(**progress["validation"]), 0, 0)
-        return saved
-
-    def _go_on(self, saved: dict[str, Any], epochs: int) -> tuple[int, dict[str, Any] | None]:
-        """The epoch to run next, and the checkpoint again if it was made within that epoch."""
+    def _go_on(self, saved: dict[str, Any], epochs: int) -> int:
+        """The epoch to run next. A checkpoint from within that epoch is restored once it has begun."""
         progress = saved["progress"]
         self._finished = list(progress["finished"])
-        callback_state.restore_history(
-            self.hooks.list.callbacks, progress["epochs"], progress["history"], self._finished
-        )
-        if self.runner.job.is_chief and self.hooks.list.params["verbose"]:
+        callback_state.restore_history(self.hooks.members, progress["epochs"], progress["history"], self._finished)
+        if self.hooks.verbose:
             print(f"Resuming from step {saved['steps']}, in epoch {progress['epoch'] + 1}.", flush=True)
-        if progress["phase"] != "ended" and progress["epoch"] < epochs:
-            return progress["epoch"], saved
-        self._restore(saved, resuming=False)
-        return (epochs if progress["stopped"] else progress["epoch"] + 1), None
+        is_within = progress["phase"] != "ended" and progress["epoch"] < epochs
+        self._compile_again(progress.get("compiled in", []), ("on_epoch_begin", progress["epoch"]) * is_within)
+        if is_within:
+            return int(progress["epoch"])
+        self._restore(resuming=False)
+        return epochs if progress["stopped"] else progress["epoch"] + 1
 
-    def _restore(self, saved: dict[str, Any], resuming: bool = True) -> Totals | None:
-        callback_state.restore(self.hooks.list.callbacks, saved["progress"]["callbacks"])
-        self._logs = saved["progress"]["logs"]
-        return snapshots.restore(self.runner, saved["engine"], resuming)
+    def _compile_again(self, calls: list[tuple[Any, ...]], still_to_come: tuple[Any, ...]) -> None:
+        """Repeats the hooks in which the program's own callbacks compiled the model before the restart."""
+        for hook, *arguments in (each for each in calls if each != still_to_come):
+            if hook == _IN_A_BATCH:
+                warnings.warn(
+                    "Before the checkpoint, a callback compiled the model again in the middle of an epoch, which a "
+                    "restart cannot repeat. Do that in on_epoch_begin, or put the model in that state before fit.",
+                    stacklevel=2,
+                )
+                continue
+            for callback in filter(callback_state.is_programs_own, self.hooks.members):
+                getattr(callback, hook)(*arguments)
+            self._note_compile(hook, *arguments)
+
+    def _restore(self, resuming: bool) -> Totals | None:
+        saved, self._saved = self._saved, None
+        assert saved and self.checkpoints
+        with self.runner.stopwatch.section("start-up"):
+            totals = self.checkpoints.restore(saved, resuming)
+        callback_state.restore(self.hooks.members, saved["progress"]["callbacks"])
+        self._logs, self._function = saved["progress"]["logs"], self.model.train_function
+        return totals

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
@@ -11,16 +12,18 @@ from tfpar.backends.joining import communicator
 from tfpar.checkpoints.saving import Checkpoints, require_folder
 from tfpar.data.inputs import as_source
 from tfpar.data.source import require_count
-from tfpar.data.stream import Position, Stream
+from tfpar.data.stream import Position
 from tfpar.engine.options import Options
 from tfpar.engine.sessions import session
-from tfpar.training import models
+from tfpar.training import model_steps, models, overrides, saving
 from tfpar.training.callbacks import Callbacks
 from tfpar.training.epochs import Epochs
-from tfpar.training.inference import Evaluation
+from tfpar.training.inference import Validation
 from tfpar.training.profiling import Profiler
+from tfpar.training.resuming import Resumption
 
 
+@overrides.overridable
 def fit(
     model: keras.Model,
     x: Any = None,
@@ -69,20 +72,24 @@ def fit(
         require_count("initial_epoch", initial_epoch, least=0)
         if not isinstance(validation_freq, Container):
             require_count("validation_freq", validation_freq)
+        if (most := keras.config.max_epochs()) and most < epochs:
+            warnings.warn(f"keras.config limits training to {most} epochs.", stacklevel=3)
+            epochs = most
+        saving.make_saves_atomic(job, [model])
 
-        data, held_out = models.pack(x, y, sample_weight), None
-        if validation_data is not None:
-            held_out = models.pack(*keras.utils.unpack_x_y_sample_weight(validation_data))
-        elif validation_split:
+        data, held_out = models.pack(x, y, sample_weight), validation_data
+        if validation_data is None and validation_split:
             data, held_out = models.split_off(data, validation_split)
+        steps_per_epoch = models.steps_like_keras(steps_per_epoch)
         # Keras's shuffle="batch" only reorders the rows within each batch, which changes no result.
         source = as_source(job, data, batch_size, steps_per_epoch, bool(shuffle) and shuffle != "batch")
-        stream = Stream(source, steps_per_epoch, Position(passes=initial_epoch))
+        stream = models.stream_for(model, source, steps_per_epoch, Position(passes=initial_epoch))
         validation = None
         if held_out is not None:
-            source = as_source(job, held_out, validation_batch_size or batch_size, validation_steps, False)
+            parts = zip(("x", "y", "sample_weight"), keras.utils.unpack_x_y_sample_weight(held_out), strict=True)
+            arguments = dict(parts, batch_size=validation_batch_size or batch_size, steps=validation_steps)
             fewer = Options(reduction, run_eagerly, xla, micro_batch_size=micro_batch_size, batch_norm=batch_norm)
-            validation = Evaluation(job, model, source, validation_steps, fewer)
+            validation = Validation(job, model, arguments, fewer)
         job.require_same(
             "the arguments",
             {
@@ -93,22 +100,23 @@ def fit(
                 "checkpointing": (bool(checkpoint_dir), checkpoint_every),
             },
         )
-        runner = models.runner_for(job, model, "train", options, class_weight)
-        runner.prepare(stream.source, needs_variables=bool(checkpoint_dir))
-        stream.position.seed = models.agreed_seed(job)
-        if validation:
+        runner = model_steps.runner_for(job, model, "train", options, class_weight)
+        runner.prepare(source, needs_variables=bool(checkpoint_dir))
+        stream.position.seed = models.agreed_seed(job, model, "train")
+        length = steps_per_epoch or source.length
+        source.restart()
+        if validation and not validation.stream.source.runs_python:  # which Keras first runs after an epoch
             validation.prepare()
-        hooks = Callbacks(
-            job, model, callbacks, history=True, verbose=verbose, epochs=epochs, steps=stream.epoch_length
-        )
-        checkpoints = checkpoint_dir and Checkpoints(runner, checkpoint_dir, checkpoint_every, "fit")
+        hooks = Callbacks(job, model, callbacks, history=True, verbose=verbose, epochs=epochs, steps=length)
+        checkpoints = Checkpoints(runner, checkpoint_dir, checkpoint_every, "fit") if checkpoint_dir else None
+        resumption = Resumption(model, checkpoints, stream, validation, hooks, class_weight) if checkpoints else None
         profiler = Profiler(runner) if profile else None
         with (
             contextlib.closing(stream),
             checkpoints.active(stream) if checkpoints else contextlib.nullcontext(),
             profiler.active() if profiler else contextlib.nullcontext(),
         ):
-            training = Epochs(model, runner, stream, hooks, validation, validation_freq, checkpoints or None, profiler)
+            training = Epochs(model, runner, stream, hooks, validation, validation_freq, resumption, profiler)
             training.run(initial_epoch, epochs)
         model.history.report = profiler and profiler.report()
         if profiler and verbose != 0 and job.is_chief:

@@ -1,6 +1,7 @@
 """`evaluate` and `predict`."""
 
 import contextlib
+import inspect
 from typing import Any
 
 import keras
@@ -12,15 +13,16 @@ from tfpar.backends.communicator import Communicator
 from tfpar.backends.joining import communicator
 from tfpar.data.inputs import as_source
 from tfpar.data.source import NO_BATCHES, Source
-from tfpar.data.stream import Position, Stream
+from tfpar.data.stream import Position
 from tfpar.engine.observers import Observer, Observers
 from tfpar.engine.options import Options
 from tfpar.engine.runner import Runner
 from tfpar.engine.sessions import session
-from tfpar.training import models
+from tfpar.training import model_steps, models, overrides, saving
 from tfpar.training.callbacks import BatchHooks, Callbacks
 
 
+@overrides.overridable
 def evaluate(
     model: keras.Model,
     x: Any = None,
@@ -43,6 +45,7 @@ def evaluate(
     job = communicator()
     with session(job, "tfpar.evaluate"):
         models.require_model(model, "evaluate")
+        saving.make_saves_atomic(job, [model])
         source = as_source(job, models.pack(x, y, sample_weight), batch_size, steps, shuffle=False)
         evaluation = Evaluation(job, model, source, steps, Options(reduction, run_eagerly, xla))
         evaluation.prepare()
@@ -51,6 +54,7 @@ def evaluate(
     return logs if return_dict else _private.logs_as_list(model, logs)
 
 
+@overrides.overridable
 def predict(
     model: keras.Model,
     x: Any,
@@ -66,10 +70,11 @@ def predict(
     with session(job, "tfpar.predict"):
         models.require_model(model, "predict", compiled=False)
         source = as_source(job, models.pack(x, None, None), batch_size, steps, shuffle=False, ordered=True)
-        stream = Stream(source, steps, Position())
-        runner = models.runner_for(job, model, "predict", Options(run_eagerly=run_eagerly))
+        saving.make_saves_atomic(job, [model])
+        stream = models.stream_for(model, source, models.steps_like_keras(steps), Position())
+        runner = model_steps.runner_for(job, model, "predict", Options(run_eagerly=run_eagerly))
         runner.prepare(source)
-        stream.position.seed = models.agreed_seed(job)
+        stream.position.seed = models.agreed_seed(job, model, "predict")
         hooks = Callbacks(job, model, callbacks, verbose=verbose, epochs=1, steps=stream.epoch_length)
         model.stop_predicting = False
         hooks.list.on_predict_begin()
@@ -88,15 +93,20 @@ class Evaluation:
         self, job: Communicator, model: keras.Model, source: Source, steps: int | None, options: Options
     ) -> None:
         self._job, self._model = job, model
-        self.stream = Stream(source, steps, Position())
-        self._runner = models.runner_for(job, model, "test", options)
+        self.stream = models.stream_for(model, source, models.steps_like_keras(steps), Position())
+        self._runner = model_steps.runner_for(job, model, "test", options)
+        self._is_prepared = False
 
     def prepare(self) -> None:
-        self._runner.prepare(self.stream.source)
-        self.stream.position.seed = models.agreed_seed(self._job)
+        if not self._is_prepared:
+            self._runner.prepare(self.stream.source)
+            self.stream.position.seed = self.stream.position.seed or models.agreed_seed(self._job, self._model, "test")
+        self._is_prepared = True
 
     def run(self, callbacks: Callbacks, planned: int, observer: Observer | None = None) -> dict[str, Any]:
         model, runner = self._model, self._runner
+        self.prepare()
+        self.stream.source.restart()
         model.stop_evaluating = False
         callbacks.list.on_test_begin()
         model.reset_metrics()
@@ -110,6 +120,31 @@ class Evaluation:
         logs = final_logs(model, runner, totals.logs)
         callbacks.list.on_test_end(logs)
         return logs
+
+
+class Validation(Evaluation):
+    """Keras's `fit` validates through the model's own `evaluate`, and hands that the `arguments`."""
+
+    def __init__(self, job: Communicator, model: keras.Model, arguments: dict[str, Any], options: Options) -> None:
+        self._arguments = arguments
+        data = models.pack(arguments["x"], arguments["y"], arguments["sample_weight"])
+        source = as_source(job, data, arguments["batch_size"], arguments["steps"], shuffle=False)
+        super().__init__(job, model, source, arguments["steps"], options)
+
+    def run(self, callbacks: Callbacks, planned: int, observer: Observer | None = None) -> dict[str, Any]:
+        model, run = self._model, super().run
+        if not overrides.is_overridden(model, "evaluate"):
+            return run(callbacks, planned, observer)
+
+        def inner(*args: Any, **kwargs: Any) -> Any:
+            if not kwargs.pop(_private.CACHED_VALIDATION_FLAG, False):
+                return evaluate(model, *args, **kwargs)
+            logs = run(callbacks, planned, observer)
+            given = inspect.signature(evaluate).bind(model, *args, **kwargs).arguments
+            return logs if given.get("return_dict") else _private.logs_as_list(model, logs)
+
+        more = {"callbacks": callbacks.list, "return_dict": True, _private.CACHED_VALIDATION_FLAG: True}
+        return dict(overrides.run(model, "evaluate", inner, (), self._arguments | more, has_options=False))
 
 
 def final_logs(model: keras.Model, runner: Runner, latest: Any) -> dict[str, Any]:

@@ -10,8 +10,7 @@ import tensorflow as tf
 
 from tfpar import _private
 from tfpar.backends.joining import communicator
-from tfpar.checkpoints import snapshots
-from tfpar.checkpoints.saving import Checkpoints, require_folder
+from tfpar.checkpoints.saving import require_folder
 from tfpar.data.inputs import as_source
 from tfpar.data.source import NO_BATCHES
 from tfpar.data.stream import Position, Stream
@@ -22,8 +21,9 @@ from tfpar.engine.results import Totals
 from tfpar.engine.runner import Runner
 from tfpar.engine.sessions import session
 from tfpar.engine.tracing import Work
-from tfpar.training import models
+from tfpar.training import models, saving
 from tfpar.training.profiling import Profiler
+from tfpar.training.replaying import CheckpointedRuns
 from tfpar.training.report import Report
 
 
@@ -81,14 +81,15 @@ class Loop:
             reduction, eager, xla, steps_per_call, compression, profile, recompute, micro_batch_size, batch_norm
         )
         self._job = communicator()
-        self._runner = Runner(
-            self._job, Work(step if eager else _private.with_autograph(step), roots, options, "means")
-        )
+        work = Work(step if eager else _private.with_autograph(step), roots, options, "means")
+        self._runner = Runner(self._job, lambda: work)
         self._seed: int | None = None
         self._runs = 0
         self._profiler = Profiler(self._runner) if profile else None
         self.report: Report | None = None
-        self._resuming = _Resuming(self._runner, checkpoint_dir, checkpoint_every) if checkpoint_dir else None
+        self._resuming = (
+            CheckpointedRuns(self._runner, step, checkpoint_dir, checkpoint_every) if checkpoint_dir else None
+        )
 
     def run(
         self,
@@ -113,12 +114,15 @@ class Loop:
         with session(job, "Loop.run"):
             source = as_source(job, data, batch_size, steps, shuffle)
             job.require_same("the arguments", {"steps": steps, "checkpointing": bool(self._resuming)})
+            if not self._runs:
+                saving.make_saves_atomic(job, runner.work.roots)
             stream = Stream(source, steps, Position(passes=self._runs))
             runner.prepare(source, needs_variables=bool(self._resuming))
-            stream.position.seed = models.agreed_seed(job) if self._seed is None else self._seed
+            stream.position.seed = models.agreed_seed(job, self, "Loop") if self._seed is None else self._seed
             progress = _Progress(runner, stream.epoch_length, job.broadcast(verbose), self._profiler)
             with contextlib.closing(stream), self._profiler.active() if self._profiler else contextlib.nullcontext():
-                result = self._resuming.run(stream, progress) if self._resuming else progress.make_pass(stream)[1]
+                resuming = self._resuming
+                result = resuming.run(data, stream, progress.make_pass) if resuming else progress.make_pass(stream)[1]
             self._seed, self._runs = stream.position.seed, self._runs + 1
             self.report = self._profiler.report() if self._profiler else None
         return result
@@ -126,50 +130,6 @@ class Loop:
 
 def work_of(loop: Loop) -> Work:
     return loop._runner.work
-
-
-class _Resuming:
-    """The runs of a Loop with checkpoints. Those that were finished before a restart are only replayed."""
-
-    def __init__(self, runner: Runner, folder: str | os.PathLike[str], every: int | None) -> None:
-        self._runner, self._every = runner, every
-        self._checkpoints = Checkpoints(runner, folder, every, "Loop")
-        self._checkpoints.progress = lambda totals: {
-            "runs": list(self._runs),
-            "means": totals and runner.means(totals),
-        }
-        self._runs: list[tuple[int, Any]] = []  # the steps and the result of each
-        self._saved: dict[str, Any] | None = None
-
-    def run(self, stream: Stream, progress: "_Progress") -> Any:
-        checkpoints = self._checkpoints
-        with checkpoints.active(stream):
-            saved = self._saved if self._runs else checkpoints.load()
-            if saved and len(self._runs) < len(saved["progress"]["runs"]):
-                return self._replay(saved, stream)
-            self._saved, totals = None, None
-            if saved and saved["engine"]["totals"]:
-                stream.position = checkpoints.position(saved)
-                totals = snapshots.restore(self._runner, saved["engine"])
-            before = totals.steps if totals else 0
-            steps, result = progress.make_pass(stream, checkpoints, totals)
-            self._runs.append((steps, saved["progress"]["means"] if saved and steps == before else result))
-            stream.position.offset = 0
-            checkpoints.offer(None, wanted=bool(self._every) or checkpoints.is_cheap())
-        return self._runs[-1][1]
-
-    def _replay(self, saved: dict[str, Any], stream: Stream) -> Any:
-        finished = saved["progress"]["runs"]
-        # At the last one too, since the program may have changed variables between its runs.
-        if len(self._runs) in (0, len(finished) - 1):
-            snapshots.restore(self._runner, saved["engine"], resuming=False)
-        steps, result = finished[len(self._runs)]
-        stream.source.begin_epoch()
-        stream.source.skip_pass(steps)
-        stream.source.end_epoch()
-        stream.position.seed, self._saved = saved["position"]["seed"], saved
-        self._runs.append((steps, result))
-        return result
 
 
 class _Progress(Observer):

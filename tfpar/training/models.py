@@ -1,9 +1,10 @@
-"""Turns a Keras model and the arguments of its methods into work and data for the engine."""
+"""Checks a Keras model, and turns the arguments of its methods into data for the engine."""
 
-import dataclasses
+import collections
 import math
 import random
-from collections.abc import Callable, Mapping
+import warnings
+import weakref
 from typing import Any
 
 import keras
@@ -14,9 +15,10 @@ from tfpar.data import columns
 from tfpar.data.arrays import common_length
 from tfpar.data.inputs import are_arrays
 from tfpar.data.shares import cut
-from tfpar.engine.options import Options
-from tfpar.engine.runner import Runner
-from tfpar.engine.tracing import Work
+from tfpar.data.source import Source
+from tfpar.data.stream import Position, Stream
+
+_calls: weakref.WeakKeyDictionary[Any, collections.Counter[str]] = weakref.WeakKeyDictionary()
 
 
 def require_model(model: Any, call: str, compiled: bool = True) -> None:
@@ -28,30 +30,6 @@ def require_model(model: Any, call: str, compiled: bool = True) -> None:
         raise ValueError(f"The model is not compiled. Call model.compile(optimizer, loss) before tfpar.{call}.")
     if model.distribute_strategy is not tf.distribute.get_strategy() or tf.distribute.has_strategy():
         raise ValueError("The model is in a tf.distribute scope. Remove the scope; tfpar distributes it itself.")
-
-
-def runner_for(
-    job: Communicator, model: keras.Model, mode: str, options: Options, class_weight: Mapping[Any, float] | None = None
-) -> Runner:
-    """The runner of a model's train, test or predict step, traced once as Keras's own function is."""
-    xla = "model" if options.xla == "auto" and model.jit_compile and not options.recompute else options.xla
-    eager = bool(options.run_eagerly or model.run_eagerly or tf.config.functions_run_eagerly())
-    steps = options.steps_per_call or (model.steps_per_execution if model.steps_per_execution > 1 else None)
-    options = dataclasses.replace(options, xla=xla, run_eagerly=eager, steps_per_call=steps)
-    # Kept on Keras's function, so that `compile` and `make_train_function(force=True)` discard both.
-    getattr(model, f"make_{mode}_function")()
-    runners = vars(getattr(model, f"{mode}_function")).setdefault("tfpar_runners", {})
-    key = (options, repr(class_weight), tuple(map(id, model.trainable_weights)) if model.built else None)
-    if key not in runners:
-        runners[key] = Runner(job, work_for(model, mode, options, class_weight))
-    return runners[key]
-
-
-def work_for(model: keras.Model, mode: str, options: Options, class_weight: Mapping[Any, float] | None) -> Work:
-    step = getattr(model, f"{mode}_step")
-    if class_weight:
-        step = _with_class_weights(step, class_weight)
-    return Work(step, (model,), options, "outputs" if mode == "predict" else "logs")
 
 
 def pack(x: Any, y: Any, sample_weight: Any) -> Any:
@@ -84,29 +62,29 @@ def split_off(data: Any, fraction: float) -> tuple[Any, Any]:
     return cut(arrays, slice(0, cut_at)), cut(arrays, slice(cut_at, size))
 
 
-def agreed_seed(job: Communicator) -> int:
-    """The chief's seed for shuffling. It follows from `keras.utils.set_random_seed`.
+def steps_like_keras(steps: int | None) -> int | None:
+    """The steps of an epoch, within the limit that Keras has for debugging."""
+    most = keras.config.max_steps_per_epoch()
+    if most and (not steps or most < steps):
+        warnings.warn(f"keras.config limits each epoch to {most} steps.", stacklevel=3)
+        return int(most)
+    return steps
 
-    Layers draw their seeds from the same generator as they are built, so this must come after the first trace.
+
+def stream_for(model: keras.Model, source: Source, steps: int | None, position: Position) -> Stream:
+    """Keras always runs whole calls of `steps_per_execution` steps, while the data lasts."""
+    rounded = steps and math.ceil(steps / model.steps_per_execution) * model.steps_per_execution
+    if steps and rounded and source.length and steps <= source.length:
+        rounded = min(rounded, source.length)
+    return Stream(source, rounded, position)
+
+
+def agreed_seed(job: Communicator, owner: Any, mode: str) -> int:
+    """The chief's seed for shuffling. It follows from `keras.utils.set_random_seed`, and uses up no random number.
+
+    Each call for the same `owner` and `mode` gets another.
     """
-    return job.exchange("the seed", random.getrandbits(31))[0]
-
-
-def _with_class_weights(step: Callable[[Any], Any], class_weight: Mapping[Any, float]) -> Callable[[Any], Any]:
-    try:
-        weights = {int(label): float(weight) for label, weight in class_weight.items()}
-    except (AttributeError, TypeError, ValueError):
-        raise ValueError(f"class_weight is {class_weight!r}. Pass a dict from class numbers to weights.") from None
-
-    def weighted(data: Any) -> Any:
-        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-        if sample_weight is not None or y is None or tf.nest.is_nested(y):
-            raise ValueError("class_weight needs one array of targets and no sample weights. Use sample_weight alone.")
-        labels = tf.cast(y, tf.float32)
-        if labels.shape.rank >= 2:
-            labels = labels[..., 0] if labels.shape[-1] == 1 else tf.cast(tf.argmax(labels, -1), tf.float32)
-        matches = tf.cast(tf.round(labels)[..., None] == [float(label) for label in weights], tf.float32)
-        by_row = tf.reduce_sum(matches * list(weights.values()), -1) + (1.0 - tf.reduce_sum(matches, -1))
-        return step((x, y, tf.cast(by_row, keras.config.floatx())))
-
-    return weighted
+    copy, calls = random.Random(), _calls.setdefault(owner, collections.Counter())
+    copy.setstate(random.getstate())
+    calls[mode] += 1
+    return job.exchange("the seed", (copy.getrandbits(31) + calls[mode] - 1) % 2**31)[0]

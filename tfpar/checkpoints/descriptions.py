@@ -1,0 +1,79 @@
+"""Digests of losses, functions and settings that are equal in every process that runs the same program."""
+
+import functools
+import inspect
+import numbers
+import sys
+import types
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from tfpar.data.shares import checksum
+
+# Bytecode and Keras's attributes change with these, so digests are compared only where they are equal.
+VERSIONS = f"Python {sys.version_info.major}.{sys.version_info.minor}, Keras {keras.__version__}"
+_LIBRARIES = ("keras", "tensorflow", "numpy", "tfpar", *sys.stdlib_module_names)
+_DEEPEST = 8
+
+
+def digest(value: Any) -> int:
+    """Sees plain data, losses and regularizers, and functions with what they refer to. Names do not count."""
+    return zlib.crc32(repr(_described(value, _DEEPEST)).encode())
+
+
+def of_losses(layers: list[keras.Layer]) -> int:
+    """What Keras adds up to the loss of these layers and models."""
+    found: list[Any] = []
+    for layer in layers:
+        found += [(name, each) for name, each in vars(layer).items() if name.endswith("_regularizer") and each]
+        if isinstance(layer, keras.Model) and layer.compiled:
+            loss = keras.tree.map_structure(_by_one_name, layer.loss)
+            found.append((loss, (layer.get_compile_config() or {}).get("loss_weights"), type(layer).compute_loss))
+    return digest(found)
+
+
+def _by_one_name(loss: Any) -> Any:
+    return keras.losses.get(loss) if isinstance(loss, str) else loss
+
+
+def _described(value: Any, depth: int) -> Any:
+    def inner(each: Any) -> Any:
+        return _described(each, depth - 1)
+
+    if value is None or isinstance(value, str | bytes | numbers.Number):
+        return value
+    if not depth:
+        return None
+    if isinstance(value, np.ndarray):
+        return checksum(value)
+    if isinstance(value, Mapping):
+        return sorted(repr((inner(key), inner(each))) for key, each in value.items())
+    if isinstance(value, list | tuple):
+        return list(map(inner, value))
+    if isinstance(value, frozenset):
+        return sorted(repr(inner(each)) for each in value)
+    if isinstance(value, functools.partial):
+        return inner((value.func, value.args, value.keywords))
+    if isinstance(value, types.CodeType):
+        return _described((value.co_code, value.co_names, value.co_consts), _DEEPEST)
+    if inspect.isroutine(value) or hasattr(value, "python_function"):
+        function = inspect.unwrap(getattr(value, "__func__", value))
+        if not inspect.isfunction(function) or (function.__module__ or "").partition(".")[0] in _LIBRARIES:
+            return getattr(function, "__name__", None)
+        return inner((function.__code__, function.__defaults__, function.__kwdefaults__, [*_referred_to(function)]))
+    if isinstance(value, keras.Loss | keras.Regularizer):
+        settings = {name: each for name, each in vars(value).items() if name != "name"}
+        return type(value).__name__, inner(getattr(type(value), "call", type(value).__call__)), inner(settings)
+    return None
+
+
+def _referred_to(function: types.FunctionType) -> Iterator[Any]:
+    """Not lists and dicts, in which a program collects things as it runs."""
+    names, cells = function.__code__.co_names, function.__closure__ or ()
+    values = [function.__globals__.get(name) for name in names]
+    values += [cell.cell_contents for cell in cells if cell != types.CellType()]
+    return (each for each in values if not isinstance(each, list | dict))

@@ -1,0 +1,131 @@
+"""Tells whether two sources hold the same data: on two workers, or before and after a restart."""
+
+import contextlib
+import dataclasses
+import os
+import random
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfpar import _private
+from tfpar.data import columns, inspection
+from tfpar.data.shares import checksum
+from tfpar.graph import functions
+
+EXAMPLES, ORDER = "other data", "another order"
+FUNCTIONS = f"{EXAMPLES}/functions in TensorFlow {tf.__version__}, Keras {keras.__version__}"
+THOROUGH, QUICK = 64 * 2**20, 2 * 2**20  # the most bytes to read of each array
+_PROBED_FILES, _PROBED_BYTES = 16, 2**16
+_SELECTING = ("count", "index", "num_shards", "start", "stop", "step")
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, tf.random.Generator, keras.Layer)
+
+
+@dataclasses.dataclass(frozen=True)
+class Fingerprint:
+    """Digests, each under the words for a difference in it, with any further detail after a slash.
+
+    Other `facts` prove another run. Other `hints` only suggest one.
+    """
+
+    facts: dict[str, Any] = dataclasses.field(default_factory=dict)
+    hints: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __or__(self, other: "Fingerprint") -> "Fingerprint":
+        return Fingerprint(self.facts | other.facts, self.hints | other.hints)
+
+    def differences(self, saved: Mapping[str, Any], hints: bool = False) -> list[str]:
+        """What only one side knows is no difference."""
+        own = self.hints if hints else self.facts
+        return list(dict.fromkeys(key.partition("/")[0] for key in own if saved.get(key, own[key]) != own[key]))
+
+
+def of_columns(data: Any, budget: int) -> Fingerprint:
+    """The same rows in another order are the same data, as far as the arrays are small enough to be read whole."""
+    by_length: dict[int, list[Any]] = {}
+    for column in tf.nest.flatten(data):
+        if column is not None and column.shape[0]:
+            by_length.setdefault(column.shape[0], []).append(column)
+    contents: list[Any] = []
+    order = 0
+    for length, group in by_length.items():
+        hashes = []
+        for column in group:
+            rows = min(length, max(16, int(budget / max(8, columns.bytes_per_row(column)))))
+            taken, probe = _without_folder(columns.take(column, np.linspace(0, length - 1, rows).round().astype(int)))
+            if rows == length and isinstance(taken, tf.Tensor) and taken.shape.num_elements():
+                hashes.append(tf.fingerprint(tf.reshape(taken, [length, -1])))
+            else:
+                probe = checksum(taken, probe)
+            contents.append((tuple(column.shape), probe))
+        if hashes:
+            joint = tf.fingerprint(tf.concat(hashes, 1)).numpy().view(np.uint64)
+            contents.append(int(joint.sum()))
+            order = checksum(joint, order)
+    return Fingerprint({EXAMPLES: digest(contents)}, {ORDER: order})
+
+
+def of_dataset(dataset: tf.data.Dataset, budget: int) -> Fingerprint:
+    """From how it is made, since reading it would move its shuffles on, and may give other draws each time."""
+    tensors, selection, applied, shuffles = [], [], list[int](), []
+    for stage in inspection.stages(dataset, into_readers=True):
+        kind = inspection.kind(stage)
+        plain = (each for each in _private.dataset_tensors(stage) if each.dtype not in (tf.variant, tf.resource))
+        tensors += [each if kind == "TensorSlice" else each[None] for each in plain]
+        applied += map(functions.digest, _private.dataset_functions(stage))
+        if kind in ("Take", "Skip", "Shard", "Range"):
+            selection.append([inspection.argument(stage, name) for name in _SELECTING])
+        elif kind == "Shuffle":
+            shuffles.append([inspection.argument(stage, name) for name in ("buffer_size", "seed", "seed2")])
+    held = of_columns(tensors, budget)
+    facts = {FUNCTIONS: digest(applied)}
+    if not inspection.has_python_source(dataset):
+        facts[EXAMPLES] = digest((held.facts, selection))
+    return Fingerprint(facts, {ORDER: digest((held.hints, shuffles))})
+
+
+def digest(value: Any) -> int:
+    return zlib.crc32(repr(value).encode())
+
+
+class RandomnessWatch:
+    """Looks for signs that Python code draws random numbers, and so need not give the same batches again."""
+
+    has_drawn = False
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        before = _global_random_state()
+        yield
+        self.has_drawn |= _global_random_state() != before
+
+    def may_draw(self, *owners: Any) -> bool:
+        return self.has_drawn or any(isinstance(each, _GENERATORS) for owner in owners for each in _held_by(owner))
+
+
+def _global_random_state() -> Any:
+    return random.getstate(), checksum(np.random.get_state(legacy=False)["state"])
+
+
+def _held_by(owner: Any) -> Iterable[Any]:
+    if frame := getattr(owner, "gi_frame", None):
+        return [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
+    return getattr(owner, "__dict__", {}).values()
+
+
+def _without_folder(rows: Any) -> tuple[Any, int]:
+    """Files may lie in another folder after a restart, so their names below it and their first bytes count."""
+    if not isinstance(rows, tf.Tensor) or rows.dtype != tf.string or not rows.shape.num_elements():
+        return rows, 0
+    names = rows.numpy().ravel().tolist()
+    if not os.path.isfile(names[0]):
+        return rows, 0
+    probe, folder = 0, os.path.commonpath([os.path.dirname(os.path.abspath(name)) for name in names])
+    for name in filter(os.path.isfile, sorted(names)[:: max(1, len(names) // _PROBED_FILES)]):
+        with open(name, "rb") as file:
+            probe = zlib.crc32(file.read(_PROBED_BYTES), probe ^ os.path.getsize(name) % 2**32)
+    return tf.constant([os.path.abspath(name)[len(folder) :] for name in names], shape=rows.shape), probe

@@ -1,0 +1,89 @@
+"""A pipeline as one worker of a job reads it."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+import tensorflow as tf
+
+from tfpar.backends.communicator import Communicator
+from tfpar.data import fingerprints
+from tfpar.data.datasets import DatasetReader, Lengths, Prefetched
+from tfpar.data.lanes import Lanes
+from tfpar.data.pipelines import Pipeline
+from tfpar.data.records import Streamed
+from tfpar.data.shares import Replicas, Shares
+from tfpar.data.source import Cursor, Source
+
+
+class PipelineBatches(Source):
+    def __init__(self, job: Communicator, data: Pipeline, ordered: bool) -> None:
+        self._job, self._data, self._ordered = job, data, ordered
+        self._lanes = Lanes(data._records.size, data.batch_size, job.num_workers, job.rank)
+        self.length: int = len(data)
+        self.batch_size = data.batch_size
+
+    def facts(self) -> dict[str, Any]:
+        data = self._data
+        facts = {
+            "examples": data._records.size,
+            "batch size": data.batch_size,
+            "shuffle and seed": (data._shuffle, data._seed),
+        }
+        if self._job.num_workers > 1 and self._lanes not in data._stores:
+            facts["the examples or their order (is the source shuffled?)"] = data._records.digest(with_files=False)[:8]
+            facts["what `preprocess` computes (its constants or vocabulary?)"] = data._preprocessing.fingerprint()
+        return facts
+
+    def agree(self) -> None:
+        """All workers must read in the same way, or their shares would not make up the batches."""
+        job, data = self._job, self._data
+        if job.num_workers == 1:
+            return
+        data._fill(self._lanes, job.backend.place.local_size)
+        if not all(job.exchange("the augmentation", data._augments_rows_apart(self._lanes))):
+            warnings.warn(
+                "`augment` may mix a batch's rows, so every worker prepares whole batches and keeps its share. To "
+                "divide that work, mix rows in the training step.",
+                stacklevel=2,
+            )
+            data._keeps_rows_apart, data._stores[self._lanes] = False, None
+            self._lanes = dataclasses.replace(self._lanes, workers=1, rank=0)
+            data._fill(self._lanes, job.backend.place.local_size)
+        if not all(job.exchange("the cache", data._stores[self._lanes] is not None)) and isinstance(
+            data._records, Streamed
+        ):
+            data._stores[self._lanes] = None
+
+    def fingerprint(self, budget: int = fingerprints.THOROUGH) -> fingerprints.Fingerprint:
+        data = self._data
+        found = data._records.fingerprint(budget)
+        functions = found.facts.get(fingerprints.FUNCTIONS), data._preprocessing.fingerprint()
+        is_streamed = isinstance(data._records, Streamed) and data._stores.get(self._lanes) is None
+        order = found.hints, data._shuffle, data._seed, data._shuffle and is_streamed
+        return found | fingerprints.Fingerprint(
+            {fingerprints.FUNCTIONS: fingerprints.digest(functions)}, {fingerprints.ORDER: fingerprints.digest(order)}
+        )
+
+    def repeats_its_order(self) -> bool:
+        return not self._data._records.has_random_order
+
+    def spec(self) -> Any:
+        return self._batches(0, 0, 0).element_spec if self.length else None
+
+    def sample(self) -> Any:
+        return next(iter(self._batches(0, 0, 0))) if self.length else None
+
+    def open(self, number: int, seed: int, skip: int) -> Cursor:
+        batches = self._batches(number, seed, skip)
+        if self._lanes.workers == 1:
+            lengths = Lengths.EQUAL if self._data._augment is None else Lengths.CHECKED
+            return Prefetched(batches, DatasetReader(Replicas.of(self._job), lengths))
+        rows = tf.data.Dataset.from_tensor_slices(self._lanes.rows()[skip:])
+        return Prefetched(
+            tf.data.Dataset.zip(batches, rows).map(lambda batch, counts: Shares.of_one_length((batch,), counts)),
+            DatasetReader(),
+        )
+
+    def _batches(self, number: int, seed: int, skip: int) -> tf.data.Dataset:
+        return self._data._batches(self._lanes, number, seed, skip, self._ordered, self._job.backend.place.local_size)

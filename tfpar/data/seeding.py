@@ -1,0 +1,84 @@
+"""Gives a dataset's unseeded shuffles a seed, so that all workers, and a resumed job, read it in one order."""
+
+from collections.abc import Callable, Iterator
+from itertools import count
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+
+from tfpar import _private
+from tfpar._private import dataset_argument as argument
+from tfpar._private import dataset_kind as kind
+
+Dataset: TypeAlias = tf.data.Dataset
+
+
+def with_seeds(dataset: Dataset, seed: int) -> Dataset:
+    """Makes the stages after such a shuffle again. Where one of them cannot be, the shuffle stays as it is."""
+    seeded = _seeded(dataset, count(seed))
+    return dataset if seeded is dataset else seeded.with_options(dataset.options())
+
+
+def is_unseeded_shuffle(stage: Dataset) -> bool:
+    return kind(stage) == "Shuffle" and not (argument(stage, "seed") or argument(stage, "seed2"))
+
+
+def spread(stage: Dataset) -> Callable[..., Any]:
+    """The stage's function for `map` and its like, which spread a tuple over the arguments."""
+    function, like = _private.mapped_function(stage), _private.dataset_inputs(stage)[0].element_spec
+    return lambda *element: function(tf.nest.pack_sequence_as(like, tf.nest.flatten(element)))
+
+
+def _seeded(stage: Dataset, seeds: Iterator[int]) -> Dataset:
+    name, inputs = kind(stage), _private.dataset_inputs(stage)
+    # A shuffle that is fixed once may define a train and validation split, and must stay as it is.
+    if name not in _AGAIN or (name == "Shuffle" and not argument(stage, "reshuffle_each_iteration")):
+        return stage
+    sources = [_seeded(each, seeds) for each in inputs]
+    if is_unseeded_shuffle(stage):
+        return sources[0].shuffle(argument(stage, "buffer_size"), next(seeds))
+    if all(new is old for new, old in zip(sources, inputs, strict=True)):
+        return stage
+    if name == "Shuffle":  # made again, it would start each pass with its first order
+        return sources[0].shuffle(argument(stage, "buffer_size"), next(seeds))
+    return _AGAIN[name](stage, *sources)
+
+
+def _arguments(stage: Dataset, *names: str) -> list[Any]:
+    return [argument(stage, name) for name in names]
+
+
+def _map(stage: Dataset, source: Dataset) -> Dataset:
+    return source.map(spread(stage), argument(stage, "num_parallel_calls"))
+
+
+def _interleave(stage: Dataset, source: Dataset) -> Dataset:
+    return source.interleave(spread(stage), *_arguments(stage, "cycle_length", "block_length", "num_parallel_calls"))
+
+
+def _batch(stage: Dataset, source: Dataset) -> Dataset:
+    return source.batch(*_arguments(stage, "batch_size", "drop_remainder"))
+
+
+def _padded_batch(stage: Dataset, source: Dataset) -> Dataset:
+    size, drops = _arguments(stage, "batch_size", "drop_remainder")
+    return source.padded_batch(size, *_private.dataset_padding(stage), drops)
+
+
+_AGAIN: dict[str, Callable[..., Dataset]] = {
+    **dict.fromkeys(["Map", "ParallelMap"], _map),
+    **dict.fromkeys(["Interleave", "ParallelInterleave"], _interleave),
+    **dict.fromkeys(["Batch", "ParallelBatch"], _batch),
+    **dict.fromkeys(["Shuffle", "Options"], lambda stage, source: source),
+    "PaddedBatch": _padded_batch,
+    "Prefetch": lambda stage, source: source.prefetch(argument(stage, "buffer_size")),
+    "FlatMap": lambda stage, source: source.flat_map(spread(stage)),
+    "Filter": lambda stage, source: source.filter(spread(stage)),
+    "Unbatch": lambda stage, source: source.unbatch(),
+    "Repeat": lambda stage, source: source.repeat(argument(stage, "count")),
+    "Take": lambda stage, source: source.take(argument(stage, "count")),
+    "Skip": lambda stage, source: source.skip(argument(stage, "count")),
+    "Shard": lambda stage, source: source.shard(*_arguments(stage, "num_shards", "index")),
+    "Concatenate": lambda stage, first, second: first.concatenate(second),
+    "Zip": lambda stage, *sources: _private.zipped_like(stage, list(sources)),
+}

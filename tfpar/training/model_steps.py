@@ -1,0 +1,137 @@
+"""A Keras model's train, test or predict step as work for the engine, for as long as Keras would keep its trace."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfpar.backends.communicator import Communicator
+from tfpar.engine.options import Options
+from tfpar.engine.runner import Runner
+from tfpar.engine.tracing import Work
+
+Step = Callable[[Any], Any]
+ClassWeight = Mapping[Any, float] | None
+
+
+def runner_for(
+    job: Communicator, model: keras.Model, mode: str, options: Options, class_weight: ClassWeight = None
+) -> Runner:
+    # Kept on Keras's function, so that `compile` and `make_train_function(force=True)` discard both.
+    known = vars(keras_function(model, mode)).setdefault("tfpar_runners", {})
+    key = (_with_models_settings(options, model), repr(class_weight))
+    if key not in known:
+        steps = _ModelSteps(model, mode, options, class_weight)
+        known[key] = steps, Runner(job, steps.current)
+    steps, runner = known[key]
+    steps.warn_if_frozen_since()
+    return runner
+
+
+def work_for(
+    model: keras.Model, mode: str, options: Options, class_weight: ClassWeight, step: Step | None = None
+) -> Work:
+    step = step or getattr(model, f"{mode}_step")
+    if class_weight:
+        step = _with_class_weights(step, class_weight)
+    return Work(step, (model,), options, "outputs" if mode == "predict" else "logs")
+
+
+def keras_function(model: keras.Model, mode: str) -> Any:
+    getattr(model, f"make_{mode}_function")()
+    return getattr(model, f"{mode}_function")
+
+
+class _ModelSteps:
+    """Keras looks its function up for every step, so a callback may replace it at any time."""
+
+    def __init__(self, model: keras.Model, mode: str, options: Options, class_weight: ClassWeight) -> None:
+        self._model, self._mode, self._options, self._class_weight = model, mode, options, class_weight
+        self._function = getattr(model, f"{mode}_function")
+        self._work = self._make_work()
+
+    def current(self) -> Work:
+        function = getattr(self._model, f"{self._mode}_function") or keras_function(self._model, self._mode)
+        if function is not self._function:
+            self._function = function
+            self._work = self._make_work()
+        return self._work
+
+    def warn_if_frozen_since(self) -> None:
+        if self._trained not in (None, _trainable(self._model)):
+            warnings.warn(
+                "Layers were frozen or unfrozen after the model was last trained. As in Keras, that has no effect "
+                "until you call model.compile again.",
+                stacklevel=4,
+            )
+
+    def _make_work(self) -> Work:
+        model, mode = self._model, self._mode
+        options, step = _with_models_settings(self._options, model), getattr(model, f"{mode}_step")
+        self._trained: list[int] | None = None
+        function = self._function
+        if not _is_keras_own(function):
+            warnings.warn(
+                f"The model has a {mode}_function of its own, which tfpar cannot divide: every worker runs it on the "
+                f"whole batch. Override {mode}_step instead.",
+                stacklevel=2,
+            )
+            options = dataclasses.replace(options, run_eagerly=True)
+            return work_for(model, mode, options, self._class_weight, _on_one_batch(function, mode))
+
+        def noting_what_is_trained(data: Any) -> Any:
+            result = step(data)
+            self._trained = _trainable(model) if mode == "train" and not options.run_eagerly else None
+            return result
+
+        return work_for(model, mode, options, self._class_weight, noting_what_is_trained)
+
+
+def _with_models_settings(options: Options, model: keras.Model) -> Options:
+    xla = "model" if options.xla == "auto" and model.jit_compile and not options.recompute else options.xla
+    eager = bool(options.run_eagerly or model.run_eagerly or tf.config.functions_run_eagerly())
+    steps = options.steps_per_call or (model.steps_per_execution if model.steps_per_execution > 1 else None)
+    return dataclasses.replace(options, xla=xla, run_eagerly=eager, steps_per_call=steps)
+
+
+def _trainable(model: keras.Model) -> list[int]:
+    return list(map(id, model.trainable_weights))
+
+
+def _is_keras_own(function: Any) -> bool:
+    """By its code, since a wrapper may have copied its name."""
+    function = getattr(function, "python_function", function)
+    while (module := getattr(function, "__globals__", {}).get("__name__", "")).startswith("tensorflow."):
+        function = getattr(function, "__wrapped__", None)
+    return bool(module.startswith("keras."))
+
+
+def _on_one_batch(function: Any, mode: str) -> Step:
+    if mode == "predict":
+        return lambda data: function([data])
+    return lambda data: function(iter(tf.data.Dataset.from_tensors(data)))
+
+
+def _with_class_weights(step: Step, class_weight: Mapping[Any, float]) -> Step:
+    try:
+        weights = {int(label): float(weight) for label, weight in class_weight.items()}
+    except (AttributeError, TypeError, ValueError):
+        raise ValueError(f"class_weight is {class_weight!r}. Pass a dict from class numbers to weights.") from None
+
+    def weighted(data: Any) -> Any:
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+        if sample_weight is not None or y is None or tf.nest.is_nested(y):
+            raise ValueError("class_weight needs one array of targets and no sample weights. Use sample_weight alone.")
+        if y.shape.rank is None:
+            raise ValueError("class_weight needs targets whose number of axes is known. Use tf.ensure_shape on them.")
+        labels = tf.cast(y, tf.float64 if y.dtype == tf.float64 else tf.float32)
+        if labels.shape.rank >= 2:
+            only, largest = labels[..., 0], tf.cast(tf.argmax(labels, -1), labels.dtype)
+            labels = tf.where((labels.shape[-1] or tf.shape(labels)[-1]) == 1, only, largest)
+        matches = tf.cast(tf.round(labels)[..., None] == list(map(float, weights)), keras.config.floatx())
+        return step((x, y, tf.reduce_sum(matches * list(weights.values()), -1) + (1 - tf.reduce_sum(matches, -1))))
+
+    return weighted

@@ -1,0 +1,95 @@
+"""Runs a model's own `fit`, `evaluate` or `predict`, so that its call of `super()` arrives in tfpar."""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import keras
+
+from tfpar import _private
+from tfpar.backends.joining import communicator
+from tfpar.engine.inventory import Inventory
+from tfpar.engine.sessions import session
+from tfpar.engine.state import State
+from tfpar.training import models
+
+Call = TypeVar("Call", bound=Callable[..., Any])
+_set_class = vars(object)["__class__"].__set__
+
+
+def overridable(call: Call) -> Call:
+    """The override gets the arguments as the user wrote them, less tfpar's own, keyword-only options."""
+    name, parameters = call.__name__, inspect.signature(call).parameters.values()
+    option_names = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
+
+    @functools.wraps(call)
+    def dispatch(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_overridden(model, name) or _is_running(model, name):
+            return call(model, *args, **kwargs)
+        options = {key: kwargs.pop(key) for key in option_names if key in kwargs}
+        with session(communicator(), f"the model's own {name}"):
+            models.require_model(model, name, compiled=False)
+            return run(model, name, functools.partial(call, model, **options), args, kwargs, bool(options))
+
+    return cast(Call, dispatch)
+
+
+def is_overridden(model: Any, name: str) -> bool:
+    return isinstance(model, keras.Model) and getattr(type(model), name) is not getattr(keras.Model, name)
+
+
+def run(model: keras.Model, name: str, inner: Callable[..., Any], args: Any, kwargs: Any, has_options: bool) -> Any:
+    """Calls the override with `inner` in the place of Keras's method.
+
+    For that long the model is of a subclass that has one more base, just before keras.Model.
+    """
+    job, own_class = communicator(), model.__class__
+    arrivals: list[bool] = []
+
+    def arrive(_: Any, *args: Any, **kwargs: Any) -> Any:
+        arrivals.append(True)
+        _set_class(model, own_class)
+        try:
+            return inner(*args, **kwargs)
+        finally:
+            _set_class(model, routed)
+
+    def cached_validation_data(_: Any) -> Any:
+        return _private.keras_validation_iterator(model, **kwargs)
+
+    base = type(own_class)("Routed", (keras.Model,), {name: arrive})
+    members = {"__module__": own_class.__module__, "__class__": property(lambda _: own_class)}  # Keras saves that one
+    if _private.CACHED_VALIDATION_FLAG in kwargs:
+        members[_private.CACHED_VALIDATION_DATA] = property(functools.cache(cached_validation_data))
+    routed = type(own_class)(own_class.__name__, (own_class, base), members)
+    if job.num_workers > 1:  # the override may use the weights, or never arrive
+        State.before_tracing(job, Inventory([model])).agree()
+    outer_class = type(model)
+    _set_class(model, routed)
+    try:
+        result = getattr(own_class, name)(model, *args, **kwargs)
+    finally:
+        _set_class(model, outer_class)
+    if not arrivals and (job.num_replicas > 1 or has_options):
+        warnings.warn(
+            f"{own_class.__name__}.{name} did not call super().{name}(...), so it ran whole on one device of each "
+            f"worker, without tfpar's options. Call super().{name}(...) in it to distribute it.",
+            stacklevel=3,
+        )
+        State.before_tracing(job, Inventory([model])).agree()
+    return result
+
+
+def _is_running(model: keras.Model, name: str) -> bool:
+    """Whether the override itself has called tfpar, and so has done its part."""
+    methods = [vars(each)[name] for each in type(model).__mro__ if name in vars(each)]
+    codes = {getattr(each, "__code__", None) for method in methods for each in (method, inspect.unwrap(method))}
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code in codes and frame.f_code.co_argcount + bool(frame.f_code.co_flags & inspect.CO_VARARGS):
+            first = frame.f_locals.get(frame.f_code.co_varnames[0])
+            if first is model or (isinstance(first, tuple) and first and first[0] is model):
+                return True
+    return False

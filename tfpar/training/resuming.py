@@ -1,0 +1,110 @@
+"""Decides whether the checkpoint in a folder belongs to this call of `fit`, and where that goes on."""
+
+import warnings
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from tfpar.checkpoints import descriptions
+from tfpar.checkpoints.saving import Checkpoints
+from tfpar.data.fingerprints import EXAMPLES, Fingerprint
+from tfpar.data.stream import Position, Stream
+from tfpar.engine.inventory import Inventory
+from tfpar.training import callback_state
+from tfpar.training.callbacks import Callbacks
+from tfpar.training.inference import Evaluation
+
+# The folders of the calls that each model has finished in this process.
+_finished: weakref.WeakKeyDictionary[keras.Model, set[Path]] = weakref.WeakKeyDictionary()
+
+
+class Resumption:
+    """It is made before any callback has run, when a restarted program is where the first one was."""
+
+    def __init__(
+        self,
+        model: keras.Model,
+        checkpoints: Checkpoints,
+        stream: Stream,
+        validation: Evaluation | None,
+        hooks: Callbacks,
+        class_weight: Mapping[Any, float] | None,
+    ) -> None:
+        self.checkpoints = checkpoints
+        self._model, self._stream, self._validation, self._hooks = model, stream, validation, hooks
+        self.settings = checkpoints.job.broadcast(callback_state.settings(hooks.members))
+        checkpoints.identify(stream.source.fingerprint() | _fingerprint(model, class_weight, validation))
+
+    def load(self, first: int, epochs: int) -> dict[str, Any] | None:
+        """The newest checkpoint, with the data moved on to it. One of another run is refused here."""
+        checkpoints = self.checkpoints
+        saved = checkpoints.load()
+        if not saved:
+            return None
+        progress = saved["progress"]
+        self._judge_callbacks(progress, epochs)
+        is_between = progress["phase"] == "ended"
+        if progress["epoch"] + is_between >= epochs or (is_between and progress["stopped"]):
+            self._judge_finished(saved)
+        position = checkpoints.position(saved, between_passes=is_between)
+        self._stream.resume(position, first, len(progress["epochs"]) + (progress["phase"] == "validating"))
+        if self._validation and progress["validation"]:
+            self._validation.stream.resume(Position(**progress["validation"]), 0, 0)
+        return saved
+
+    def note_finished(self) -> None:
+        _finished.setdefault(self._model, set()).add(self.checkpoints.path.resolve())
+
+    def _judge_finished(self, saved: dict[str, Any]) -> None:
+        path, done = self.checkpoints.path, saved["progress"]["epoch"] + 1
+        if self.checkpoints.job.broadcast(path.resolve() in _finished.get(self._model, ())):
+            raise ValueError(
+                f"fit has just trained this model to epoch {done} with the checkpoint_dir {path}, so this call would "
+                f"train nothing. Pass initial_epoch={done} and more epochs, or give each call a folder of its own."
+            )
+        self.checkpoints.refuse_another_run(saved, "that has no epoch left to train")
+        if "run" in saved and EXAMPLES not in saved["run"]:
+            _warn(f"The run in {path} has no epoch left to train, and tfpar cannot tell whether it had this data.")
+
+    def _judge_callbacks(self, progress: dict[str, Any], epochs: int) -> None:
+        """Takes out of `progress` what this call's callbacks would not have done."""
+        before = progress.get("callback settings", self.settings)
+        for key in callback_state.changed(before, self.settings, progress["callbacks"]):
+            watches_another = before[key].get("monitored") != self.settings[key].get("monitored")
+            if watches_another:
+                del progress["callbacks"][key]
+            outcome = "starts afresh" if watches_another else "goes on with the new ones"
+            _warn(f"{key.split()[0]} had other settings before the checkpoint, and {outcome}.")
+        if progress["stopped"] and progress["epoch"] + 1 < epochs:
+            progress["stopped"] = before == self.settings
+            outcome = "no more is trained" if progress["stopped"] else "the callbacks have changed, so it goes on"
+            _warn(
+                f"A callback stopped the run in {self.checkpoints.path} after epoch {progress['epoch'] + 1}, and "
+                f"{outcome}."
+            )
+
+
+def _warn(text: str) -> None:
+    warnings.warn(text, stacklevel=2)
+
+
+def _fingerprint(
+    model: keras.Model, class_weight: Mapping[Any, float] | None, validation: Evaluation | None
+) -> Fingerprint:
+    layers, versions = Inventory([model]).layers, descriptions.VERSIONS
+    weights = {int(label): float(weight) for label, weight in (class_weight or {}).items() if weight != 1}
+    hints = {
+        "other frozen layers": descriptions.digest([i for i, layer in enumerate(layers) if not layer.trainable]),
+        f"another train_step/{versions}": descriptions.digest(model.train_step),
+    }
+    if validation and not validation.stream.source.runs_python:
+        held_out = validation.stream.source.fingerprint()
+        hints |= {f"other validation data/{name}": value for name, value in held_out.facts.items()}
+    facts = {
+        "other class weights": descriptions.digest(weights),
+        f"another loss/{versions}": descriptions.of_losses(layers),
+    }
+    return Fingerprint(facts, hints)
