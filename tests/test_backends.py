@@ -16,6 +16,7 @@ import parity
 import promises
 import pytest
 import step_promises  # noqa: F401 - it adds checks
+import worker_promises  # noqa: F401 - it adds checks
 from processes import PROGRAMS, launch, run
 
 PROGRAM = PROGRAMS / "run_cases.py"

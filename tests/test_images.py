@@ -117,7 +117,7 @@ def test_a_changed_photo_is_not_served_from_the_disk_cache(tmp_path):
         return int(next(iter(image_folder(root, 8, shuffle=False, cache="disk")))[0][0, 0, 0, 0])
 
     root = pets(tmp_path / "pets")
-    assert first_pixel() == first_pixel() > 200 and len(list(tmp_path.glob("cache/data/*/parts"))) == 1
+    assert first_pixel() == first_pixel() > 200 and len(list(tmp_path.glob("cache/data/*/checksums.json"))) == 1
     write(root, {"cat/0.png": encoded(Image.new("L", (8, 8)), "PNG")})
     assert first_pixel() == 0
 

@@ -17,6 +17,7 @@ from tfpar.data import caching, pipeline
 from tfpar.data.lanes import Lanes
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (12, 16, 16, 3), np.uint8)
+IMAGES[0], IMAGES[1] = 0, 255  # as in photos, all levels are used
 
 
 def rows(data):
@@ -85,6 +86,50 @@ def test_images_are_cached_as_bytes_and_other_floats_as_they_are(tmp_path):
     assert [np.load(path).dtype for path in sorted(tmp_path.glob("*/*.npy"))] == [np.uint8, np.float32]
     np.testing.assert_allclose(pixels, shrink(IMAGES), atol=0.501 / 255)
     np.testing.assert_allclose(sines, tf.sin(shrink(IMAGES)), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("images", "change"),
+    [
+        (IMAGES, lambda x: tf.cast(tf.cast(shrink(x) * 3, tf.int32), tf.float32)),
+        (IMAGES, lambda x: tf.cast(x, tf.bfloat16) / 255),
+        (IMAGES, lambda x: tf.image.resize(x, (9, 9), "lanczos3")),
+        (IMAGES, lambda x: tf.image.resize(x, (9, 9), "bicubic", antialias=True)),
+        (IMAGES // 20, shrink),
+    ],
+    ids=["truncated", "bfloat16", "lanczos", "cubic", "dim"],
+)
+@pytest.mark.parametrize("cache", ["memory", "disk"])
+def test_other_images_are_cached_exactly(images, change, cache):
+    cached, plain = (rows(pipeline(images, 12, change, cache=each, shuffle=False)) for each in (cache, None))
+    np.testing.assert_array_equal(cached, plain, strict=True)
+
+
+def test_a_changed_byte_in_the_cache_is_found(tmp_path):
+    def read():
+        return rows(pipeline(IMAGES, 12, shrink, cache=tmp_path, shuffle=False))
+
+    expected, (path,) = read(), tmp_path.glob("*/0.npy")
+    path.write_bytes(path.read_bytes()[:-9] + bytes(9))
+    with pytest.warns(UserWarning, match="damaged"):
+        np.testing.assert_array_equal(read(), expected)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: pipeline(
+            np.zeros(4), 4, lambda x: tf.ensure_shape(tf.numpy_function(np.random.normal, [x], tf.float64), [])
+        ),
+        lambda: pipeline(tf.data.Dataset.range(4).map(lambda _: tf.random.normal([])), 4, shuffle=False),
+    ],
+    ids=["python", "source"],
+)
+def test_draws_outside_the_traced_preprocess_are_not_frozen(make):
+    tf.random.set_seed(None)
+    with pytest.warns(UserWarning, match="a cache would freeze"):
+        data = make()
+        assert len(np.unique([rows(data), rows(data)])) == 8
 
 
 def test_a_disk_cache_is_reused_but_never_stale(tmp_path):

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 from parity import dense, table
@@ -179,3 +180,25 @@ def test_datasets_can_be_inspected():
         assert {name: _private.dataset_argument(stage, name) for name in arguments} == arguments
     assert _private.dataset_inputs(mapped) == [shuffled] and len(_private.dataset_functions(mapped)) == 1
     assert _private.mapped_function(mapped)(tf.constant(4, tf.int64)) == {"twice": 8}
+
+
+def test_sources_and_joins_can_be_inspected():
+    held = tf.data.Dataset.from_tensor_slices([3, 4])
+    assert _private.dataset_tensors(held)[0].numpy().tolist() == [3, 4] and _private.dataset_behind(held) is None
+    (names,) = _private.dataset_inputs(_private.dataset_behind(tf.data.TFRecordDataset(["a.tfrecord"])))
+    assert _private.dataset_tensors(names)[0].numpy().tolist() == [b"a.tfrecord"]
+    assert _private.dataset_padding(held.map(tf.range).padded_batch(2, 9, 7))[1] == 7
+    (restructured,) = _private.dataset_inputs(held.batch(2).unbatch())
+    assert len(list(_private.restructured_like(restructured, *_private.dataset_inputs(restructured)))) == 1
+    assert _private.zipped_like(tf.data.Dataset.zip({"a": held}), [names]).element_spec["a"].dtype == tf.string
+
+
+def test_fit_hands_evaluate_its_cached_data():
+    class Watching(keras.Sequential):
+        def evaluate(self, **arguments):
+            assert arguments[_private.CACHED_VALIDATION_FLAG] and getattr(self, _private.CACHED_VALIDATION_DATA)
+            return {"batches": _private.keras_validation_iterator(self, **arguments).num_batches}
+
+    model, x = Watching([keras.layers.Dense(1)]), np.ones((4, 1))
+    model.compile("sgd", "mse", run_eagerly=True)
+    assert model.fit(x, x, 2, validation_data=(x, x), verbose=0).history["val_batches"] == [2]

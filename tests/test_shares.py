@@ -167,3 +167,42 @@ def test_only_row_wise_maps_run_on_shares(make, on_shares, workers):
     assert_same(joined(make, workers, skip=1), expected[1:])
     shared = inspection.shared(make(), Replicas(workers, (0,)))
     assert (shared is not None and isinstance(shared.element_spec[0], Shares)) == on_shares
+
+
+def numbers():
+    return tf.data.Dataset.range(23)
+
+
+def with_noise(number):
+    return number + tf.random.uniform([], 0, 1, tf.int64)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: numbers().shuffle(23).map(lambda x: x + 0).batch(5).prefetch(1),
+        lambda: numbers().shuffle(23).map(with_noise).batch(5),
+        lambda: numbers().shuffle(23).filter(lambda x: x >= 0).padded_batch(5),
+        lambda: numbers().batch(4).shuffle(6).interleave(tf.data.Dataset.from_tensor_slices, 2).batch(5),
+        lambda: tf.data.Dataset.zip({"x": numbers().shuffle(23)}, numbers()).map(lambda x, _: x["x"]).batch(5),
+        lambda: numbers().take(9).concatenate(numbers().skip(9).shuffle(9)).batch(4).unbatch().batch(5),
+        lambda: tfpar.data.pipeline(numbers(), 5, cache=None),
+        lambda: tfpar.data.pipeline(numbers(), 5),
+    ],
+    ids=["map", "random map", "filter", "interleave", "zip", "concatenate", "uncached", "cached"],
+)
+def test_a_pass_that_goes_on_with_other_workers_has_each_example_once(make):
+    tf.random.set_seed(None)
+    for before, after in (1, 3), (2, 1):
+        seen = np.concatenate([*joined(make, before)[:2], *joined(make, after, skip=2)]).tolist()
+        assert sorted(seen) == list(range(23)) != seen
+
+
+def test_an_order_that_cannot_be_repeated_is_known():
+    def repeats(dataset):
+        return as_source(worker(0, 1), dataset.batch(5), None, None, False).repeats_its_order()
+
+    tf.random.set_seed(None)
+    assert repeats(numbers().shuffle(9)) and repeats(numbers().shuffle(9, seed=1, reshuffle_each_iteration=False))
+    assert not repeats(numbers().shuffle(9, reshuffle_each_iteration=False))
+    assert not repeats(numbers().flat_map(lambda x: tf.data.Dataset.range(x).shuffle(9)))

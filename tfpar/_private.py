@@ -240,6 +240,11 @@ def dataset_padding(dataset: tf.data.Dataset) -> tuple[Any, Any]:
     return dataset._padded_shapes, dataset._padding_values
 
 
+def restructured_like(dataset: tf.data.Dataset, source: tf.data.Dataset) -> tf.data.Dataset:
+    """The stage that `unbatch` puts before itself."""
+    return type(dataset)(source, dataset.element_spec)
+
+
 def zipped_like(dataset: tf.data.Dataset, inputs: list[tf.data.Dataset]) -> tf.data.Dataset:
     return tf.data.Dataset.zip(tf.nest.pack_sequence_as(dataset._datasets, inputs))
 

@@ -14,6 +14,7 @@ import methods
 import parity
 import promises
 import step_promises  # noqa: F401 - it adds checks
+import worker_promises  # noqa: F401 - it adds checks
 
 import tfpar
 

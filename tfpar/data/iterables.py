@@ -83,10 +83,12 @@ class PythonBatches(_FromPython):
         return as_tensors(self._peeked[0]) if self._peeked else None
 
     def skip_pass(self, batches: int) -> None:
-        collections.deque(itertools.islice(self._start(), batches), maxlen=0)
+        _use_up(self._start(), batches)
 
     def open(self, number: int, seed: int, skip: int) -> Cursor:
-        return ChiefsBatches(self._job, itertools.islice(self._start(), skip, None), self._data)
+        batches = self._start()
+        _use_up(batches, skip)  # at once: no step may be left, and an iterator's next pass goes on from here
+        return ChiefsBatches(self._job, batches, self._data)
 
     def _start(self) -> Iterator[Any]:
         batches = itertools.chain(self._peeked, self._iterate() if self._iterator is None else self._iterator)
@@ -97,6 +99,10 @@ class PythonBatches(_FromPython):
         if isinstance(self._data, Iterator):
             read_ahead.await_free(self._data)
         return iter(self._data)
+
+
+def _use_up(batches: Iterator[Any], count: int) -> None:
+    collections.deque(itertools.islice(batches, count), maxlen=0)
 
 
 class PyDatasetBatches(_FromPython):

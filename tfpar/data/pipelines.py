@@ -146,7 +146,13 @@ class Pipeline:
         ):
             self._do_without_cache(f"`preprocess` {_FREEZES}")
             return None
-        return Rows(tuple(arrays), exact_types=True) if arrays else None
+        if arrays is None:
+            return None
+        # NumPy's files do not keep a type such as bfloat16.
+        typed = (
+            each.view(like.dtype) if each.dtype.kind == "V" else each for each, like in zip(arrays, first, strict=True)
+        )
+        return Rows(tuple(typed), exact_types=True)
 
     def _cached(
         self, examples: tf.data.Dataset, count: int, size: int, lanes: Lanes, neighbours: int

@@ -75,6 +75,7 @@ _AGAIN: dict[str, Callable[..., Dataset]] = {
     "FlatMap": lambda stage, source: source.flat_map(spread(stage)),
     "Filter": lambda stage, source: source.filter(spread(stage)),
     "Unbatch": lambda stage, source: source.unbatch(),
+    "Restructured": _private.restructured_like,
     "Repeat": lambda stage, source: source.repeat(argument(stage, "count")),
     "Take": lambda stage, source: source.take(argument(stage, "count")),
     "Skip": lambda stage, source: source.skip(argument(stage, "count")),
