@@ -123,7 +123,7 @@ def test_a_model_that_was_just_trained_is_not_passed_over(tmp_path):
 
 
 def test_a_job_whose_callback_compiles_again_resumes(tmp_path):
-    def run(folder, *more):
+    def run(folder, *more, epochs=2):
         def unfreeze(epoch, logs):
             if epoch == 0:
                 model.layers[0].trainable = True
@@ -131,9 +131,10 @@ def test_a_job_whose_callback_compiles_again_resumes(tmp_path):
                 model.make_train_function()
 
         model = net(trainable=False)
-        train(folder, model, callbacks=[callbacks.LambdaCallback(on_epoch_end=unfreeze), *more])
+        train(folder, model, callbacks=[callbacks.LambdaCallback(on_epoch_end=unfreeze), *more], epochs=epochs)
         return model.get_weights()
 
+    run(tmp_path, epochs=1)
     with pytest.raises(Crash):
         run(tmp_path, callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: epoch and crash()))
     np.testing.assert_equal(run(tmp_path), run(None))

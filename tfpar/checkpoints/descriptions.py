@@ -1,5 +1,6 @@
 """Digests of losses, functions and settings that are equal in every process that runs the same program."""
 
+import dis
 import functools
 import inspect
 import numbers
@@ -11,6 +12,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tfpar.data.shares import checksum
 
@@ -48,7 +50,7 @@ def _described(value: Any, depth: int) -> Any:
         return value
     if not depth:
         return None
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray | tf.Tensor) and not tf.is_symbolic_tensor(value):
         return checksum(value)
     if isinstance(value, Mapping):
         return sorted(repr((inner(key), inner(each))) for key, each in value.items())
@@ -65,15 +67,22 @@ def _described(value: Any, depth: int) -> Any:
         if not inspect.isfunction(function) or (function.__module__ or "").partition(".")[0] in _LIBRARIES:
             return getattr(function, "__name__", None)
         return inner((function.__code__, function.__defaults__, function.__kwdefaults__, [*_referred_to(function)]))
-    if isinstance(value, keras.Loss | keras.Regularizer):
-        settings = {name: each for name, each in vars(value).items() if name != "name"}
+    if callable(value) and not isinstance(value, type | keras.Layer | keras.Metric):  # such as a Loss
+        settings = {name: each for name, each in getattr(value, "__dict__", {}).items() if name != "name"}
         return type(value).__name__, inner(getattr(type(value), "call", type(value).__call__)), inner(settings)
     return None
 
 
 def _referred_to(function: types.FunctionType) -> Iterator[Any]:
     """Not lists and dicts, in which a program collects things as it runs."""
-    names, cells = function.__code__.co_names, function.__closure__ or ()
-    values = [function.__globals__.get(name) for name in names]
+    values = [function.__globals__.get(name) for name in _global_names(function.__code__)]
+    cells = function.__closure__ or ()
     values += [cell.cell_contents for cell in cells if cell != types.CellType()]
     return (each for each in values if not isinstance(each, list | dict))
+
+
+def _global_names(code: types.CodeType) -> Iterator[str]:
+    yield from (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _global_names(inner)

@@ -16,7 +16,7 @@ import tensorflow as tf
 from tfpar.checkpoints import snapshots
 from tfpar.checkpoints.files import Folder, StoredArray
 from tfpar.checkpoints.rates import LearningRates
-from tfpar.data.fingerprints import ORDER, Fingerprint
+from tfpar.data.fingerprints import EXAMPLES, ORDER, Fingerprint
 from tfpar.data.source import require_count
 from tfpar.data.stream import Position, Stream
 from tfpar.engine.inventory import Inventory
@@ -100,6 +100,8 @@ class Checkpoints(Observer):
                 f"{self.path} holds a run {when}, with {' and '.join(differences)}. Pass another checkpoint_dir, or "
                 "remove that one. To go on with that run, give it what it had, and seed whatever is random in its data."
             )
+        if "run" in saved and EXAMPLES not in saved["run"]:
+            warnings.warn(f"{self.path} holds a run {when}. tfpar cannot tell whether it had this data.", stacklevel=2)
 
     def position(self, saved: dict[str, Any], between_passes: bool) -> Position:
         """Where the data goes on. Within an epoch that needs the same run; between two, differences get a warning."""
@@ -118,7 +120,7 @@ class Checkpoints(Observer):
         hints = self._fingerprint.differences(before, hints=True)
         if differences := differences + [each for each in hints if each != ORDER]:
             warnings.warn(
-                f"The run in {self.path} had {' and '.join(differences)}. Training goes on from its weights; to start "
+                f"The run in {self.path} had {' and '.join(differences)}. This call goes on from its weights; to start "
                 "afresh, pass another checkpoint_dir.",
                 stacklevel=2,
             )
@@ -179,6 +181,8 @@ class Checkpoints(Observer):
     def _save(self, totals: Totals | None) -> None:
         started = time.monotonic()
         self._finish_writing()
+        if totals is None:  # a callback may just have compiled the model again
+            self._runner.build(self._stream.source)
         engine, progress = snapshots.take(self._runner, totals), self.progress(totals)
         if self.job.is_chief:
             contents = {

@@ -14,7 +14,7 @@ from tfpar.data.stream import Stream
 from tfpar.engine.observers import Observers
 from tfpar.engine.results import Totals
 from tfpar.engine.runner import Runner
-from tfpar.training import callback_state
+from tfpar.training import callback_state, model_steps
 from tfpar.training.callbacks import BatchHooks, Callbacks
 from tfpar.training.inference import Evaluation, final_logs
 from tfpar.training.profiling import Profiler
@@ -77,9 +77,10 @@ class Epochs:
         self._note_compile(hook, *arguments)
 
     def _note_compile(self, hook: str, *arguments: Any) -> None:
-        if self.model.train_function is not self._function and hook != "on_train_begin":
+        function = model_steps.keras_function(self.model, "train")
+        if function is not self._function and hook != "on_train_begin":
             self._compiled_in.append((hook, *arguments))
-        self._function = self.model.train_function
+        self._function = function
 
     def _run_epoch(self, planned: int) -> bool:
         """False if the data has run out for good."""

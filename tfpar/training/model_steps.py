@@ -20,6 +20,7 @@ ClassWeight = Mapping[Any, float] | None
 def runner_for(
     job: Communicator, model: keras.Model, mode: str, options: Options, class_weight: ClassWeight = None
 ) -> Runner:
+    getattr(model, f"make_{mode}_function")()
     # Kept on Keras's function, so that `compile` and `make_train_function(force=True)` discard both.
     known = vars(keras_function(model, mode)).setdefault("tfpar_runners", {})
     key = (_with_models_settings(options, model), repr(class_weight))
@@ -41,7 +42,8 @@ def work_for(
 
 
 def keras_function(model: keras.Model, mode: str) -> Any:
-    getattr(model, f"make_{mode}_function")()
+    if getattr(model, f"{mode}_function") is None:
+        getattr(model, f"make_{mode}_function")()
     return getattr(model, f"{mode}_function")
 
 
@@ -50,11 +52,11 @@ class _ModelSteps:
 
     def __init__(self, model: keras.Model, mode: str, options: Options, class_weight: ClassWeight) -> None:
         self._model, self._mode, self._options, self._class_weight = model, mode, options, class_weight
-        self._function = getattr(model, f"{mode}_function")
+        self._function = keras_function(model, mode)
         self._work = self._make_work()
 
     def current(self) -> Work:
-        function = getattr(self._model, f"{self._mode}_function") or keras_function(self._model, self._mode)
+        function = keras_function(self._model, self._mode)
         if function is not self._function:
             self._function = function
             self._work = self._make_work()

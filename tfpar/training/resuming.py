@@ -10,7 +10,7 @@ import keras
 
 from tfpar.checkpoints import descriptions
 from tfpar.checkpoints.saving import Checkpoints
-from tfpar.data.fingerprints import EXAMPLES, Fingerprint
+from tfpar.data.fingerprints import Fingerprint
 from tfpar.data.stream import Position, Stream
 from tfpar.engine.inventory import Inventory
 from tfpar.training import callback_state
@@ -45,6 +45,7 @@ class Resumption:
         if not saved:
             return None
         progress = saved["progress"]
+        progress["stopped"] &= first <= progress["epoch"]  # a later `initial_epoch` asks for more
         self._judge_callbacks(progress, epochs)
         is_between = progress["phase"] == "ended"
         if progress["epoch"] + is_between >= epochs or (is_between and progress["stopped"]):
@@ -66,8 +67,6 @@ class Resumption:
                 f"train nothing. Pass initial_epoch={done} and more epochs, or give each call a folder of its own."
             )
         self.checkpoints.refuse_another_run(saved, "that has no epoch left to train")
-        if "run" in saved and EXAMPLES not in saved["run"]:
-            _warn(f"The run in {path} has no epoch left to train, and tfpar cannot tell whether it had this data.")
 
     def _judge_callbacks(self, progress: dict[str, Any], epochs: int) -> None:
         """Takes out of `progress` what this call's callbacks would not have done."""
