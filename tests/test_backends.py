@@ -23,9 +23,13 @@ PROGRAM = PROGRAMS / "run_cases.py"
 CASES = [*parity.CASES, *methods.CASES, *loops.CASES]
 # Horovod differs from multiworker in its collectives alone, which whole programs use in no new way.
 ON_HOROVOD = [name for name in CASES if not name.startswith("program_") and name not in methods.CASES]
+# The methods are about dividing a step, which one replica does not do.
+ON_ONE_REPLICA = [name for name in CASES if name not in methods.CASES]
+SUBSETS = {"horovod": ON_HOROVOD, "single": ON_ONE_REPLICA}
+ALONE = [name for name, (_, replicas, workers) in promises.CHECKS.items() if replicas == workers == 1]
 # By backend: replicas, workers and the command.
 JOBS = {
-    "single": (1, 1, [sys.executable, PROGRAM]),
+    "single": (1, 1, [sys.executable, PROGRAM, *ON_ONE_REPLICA, *ALONE]),
     "mirrored": (3, 1, launch("mirrored", 3, PROGRAM)),
     "multiworker": (2, 2, launch("multiworker", 2, PROGRAM)),
     "horovod": (2, 2, ["horovodrun", "--gloo", "-np", 2, sys.executable, PROGRAM, *ON_HOROVOD, *promises.CHECKS]),
@@ -76,7 +80,7 @@ def on_one_device(name):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("backend", "name"),
-    [(backend, name) for backend in JOBS for name in (ON_HOROVOD if backend == "horovod" else CASES)],
+    [(backend, name) for backend in JOBS for name in SUBSETS.get(backend, CASES)],
 )
 def test_result_equals_one_device(backend, name):
     for actual in outcomes(backend, name):

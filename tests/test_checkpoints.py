@@ -2,6 +2,7 @@
 
 import csv
 import errno
+import functools
 import os
 import shutil
 import signal
@@ -46,6 +47,11 @@ def outcome(kind, *more, **options):
     return model.get_weights(), history.epoch, history.history
 
 
+@functools.cache
+def undisturbed(kind):
+    return outcome(kind)
+
+
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
@@ -70,7 +76,7 @@ def test_a_resumed_job_ends_with_the_same_bits(tmp_path_factory, kind, step, eve
     options = {"checkpoint_dir": tmp_path_factory.mktemp("run"), "checkpoint_every": every}
     with pytest.raises(Crash):
         outcome(kind, at_step(step, crash), **options)
-    np.testing.assert_equal(outcome(kind, at_step(step - 3, crash), **options), outcome(kind))
+    np.testing.assert_equal(outcome(kind, at_step(step - 3, crash), **options), undisturbed(kind))
 
 
 def test_a_finished_job_is_not_trained_again_but_can_be_extended(tmp_path):
@@ -93,7 +99,7 @@ def test_a_signal_saves_and_exits_and_the_log_stays_whole(tmp_path, moment):
         outcome("arrays", log(), stop, checkpoint_dir=tmp_path / "run")
     assert caught.value.code == 143 and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     np.testing.assert_equal(
-        outcome("arrays", log(), at_step(5, crash), checkpoint_dir=tmp_path / "run"), outcome("arrays")
+        outcome("arrays", log(), at_step(5, crash), checkpoint_dir=tmp_path / "run"), undisturbed("arrays")
     )
     assert [row["epoch"] for row in csv.DictReader((tmp_path / "log.csv").read_text().splitlines())] == [
         "0",

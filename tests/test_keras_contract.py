@@ -257,3 +257,17 @@ def test_fit_does_not_wait_for_a_batch_that_it_does_not_need(kind):
     assert not is_late
     tfpar.fit(model, data, steps_per_epoch=1, verbose=0)  # the same data can be read again at once
     assert int(model.optimizer.iterations) == 4
+
+
+def test_the_last_of_many_steps_in_a_call_does_not_wait_for_another_batch():
+    released, waited = threading.Event(), threading.Event()
+
+    def batches():
+        yield from np.arange(12, dtype="float32")[:, None]
+        released.wait(20)
+        waited.set()
+
+    data = tf.data.Dataset.from_generator(batches, output_signature=tf.TensorSpec([1]))
+    assert tfpar.Loop(tf.reduce_sum, steps_per_call=5).run(data, steps=12) == 5.5
+    assert not waited.is_set()
+    released.set()

@@ -117,7 +117,7 @@ def in_shell(text, command, **options):
     ("backend", "redirection", "complaint"),
     [
         ("multiworker", ">/dev/full", "No space left"),
-        ("horovod", ">/dev/full 2>&1", ""),
+        ("multiworker", ">/dev/full 2>&1", ""),
         ("multiworker", ">&-", ""),
         ("multiworker", "| head -1", "xxx"),
     ],

@@ -36,7 +36,7 @@ class Blocks(keras.Model):
 
 
 def repeated_activations(model):
-    (runner,) = model.train_function.tfpar_runners.values()
+    ((_, runner),) = model.train_function.tfpar_runners.values()
     names = [node.origin.name for node in runner._program.step.graphs.step.walk() if node.type == "Tanh"]
     return len(names) - len(set(names))
 

@@ -218,3 +218,21 @@ def test_randomness_before_a_cache_gets_a_warning():
 def test_bad_input(arguments, message):
     with pytest.raises(ValueError, match=message):
         pipeline(**arguments())
+
+
+@pytest.mark.parametrize(
+    ("augment", "is_apart"),
+    [
+        (lambda x: x * 2, True),
+        (lambda x, seed: tf.image.stateless_random_flip_left_right(x, seed), True),
+        (keras.layers.RandomTranslation(0.2, 0.2), True),
+        (lambda x: x / tf.cast(tf.shape(x)[0], x.dtype), False),
+        (lambda x: x / tf.reduce_max(x) + tf.random.normal([]), False),
+        (lambda x: tf.where(tf.random.uniform([]) < 0.3, tf.roll(x, 1, 0), x), False),
+        (lambda x: tf.concat([x, x + tf.random.normal([])], 0), False),
+    ],
+    ids=["arithmetic", "flip", "layer", "batch size", "maximum", "now and then", "more rows"],
+)
+def test_whether_augment_treats_rows_apart(augment, is_apart):
+    images = IMAGES[2:] * np.arange(1, 11, dtype="float32")[:, None, None, None]
+    assert pipeline(images, 6, augment=augment)._augments_rows_apart(Lanes(10, 6, 2, 1)) == is_apart

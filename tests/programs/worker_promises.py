@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from keras import layers
+from keras import layers, optimizers
 from parity import dense, table
 from promises import check, everywhere_alike, ids, shared_folder
 
@@ -45,6 +45,18 @@ def derived_values_follow_the_chiefs_variables(job):
     tfpar.Loop(lambda x: total.assign_add(tf.reduce_sum(layer(x))), [layer, total]).run(X)
     everywhere_alike(job, layer(X).numpy())
     assert float(total) == pytest.approx(float(tf.reduce_sum(layer(X))), abs=1e-3)
+
+
+@check(workers=2)
+def one_workers_compile_in_mid_epoch_makes_all_trace_again(job):
+    def compile_again(batch, logs):
+        if batch == 0 and job.is_chief:
+            model.compile(optimizers.SGD(0.0), "mse")
+            seen.extend(model.get_weights())
+
+    model, seen = seeded(), []
+    tfpar.fit(model, X, Y, 7, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=compile_again)], **QUIET)
+    np.testing.assert_equal(model.get_weights(), job.broadcast(seen))
 
 
 @check(workers=2)

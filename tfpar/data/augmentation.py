@@ -1,6 +1,5 @@
 """Runs a pipeline's `augment` so that its random draws follow from the seed and the step."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -33,24 +32,28 @@ class Augmentation:
 
     def keeps_rows_apart(self, batch: Any) -> bool:
         """Proved from its ops if it draws nothing. Else tried: a change to some rows must change no others."""
-        if not functions.uses_any_randomness(self._traced) and not functions.calls_python(self._traced):
-            plain = tf.function(lambda batch: self._augment(batch, tf.zeros([2], tf.int32)))
-            return functions.is_row_wise(plain.get_concrete_function(self._spec))
+        traced = tf.function(lambda batch: self._augment(batch, tf.zeros([2], tf.int32))).get_concrete_function(
+            self._spec
+        )
+        if not functions.uses_any_randomness(traced) and not functions.calls_python(traced):
+            return functions.is_row_wise(traced)
         leaves = tf.nest.flatten(batch)
-        if not all(isinstance(leaf, tf.Tensor) and leaf.shape.rank for leaf in leaves):
+        if not all(isinstance(leaf, tf.Tensor) and leaf.shape.rank and len(leaf) > 1 for leaf in leaves):
             return False
         rows = np.arange(len(leaves[0]))
-        results = []
-        for chosen in rows, rows // 2 * 2:
-            changed = tf.nest.map_structure(functools.partial(tf.gather, indices=chosen), batch)
-            repeated = tf.data.Dataset.range(_TRIALS).map(lambda _, changed=changed: changed)
-            results.append(tf.nest.flatten(list(self.apply(repeated, seed=1, first_step=0))))
-        return all(
-            isinstance(one, tf.Tensor)
-            and one.shape[:1] == other.shape[:1] == [len(rows)]
-            and np.array_equal(one[::2], other[::2])
-            for one, other in zip(*results, strict=True)
-        )
+        expected = self._tried_on(batch, rows)
+        if not all(isinstance(each, tf.Tensor) and each.shape[:1] == [len(rows)] for each in expected):
+            return False
+        for kept in rows[::2], rows[1::2]:
+            results = self._tried_on(batch, np.where(np.isin(rows, kept), rows, kept[0]))
+            pairs = zip(results, expected, strict=True)
+            if not all(np.array_equal(tf.gather(got, kept), tf.gather(wanted, kept)) for got, wanted in pairs):
+                return False
+        return True
+
+    def _tried_on(self, batch: Any, rows: np.ndarray) -> list[Any]:
+        chosen = tf.nest.map_structure(lambda leaf: tf.gather(leaf, rows), batch)
+        return tf.nest.flatten(list(self.apply(tf.data.Dataset.from_tensors(chosen).repeat(_TRIALS), 1, first_step=0)))
 
     def _augment(self, batch: Any, seed: tf.Tensor) -> Any:
         with _SeededBy(seed):

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfpar.backends.communicator import Communicator
 from tfpar.cluster import cores
-from tfpar.data import fingerprints, inspection, seeding
+from tfpar.data import fingerprints, inspection, read_ahead, seeding
 from tfpar.data.iterables import ChiefsBatches, require_same_end
 from tfpar.data.shares import Replicas, Shares, has_one_length
 from tfpar.data.source import Cursor, Source
@@ -63,8 +63,8 @@ class DatasetBatches(Source):
         dataset = seeding.with_seeds(self._dataset, int(np.random.default_rng([seed, number]).integers(2**31)))
         lengths = Lengths.EQUAL if inspection.is_batched_together(dataset) else Lengths.CHECKED
         rest = dataset.skip(skip) if skip else dataset
-        if job.num_workers == 1 and not inspection.has_python_source(dataset):
-            return Prefetched(rest, DatasetReader(replicas, lengths))
+        if job.num_workers == 1:
+            return Prefetched(rest, DatasetReader(replicas, lengths, may_block=inspection.has_python_source(dataset)))
         shared = inspection.shared(dataset, replicas) if self._is_alike else None
         if all(job.exchange("dataset plan", shared is not None)):
             assert shared is not None
@@ -92,6 +92,7 @@ class DatasetReader:
     replicas: Replicas | None = None
     lengths: Lengths = Lengths.EQUAL
     paired: bool = False  # whether each element comes first in a pair with its checksum
+    may_block: bool = False  # whether an element may never come, and so is fetched only when a step needs it
 
     def ready(self, fixed: Any, carry: Any) -> tf.Tensor:
         if self.lengths is not Lengths.CHECKED:
@@ -127,15 +128,20 @@ class Prefetched(Cursor):
             # The first read starts tf.data's autotuning thread. If that pre-empts the thread that cancels it, it
             # misses the news and sleeps on, and closing the iterator waits for up to as long as the pass took.
             with cores.threads_without_preempting():
-                self.drop()
+                super().drop()
         if not self.carry.has_value():
             return False
         if self.reader.lengths is Lengths.CHECKED and not self.reader.ready(self.fixed, self.carry):
             self.reader = dataclasses.replace(self.reader, lengths=Lengths.ANY)
         return True
 
+    def drop(self) -> None:
+        self.carry = None if self.reader.may_block else self.reader.advance(self.fixed, self.carry)
+
     def close(self) -> None:
-        self.fixed = self.carry = None
+        last_reference, self.fixed, self.carry = [self.fixed], None, None
+        if self.reader.may_block:  # deleting the iterator waits for its threads
+            read_ahead.without_waiting(last_reference.clear)
 
 
 class _Compared(Prefetched):

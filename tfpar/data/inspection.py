@@ -52,15 +52,13 @@ def facts(dataset: tf.data.Dataset) -> dict[str, Any]:
 
 def warn_of_frozen_randomness(dataset: tf.data.Dataset) -> None:
     for cache in (stage for stage in stages(dataset) if kind(stage) == "Cache"):
-        for stage in stages(cache):
-            reshuffles = kind(stage) == "Shuffle" and argument(stage, "reshuffle_each_iteration")
-            if reshuffles or (kind(stage) in _MAPS and _is_random(stage)):
-                warnings.warn(
-                    f"This dataset has cache() after a {'shuffle' if reshuffles else 'random map'}, so every "
-                    "epoch repeats the first one's draws. Move cache() before it, or use tfpar.data.pipeline.",
-                    stacklevel=2,
-                )
-                return
+        if reshuffles(cache) or has_random_map(cache):
+            warnings.warn(
+                f"This dataset has cache() after a {'shuffle' if reshuffles(cache) else 'random map'}, so every "
+                "epoch repeats the first one's draws. Move cache() before it, or use tfpar.data.pipeline.",
+                stacklevel=2,
+            )
+            return
 
 
 def is_batched_together(dataset: tf.data.Dataset) -> bool:
@@ -91,6 +89,11 @@ def has_random_order(dataset: tf.data.Dataset) -> bool:
         return inner or is_unseeded or seeding.is_unseeded_shuffle(stage) or argument(stage, "deterministic") == "false"
 
     return any(map(reorders, stages(dataset, into_readers=True)))
+
+
+def reshuffles(dataset: tf.data.Dataset) -> bool:
+    """Whether its order depends on how often it has been read."""
+    return any(kind(stage) == "Shuffle" and argument(stage, "reshuffle_each_iteration") for stage in stages(dataset))
 
 
 def has_random_map(dataset: tf.data.Dataset) -> bool:

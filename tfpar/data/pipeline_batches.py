@@ -40,8 +40,8 @@ class PipelineBatches(Source):
         job, data = self._job, self._data
         if job.num_workers == 1:
             return
-        data._fill(self._lanes, job.backend.place.local_size)
-        if not all(job.exchange("the augmentation", data._augments_rows_apart(self._lanes))):
+        neighbours = job.backend.place.local_size
+        if not all(job.exchange("the augmentation", data._augments_rows_apart(self._lanes, neighbours))):
             warnings.warn(
                 "`augment` may mix a batch's rows, so every worker prepares whole batches and keeps its share. To "
                 "divide that work, mix rows in the training step.",
@@ -49,10 +49,9 @@ class PipelineBatches(Source):
             )
             data._keeps_rows_apart, data._stores[self._lanes] = False, None
             self._lanes = dataclasses.replace(self._lanes, workers=1, rank=0)
-            data._fill(self._lanes, job.backend.place.local_size)
-        if not all(job.exchange("the cache", data._stores[self._lanes] is not None)) and isinstance(
-            data._records, Streamed
-        ):
+            data._fill(self._lanes, neighbours)
+        is_cached = all(job.exchange("the cache", data._stores[self._lanes] is not None))
+        if isinstance(data._records, Streamed) and not is_cached:  # it is then shuffled in another way
             data._stores[self._lanes] = None
 
     def fingerprint(self, budget: int = fingerprints.THOROUGH) -> fingerprints.Fingerprint:

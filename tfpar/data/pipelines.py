@@ -105,7 +105,8 @@ class Pipeline:
         if lanes not in self._stores:
             self._stores[lanes] = self._store(lanes, neighbours)
 
-    def _augments_rows_apart(self, lanes: Lanes) -> bool:
+    def _augments_rows_apart(self, lanes: Lanes, neighbours: int = 1) -> bool:
+        self._fill(lanes, neighbours)
         if self._augment is not None and self._keeps_rows_apart is None:
             batches = self._plain_batches(lanes, None, 0)
             self._augmentation = self._augmentation or Augmentation(self._augment, batches.element_spec)
@@ -132,27 +133,20 @@ class Pipeline:
         if not self._cache or self._is_ready:
             return None
         self._preprocessing.choose_what_to_round(self._records.owned(dataclasses.replace(lanes, workers=1, rank=0)))
-        owned = self._records.owned(lanes)
-        first = [
-            np.asarray(part, part.dtype.as_numpy_dtype)
-            for part in next(iter(self._preprocessing.apply(owned.take(1), packed=True)))
-        ]
-        examples, count = self._preprocessing.apply(owned, packed=True), len(lanes.members())
+        owned, count = self._records.owned(lanes), len(lanes.members())
+        (example,) = self._preprocessing.apply(owned.take(1), packed=True)
+        first = [np.asarray(part, part.dtype.as_numpy_dtype) for part in example]
+        examples = self._preprocessing.apply(owned, packed=True)
         arrays = self._cached(examples, count, count * caching.bytes_of(first), lanes, neighbours)
-        if (
-            arrays
-            and self._preprocessing.calls_python
-            and checksum([each[:1] for each in arrays]) != checksum([each[None] for each in first])
-        ):
-            self._do_without_cache(f"`preprocess` {_FREEZES}")
-            return None
         if arrays is None:
             return None
         # NumPy's files do not keep a type such as bfloat16.
-        typed = (
-            each.view(like.dtype) if each.dtype.kind == "V" else each for each, like in zip(arrays, first, strict=True)
-        )
-        return Rows(tuple(typed), exact_types=True)
+        arrays = [each.view(like.dtype) for each, like in zip(arrays, first, strict=True)]
+        may_draw_unseen = self._preprocessing.calls_python and not self._records.has_random_order
+        if may_draw_unseen and checksum([each[:1] for each in arrays]) != checksum([each[None] for each in first]):
+            self._do_without_cache(f"`preprocess` {_FREEZES}")
+            return None
+        return Rows(tuple(arrays), exact_types=True)
 
     def _cached(
         self, examples: tf.data.Dataset, count: int, size: int, lanes: Lanes, neighbours: int

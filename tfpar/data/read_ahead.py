@@ -18,6 +18,12 @@ def await_free(owner: Any) -> None:
         thread.join()
 
 
+def without_waiting(action: Callable[[], None]) -> None:
+    thread = threading.Thread(target=action, name="tfpar-input", daemon=True)
+    thread.start()
+    thread.join(_GRACE_SECONDS)
+
+
 class ReadAhead:
     """Gives `convert(item)` for each item, and `convert(None)` at the end."""
 

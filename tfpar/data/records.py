@@ -97,7 +97,8 @@ class Streamed(Records):
         options = tf.data.Options()
         options.deterministic = True
         self._dataset, self.spec = dataset.with_options(options), dataset.element_spec
-        self.is_random, self.has_random_order = inspection.has_random_map(dataset), inspection.has_random_order(dataset)
+        self.is_random = inspection.has_random_map(dataset)
+        self.has_random_order = inspection.has_random_order(dataset) or inspection.reshuffles(dataset)
         self._digests: dict[bool, tuple[str, int]] = {}
 
     @functools.cached_property

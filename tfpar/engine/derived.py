@@ -1,13 +1,11 @@
 """Keeps what layers derive from their variables, such as Normalization's statistics, in step with them."""
 
 import contextlib
-import numbers
 from collections.abc import Iterator
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from tfpar.data.shares import checksum
 from tfpar.engine.inventory import Inventory, variables_of
@@ -24,14 +22,13 @@ def following(inventory: Inventory) -> Iterator[None]:
     before = [checksum(variables_of(layer)) for layer in layers]
     yield
     changed = [layer for layer, old in zip(layers, before, strict=True) if checksum(variables_of(layer)) != old]
-    old_values = list(map(_plain_values, changed))
     for layer in changed[::-1]:  # inner layers first
         if _loads_itself(layer):
             layer.save_own_variables(store := dict[str, Any]())
             layer.load_own_variables({name: np.asarray(value) for name, value in store.items()})
         if hasattr(layer, "finalize_state"):
             layer.finalize_state()
-    if list(map(_plain_values, changed)) != old_values:
+    if changed:
         generation += 1
         for model in (each for each in inventory.layers if isinstance(each, keras.Model)):
             for mode in "train", "test", "predict":
@@ -44,9 +41,3 @@ def _loads_itself(layer: keras.Layer) -> bool:
     methods = type(layer).load_own_variables, type(layer).save_own_variables
     own_load, own_save = (not method.__module__.startswith(("keras.", "keras_hub.")) for method in methods)
     return own_load and (own_save or methods[1] is keras.Layer.save_own_variables)
-
-
-def _plain_values(layer: keras.Layer) -> list[int]:
-    leaves = keras.tree.flatten(list(vars(layer).values()))
-    plain = (each for each in leaves if isinstance(each, tf.Tensor | np.ndarray | np.generic | numbers.Number))
-    return [checksum(each) for each in plain if not tf.is_symbolic_tensor(each)]

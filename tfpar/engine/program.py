@@ -58,6 +58,8 @@ class Program:
                 tf.constant(np.broadcast_to(totals.sums, self._usual.structured_outputs.shape)),
             )
         steps, cursor.carry, sums, last, rows, waited = self._loops[key](cursor.fixed, cursor.carry, *arguments)
+        if int(steps) == limit and _may_block(cursor.reader):
+            cursor.drop()
         if int(steps):
             totals.steps, totals.rows = totals.steps + int(steps), totals.rows + int(rows)
             totals.sums, totals.last = sums.numpy(), last.numpy()
@@ -101,7 +103,11 @@ class Program:
                 # An error in the input must not interrupt an update half-way.
                 with tf.device(devices.CPU), tf.control_dependencies([last]):
                     count = tf.cast(tf.reduce_sum(shares.rows), tf.float64)
-                    carry, waited = advance(fixed, carry, waited)
+                    step_on = functools.partial(advance, fixed, carry, waited)
+                    if _may_block(reader):  # the cursor fetches the batch after the last, if that is needed
+                        stay = functools.partial(tuple, (carry, waited))
+                        step_on = functools.partial(tf.cond, steps + 1 < limit, step_on, stay)
+                    carry, waited = step_on()
                     return steps + 1, carry, sums + last * count, last, rows + count, waited
 
             # Collectives are told apart by their place in the step, so two steps must never run at once.
@@ -110,6 +116,10 @@ class Program:
 
         counters = tf.TensorSpec([], tf.int32), tf.TensorSpec(self._usual.structured_outputs.shape, tf.float64)
         return tf.function(loop, autograph=False).get_concrete_function(fixed_spec, carry_spec, *counters)
+
+
+def _may_block(reader: Reader) -> bool:
+    return isinstance(reader, DatasetReader) and reader.may_block
 
 
 def signature(cursor: Cursor) -> tuple[Reader, str, bool]:

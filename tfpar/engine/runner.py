@@ -37,6 +37,7 @@ class Runner:
         self._starvation = StarvationWatch(job, self.stopwatch)
         self.state: State
         self.began_finite: list[bool] = []  # for each variable of the inventory, where variables are needed
+        self.must_build = True  # before the next step; whoever sets it does so on all workers
         self._programs: Programs
         self._eager: eager.EagerStep | None = None
         self._program: Program | None = None  # the one that ran last
@@ -60,12 +61,15 @@ class Runner:
         else:
             self.state, self._generation = State.before_tracing(job, Inventory(self.work.roots)), None
 
+    def is_stale(self) -> bool:
+        return self._generation != derived.generation or self._current_work() is not self._given
+
     def build(self, source: Source) -> None:
         """Traces the step and creates its variables, unless its last trace still holds on all workers.
 
         As in Keras this waits for the first step, so the trace sees what callbacks have changed until then.
         """
-        while any(self.job.exchange("the trace", self._is_stale())):
+        while any(self.job.exchange("the trace", self.is_stale())):
             with self.stopwatch.section("start-up"):
                 self.state.keep_partial([])
                 if self._generation is not None or self._current_work() is not self._given:
@@ -85,7 +89,7 @@ class Runner:
             totals = Totals()
         open_passes.append(self.state)
         self._program = None  # until a step has run, the variables are not as a program expects them
-        is_current = False
+        self.must_build = True
         stopwatch, source = self.stopwatch, stream.source
         fills_cache = source.caches and not (self._has_stepped and (stream.position.passes or stream.has_yielded))
         watched = not (self.work.options.profile or fills_cache)
@@ -97,9 +101,8 @@ class Runner:
                 due = observer.steps_until_due()
                 with stopwatch.section("callbacks"):
                     observer.before(totals)
-                    if not is_current:
+                    if self.must_build:
                         self._build_in_pass(source, totals)
-                    is_current = not observer.stride  # one that sees each step may compile the model again
                 with stopwatch.section("start-up"):
                     self._tune(cursor, self.tuner.wants_trial(left, stream.epoch_length, planned))
                 limits = (left, observer.stride or self.tuner.steps_per_call, due)
@@ -148,9 +151,6 @@ class Runner:
         self.work = dataclasses.replace(work, options=options)
         self.tuner = Tuner(job, self.work)
 
-    def _is_stale(self) -> bool:
-        return self._generation != derived.generation or self._current_work() is not self._given
-
     def _trace(self, source: Source) -> None:
         job, work, generation = self.job, self.work, derived.generation
         self._generation, self._program, self.began_finite = None, None, []
@@ -170,7 +170,7 @@ class Runner:
         self.build(source)
         if open_passes[-1] is not self.state and self.work.returns == "logs":
             totals.sums = np.zeros(1)  # the new step may return other scalars
-        open_passes[-1] = self.state
+        open_passes[-1], self.must_build = self.state, False
 
     def _logs(self, scalars: np.ndarray) -> Any:
         if self._eager:

@@ -69,17 +69,19 @@ class Callbacks:
 
     @contextlib.contextmanager
     def deciding(self, runner: Runner, mode: str) -> Iterator[None]:
-        """A stop or a new learning rate that any worker's callbacks set in this block reaches all."""
+        """A stop, a new learning rate or a `compile` by any worker's callbacks in this block reaches all."""
         if self._job.num_workers == 1:
             yield
+            runner.must_build |= runner.is_stale()
             return
         settings = runner.state.settings()
         before = [variable.numpy() for variable in settings]
         yield
         changes = {index: now for index, variable in enumerate(settings) if (now := variable.numpy()) != before[index]}
-        decisions = self._job.exchange("the callbacks' decisions", (self.stopped(mode), changes))
-        setattr(self._model, _STOP_FLAGS[mode], any(stop for stop, _ in decisions))
-        for _, changes in decisions[::-1]:  # the chief's come last, and win
+        decisions = self._job.exchange("the callbacks' decisions", (self.stopped(mode), runner.is_stale(), changes))
+        setattr(self._model, _STOP_FLAGS[mode], any(stop for stop, *_ in decisions))
+        runner.must_build |= any(is_stale for _, is_stale, _ in decisions)
+        for *_, changes in decisions[::-1]:  # the chief's come last, and win
             for index, value in changes.items():
                 settings[index].assign(value)
 
