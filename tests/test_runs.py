@@ -241,6 +241,38 @@ class Batches(keras.utils.PyDataset):
         return X[index::4] + (self.noise and np.random.rand()), self.y[index::4]
 
 
+@pytest.mark.parametrize("shuffled", ["indices", "rows"])
+def test_a_py_dataset_goes_on_in_the_order_that_it_had_drawn(tmp_path, shuffled):
+    class Shuffling(keras.utils.PyDataset):
+        num_batches = 4
+
+        def __init__(self):
+            super().__init__()
+            self.indices, self.rows, self.generator = list(range(16)), np.eye(16, dtype="f"), np.random.default_rng()
+
+        def __getitem__(self, index):
+            return self.rows[self.indices[4 * index : 4 * index + 4]]
+
+        def on_epoch_begin(self):
+            self.generator.shuffle(getattr(self, shuffled))
+
+    def counts_after(stop):
+        def step(rows):
+            tf.debugging.assert_less(tf.reduce_sum(counts), stop)
+            counts.assign_add(tf.reduce_sum(rows, 0))
+
+        counts = tf.Variable(tf.zeros(16))
+        tfpar.Loop(step, [counts], checkpoint_dir=tmp_path, checkpoint_every=2).run(Shuffling())
+        return counts.numpy()
+
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        counts_after(12.0)
+    with pytest.warns(UserWarning) as told:  # of the other `stop`, in any case
+        counts = counts_after(99.0)
+    is_told = any("some examples twice" in str(each.message) for each in told)
+    assert is_told if shuffled == "rows" else not is_told and (counts == 1).all()
+
+
 def noisy_generator(y):
     generator = np.random.default_rng()
     yield X + generator.random(), y

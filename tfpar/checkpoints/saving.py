@@ -17,7 +17,7 @@ from tfpar.checkpoints import snapshots
 from tfpar.checkpoints.files import Folder, StoredArray
 from tfpar.checkpoints.rates import LearningRates
 from tfpar.data.fingerprints import EXAMPLES, ORDER, Fingerprint
-from tfpar.data.source import require_count
+from tfpar.data.source import ANOTHER_ORDER, require_count
 from tfpar.data.stream import Position, Stream
 from tfpar.engine.inventory import Inventory
 from tfpar.engine.observers import Observer
@@ -88,11 +88,12 @@ class Checkpoints(Observer):
             return None
         if saved["kind"] != self._kind:
             raise ValueError(f"{self.path} holds checkpoints of a {saved['kind']}. Pass another checkpoint_dir.")
-        leaves = tf.nest.flatten(saved["progress"])
+        for_all = {"progress": saved["progress"], "order": saved.get("order", {})}
+        leaves = tf.nest.flatten(for_all)
         arrays = iter([*snapshots.fetched(self.job, [each for each in leaves if isinstance(each, StoredArray)])])
         leaves = [next(arrays) if isinstance(each, StoredArray) else each for each in leaves]
         self._steps = saved["steps"]
-        return saved | {"progress": tf.nest.pack_sequence_as(saved["progress"], leaves)}
+        return saved | tf.nest.pack_sequence_as(for_all, leaves)
 
     def refuse_another_run(self, saved: dict[str, Any], when: str, now: Fingerprint | None = None) -> None:
         if differences := (now or self._fingerprint).differences(saved.get("run", {})):
@@ -118,18 +119,16 @@ class Checkpoints(Observer):
         if position.offset and (is_cut_otherwise or "other data" in differences):
             position = Position(position.seed, position.passes + 1)
         hints = self._fingerprint.differences(before, hints=True)
-        if differences := differences + [each for each in hints if each != ORDER]:
+        if told := differences + [each for each in hints if each != ORDER]:
             warnings.warn(
-                f"The run in {self.path} had {' and '.join(differences)}. This call goes on from its weights; to start "
+                f"The run in {self.path} had {' and '.join(told)}. This call goes on from its weights; to start "
                 "afresh, pass another checkpoint_dir.",
                 stacklevel=2,
             )
         if position.offset and (ORDER in hints or not self._stream.source.repeats_its_order()):
-            warnings.warn(
-                "The data's order is not the one before the checkpoint, so this pass may see some examples twice and "
-                "others not at all. Seed its shuffles, and keep its options as they were.",
-                stacklevel=2,
-            )
+            warnings.warn(ANOTHER_ORDER, stacklevel=2)
+        if position.offset and not differences:
+            self._stream.source.go_on_in(saved["order"])
         return position
 
     def restore(self, saved: dict[str, Any], resuming: bool) -> Totals | None:
@@ -184,6 +183,7 @@ class Checkpoints(Observer):
         if totals is None:  # a callback may just have compiled the model again
             self._runner.build(self._stream.source)
         engine, progress = snapshots.take(self._runner, totals), self.progress(totals)
+        order = self._stream.source.own_order() if self._stream.position.offset else {}
         if self.job.is_chief:
             contents = {
                 "kind": self._kind,
@@ -192,6 +192,7 @@ class Checkpoints(Observer):
                 "progress": progress,
                 "position": dataclasses.asdict(self._stream.position),
                 "data": self._data(),
+                "order": order,
                 "run": self._fingerprint.facts | self._fingerprint.hints,
                 "learning rates": self._rates.given if self._rates else [],
             }

@@ -79,6 +79,13 @@ class JoinedBatches(Source):
     def repeats_its_order(self) -> bool:
         return all(self._job.exchange("the order", self._own.repeats_its_order()))
 
+    def own_order(self) -> dict[str, Any]:
+        return {"by rank": self._job.exchange("the order", self._own.own_order())}
+
+    def go_on_in(self, order: dict[str, Any]) -> None:
+        if len(order.get("by rank", ())) == self._job.num_workers:
+            self._own.go_on_in(order["by rank"][self._job.rank])
+
     def open(self, number: int, seed: int, skip: int) -> Cursor:
         has_more = self._own.length is None or skip < self._own.length
         seed = int(np.random.default_rng([seed, self._job.rank]).integers(2**31))

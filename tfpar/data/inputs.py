@@ -11,9 +11,10 @@ from tfpar.data import columns
 from tfpar.data.arrays import Arrays
 from tfpar.data.datasets import DatasetBatches
 from tfpar.data.divided import JoinedBatches, PerWorker, alone
-from tfpar.data.iterables import PyDatasetBatches, PythonBatches
+from tfpar.data.iterables import PythonBatches
 from tfpar.data.pipeline_batches import PipelineBatches
 from tfpar.data.pipelines import Pipeline
+from tfpar.data.py_datasets import PyDatasetBatches
 from tfpar.data.shares import Replicas
 from tfpar.data.source import Source, require_count
 

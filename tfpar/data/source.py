@@ -12,6 +12,10 @@ from tfpar.data.fingerprints import THOROUGH, Fingerprint
 from tfpar.data.shares import Replicas, Shares, spec_of
 
 NO_BATCHES = "The data is empty: it has no batches. Check how it was loaded or filtered."
+ANOTHER_ORDER = (
+    "The data's order is not the one before the checkpoint, so this pass may see some examples twice and others not "
+    "at all. Seed its shuffles, and keep its options as they were."
+)
 
 
 class Reader(Hashable, Protocol):
@@ -84,6 +88,13 @@ class Source(abc.ABC):
     def repeats_its_order(self) -> bool:
         """False if a pass is known to have another order after a restart, whatever its seed."""
         return True
+
+    def own_order(self) -> dict[str, Any]:
+        """Plain data on the current pass's order, as far as that does not follow from its seed."""
+        return {}
+
+    def go_on_in(self, order: dict[str, Any]) -> None:  # noqa: B027
+        """Gives the next pass the `own_order` of one that was interrupted."""
 
     def spec(self) -> Any:
         """The type of a batch, or None if there is none."""

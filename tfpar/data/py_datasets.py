@@ -1,0 +1,111 @@
+"""A keras.utils.PyDataset as input."""
+
+import collections
+import concurrent.futures
+import itertools
+import multiprocessing
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from tfpar.backends.communicator import Communicator
+from tfpar.data import own_order
+from tfpar.data.iterables import ChiefsBatches, FromPython, as_tensors
+from tfpar.data.source import ANOTHER_ORDER, Cursor
+
+_SAMPLED_BY_KERAS = 2  # batches
+
+
+class PyDatasetBatches(FromPython):
+    """Its methods are called as often as Keras calls them, and in that order, since they may draw or count."""
+
+    def __init__(self, job: Communicator, dataset: keras.utils.PyDataset, shuffle: bool) -> None:
+        super().__init__(job, dataset)
+        self._shuffle = shuffle
+        self.length = dataset.num_batches
+        self.endless = self.length is None
+        self._most: int | None = None
+        self._saved_order: dict[str, Any] = {}
+
+    def sample(self) -> Any:
+        if not hasattr(self, "_sample"):
+            count = _SAMPLED_BY_KERAS if self.length is None else min(self.length, _SAMPLED_BY_KERAS)
+            with self._randomness.watching():
+                batches = [self._data[index] for index in range(count)]
+            self._sample = as_tensors(batches[0]) if batches else None
+        return self._sample
+
+    def restart(self) -> None:
+        self._most = self.length = self._data.num_batches
+        with self._randomness.watching():
+            self._data.on_epoch_end()
+
+    def begin_epoch(self) -> None:
+        self._data.on_epoch_begin()
+        self.length = self._data.num_batches
+        if self._most and self.length and self.length > self._most:
+            warnings.warn(
+                f"The PyDataset has grown to {self.length} batches. As in Keras, an epoch reads at most the "
+                f"{self._most} that it had at the start.",
+                stacklevel=2,
+            )
+            self.length = self._most
+
+    def end_epoch(self) -> None:
+        self._data.on_epoch_end()
+
+    def own_order(self) -> dict[str, Any]:
+        return own_order.collect(self._data)
+
+    def go_on_in(self, order: dict[str, Any]) -> None:
+        self._saved_order = order
+
+    def open(self, number: int, seed: int, skip: int) -> Cursor:
+        saved, self._saved_order = self._saved_order, {}
+        if saved and not own_order.restore(self._data, saved):
+            warnings.warn(ANOTHER_ORDER, stacklevel=2)
+        indices: Iterable[int] = itertools.count(skip)
+        if self.length is not None:
+            order = np.random.default_rng([seed, number]).permutation(max(self.length, self._data.num_batches))
+            indices = (order.tolist() if self._shuffle else range(self.length))[skip : self.length]
+        return ChiefsBatches(self._job, self._load(indices))
+
+    def _load(self, indices: Iterable[int]) -> Iterator[Any]:
+        dataset = self._data
+        pool: concurrent.futures.Executor
+        load: Callable[[int], Any]
+        if dataset.use_multiprocessing and dataset.workers > 0:
+            fork = multiprocessing.get_context("fork")  # as Keras does: the dataset need not be picklable
+            pool, load = (
+                concurrent.futures.ProcessPoolExecutor(dataset.workers, fork, _adopt, (dataset,)),
+                _item,
+            )
+        elif dataset.workers > 1:
+            pool, load = concurrent.futures.ThreadPoolExecutor(dataset.workers), dataset.__getitem__
+        else:
+            yield from map(dataset.__getitem__, indices)
+            return
+        try:
+            queue: collections.deque[concurrent.futures.Future[Any]] = collections.deque()
+            for index in indices:
+                queue.append(pool.submit(load, index))
+                if len(queue) > max(dataset.max_queue_size, dataset.workers):
+                    yield queue.popleft().result()
+            yield from (future.result() for future in queue)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+_adopted: list[keras.utils.PyDataset] = []
+
+
+def _adopt(dataset: keras.utils.PyDataset) -> None:
+    np.random.seed()  # or every forked loader would repeat the same augmentation
+    _adopted.append(dataset)
+
+
+def _item(index: int) -> Any:
+    return _adopted[-1][index]
