@@ -131,7 +131,7 @@ def class_weight_with_one_hot_labels_of_unknown_width(fit):
     rows = zip(X, np.eye(3, dtype="float32")[np.arange(16) % 3], strict=True)
     specs = tf.TensorSpec([5]), tf.TensorSpec([None])
     data = tf.data.Dataset.from_generator(list(rows).__iter__, output_signature=specs).batch(4)
-    return trained(fit, net(), x=data, class_weight={"0": 0.5, 2: 4}, **QUIET)
+    return trained(fit, net(), x=data, class_weight={0: 0.5, 2: 4}, **QUIET)
 
 
 class Noting(keras.utils.PyDataset):
