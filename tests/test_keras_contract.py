@@ -271,3 +271,20 @@ def test_the_last_of_many_steps_in_a_call_does_not_wait_for_another_batch():
     assert tfpar.Loop(tf.reduce_sum, steps_per_call=5).run(data, steps=12) == 5.5
     assert not waited.is_set()
     released.set()
+
+
+@pytest.mark.parametrize("options", [{}, {"run_eagerly": True}], ids=["traced for its length", "eager"])
+def test_a_step_that_needs_a_sample_disturbs_no_input(tmp_path, options):
+    def seen(data, folder):
+        def step(batch):
+            found.assign(found * 100 + tf.reduce_sum(batch) // batch.shape[0])
+
+        found = tf.Variable(0, dtype=tf.int64)
+        tfpar.Loop(step, [found], checkpoint_dir=tmp_path / folder, **options).run(data)
+        return int(found)
+
+    def shuffled():
+        return tf.data.Dataset.range(1, 8).shuffle(7, seed=3).batch(1)
+
+    assert seen((np.full(2, number) for number in range(1, 8)), "generator") == 1020304050607
+    assert seen(shuffled(), "dataset") == int("".join(f"{int(each[0]):02}" for each in shuffled()))

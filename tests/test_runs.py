@@ -305,7 +305,9 @@ def test_each_kind_of_source_knows_its_data_from_other_data(make):
     assert (again.differences(first.facts), other.differences(first.facts)) == ([], ["other data"])
 
 
-@pytest.mark.parametrize("make", [lambda: Batches(Y, noise=1), lambda: noisy_generator(Y)])
+@pytest.mark.parametrize(
+    "make", [lambda: Batches(Y, noise=1), lambda: noisy_generator(Y), lambda: iter(rows().shuffle(16).batch(8))]
+)
 def test_batches_that_python_draws_at_random_prove_nothing(make):
     first, again = fingerprint(make()), fingerprint(make())
     assert not again.facts and again.differences(first.hints, hints=True) == ["other data"]

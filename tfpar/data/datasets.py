@@ -53,7 +53,7 @@ class DatasetBatches(Source):
         return None if self.length == 0 else tf.nest.map_structure(leaf_spec, self._dataset.element_spec)
 
     def sample(self) -> Any:
-        return next(iter(self._dataset), None)
+        return next(iter(seeding.with_seeds(self._dataset, seed=1, seeded_too=True)), None)
 
     def skip_pass(self, batches: int) -> None:
         iter(self._dataset)  # each new iterator moves a seeded shuffle on

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import os
 import random
 import zlib
@@ -103,18 +104,22 @@ class RandomnessWatch:
         yield
         self.has_drawn |= _global_random_state() != before
 
-    def may_draw(self, *owners: Any) -> bool:
-        return self.has_drawn or any(isinstance(each, _GENERATORS) for owner in owners for each in _held_by(owner))
+    def may_draw(self, owner: Any) -> bool:
+        """Also if it is, or reads from, something that cannot be looked into, such as a data loader."""
+        if frame := getattr(owner, "gi_frame", None):
+            held = [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
+        else:
+            held = [*vars(owner).values()] if isinstance(owner, keras.utils.PyDataset) else [owner]
+        return self.has_drawn or any(isinstance(each, _GENERATORS) or _is_opaque(each) for each in held)
 
 
 def _global_random_state() -> Any:
     return random.getstate(), checksum(np.random.get_state(legacy=False)["state"])
 
 
-def _held_by(owner: Any) -> Iterable[Any]:
-    if frame := getattr(owner, "gi_frame", None):
-        return [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
-    return getattr(owner, "__dict__", {}).values()
+def _is_opaque(value: Any) -> bool:
+    is_plain = type(value).__module__ == "builtins" and not inspect.isgenerator(value)
+    return isinstance(value, Iterable) and not is_plain and not columns.is_array(value)
 
 
 def _without_folder(rows: Any) -> tuple[Any, int]:

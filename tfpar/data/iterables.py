@@ -71,11 +71,12 @@ class PythonBatches(FromPython):
             self.length = len(batches)  # type: ignore[arg-type]
 
     def sample(self) -> Any:
-        if self._iterator is None:
+        if not hasattr(self, "_sample"):
             self._iterator = self._iterate()
             with self._randomness.watching():
                 self._peeked = list(itertools.islice(self._iterator, 1))
-        return as_tensors(self._peeked[0]) if self._peeked else None
+            self._sample = as_tensors(self._peeked[0]) if self._peeked else None
+        return self._sample
 
     def skip_pass(self, batches: int) -> None:
         _use_up(self._start(), batches)

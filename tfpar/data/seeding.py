@@ -13,9 +13,12 @@ from tfpar._private import dataset_kind as kind
 Dataset: TypeAlias = tf.data.Dataset
 
 
-def with_seeds(dataset: Dataset, seed: int) -> Dataset:
-    """Makes the stages after such a shuffle again. Where one of them cannot be, the shuffle stays as it is."""
-    seeded = _seeded(dataset, count(seed))
+def with_seeds(dataset: Dataset, seed: int, seeded_too: bool = False) -> Dataset:
+    """Makes the stages after such a shuffle again. Where one of them cannot be, the shuffle stays as it is.
+
+    With `seeded_too` all shuffles are replaced, so reading the result does not move the dataset's own on.
+    """
+    seeded = _seeded(dataset, count(seed), seeded_too)
     return dataset if seeded is dataset else seeded.with_options(dataset.options())
 
 
@@ -29,18 +32,18 @@ def spread(stage: Dataset) -> Callable[..., Any]:
     return lambda *element: function(tf.nest.pack_sequence_as(like, tf.nest.flatten(element)))
 
 
-def _seeded(stage: Dataset, seeds: Iterator[int]) -> Dataset:
+def _seeded(stage: Dataset, seeds: Iterator[int], seeded_too: bool) -> Dataset:
     name, inputs = kind(stage), _private.dataset_inputs(stage)
     # A shuffle that is fixed once may define a train and validation split, and must stay as it is.
     if name not in _AGAIN or (name == "Shuffle" and not argument(stage, "reshuffle_each_iteration")):
         return stage
-    sources = [_seeded(each, seeds) for each in inputs]
-    if is_unseeded_shuffle(stage):
+    sources = [_seeded(each, seeds, seeded_too) for each in inputs]
+    is_new = any(new is not old for new, old in zip(sources, inputs, strict=True))
+    # With its own seed, a shuffle that is made again would start each pass with its first order.
+    if name == "Shuffle" and (is_new or seeded_too or is_unseeded_shuffle(stage)):
         return sources[0].shuffle(argument(stage, "buffer_size"), next(seeds))
-    if all(new is old for new, old in zip(sources, inputs, strict=True)):
+    if not is_new:
         return stage
-    if name == "Shuffle":  # made again, it would start each pass with its first order
-        return sources[0].shuffle(argument(stage, "buffer_size"), next(seeds))
     return _AGAIN[name](stage, *sources)
 
 
