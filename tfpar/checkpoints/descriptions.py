@@ -6,7 +6,6 @@ import inspect
 import numbers
 import sys
 import types
-import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,6 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfpar._digests import repr_digest
 from tfpar.data.shares import checksum
 
 # Bytecode and Keras's attributes change with these, so digests are compared only where they are equal.
@@ -24,7 +24,7 @@ _DEEPEST = 8
 
 def digest(value: Any) -> int:
     """Sees plain data, losses and regularizers, and functions with what they refer to. Names do not count."""
-    return zlib.crc32(repr(_described(value, _DEEPEST)).encode())
+    return repr_digest(_described(value, _DEEPEST))
 
 
 def of_losses(layers: list[keras.Layer]) -> int:

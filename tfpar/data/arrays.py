@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfpar._digests import repr_digest
 from tfpar.backends import devices
 from tfpar.backends.communicator import Communicator
 from tfpar.data import columns, fingerprints
@@ -47,9 +48,7 @@ class Arrays(Source):
 
     def fingerprint(self, budget: int = fingerprints.THOROUGH) -> fingerprints.Fingerprint:
         found = fingerprints.of_columns(self.columns, budget)
-        return found | fingerprints.Fingerprint(
-            hints={fingerprints.ORDER: fingerprints.digest((found.hints, self._shuffle))}
-        )
+        return found | fingerprints.Fingerprint(hints={fingerprints.ORDER: repr_digest((found.hints, self._shuffle))})
 
     def sample(self) -> Any:
         return self.take(np.arange(min(self.size, self.batch_size)))

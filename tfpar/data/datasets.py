@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -64,7 +65,7 @@ class DatasetBatches(Source):
         lengths = Lengths.EQUAL if inspection.is_batched_together(dataset) else Lengths.CHECKED
         rest = dataset.skip(skip) if skip else dataset
         if job.num_workers == 1:
-            return Prefetched(rest, DatasetReader(replicas, lengths, may_block=inspection.has_python_source(dataset)))
+            return Prefetched(rest, DatasetReader(replicas, lengths, may_block=self._may_block))
         shared = inspection.shared(dataset, replicas) if self._is_alike else None
         if all(job.exchange("dataset plan", shared is not None)):
             assert shared is not None
@@ -75,6 +76,10 @@ class DatasetBatches(Source):
             if cursor.matches():
                 return cursor
         return ChiefsBatches(job, iter(rest))
+
+    @functools.cached_property
+    def _may_block(self) -> bool:
+        return inspection.has_python_source(self._dataset)
 
 
 class Lengths(enum.Enum):

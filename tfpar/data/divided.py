@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfpar._digests import repr_digest
 from tfpar.backends import devices
 from tfpar.backends.communicator import Communicator, by_rank
 from tfpar.data import fingerprints
@@ -69,7 +70,7 @@ class JoinedBatches(Source):
     def fingerprint(self, budget: int = fingerprints.THOROUGH) -> Fingerprint:
         parts = self._job.exchange("the fingerprints", self._own.fingerprint(budget))
         everyones = [part.facts | part.hints for part in parts]
-        joined = {key: fingerprints.digest([each.get(key) for each in everyones]) for key in everyones[0]}
+        joined = {key: repr_digest([each.get(key) for each in everyones]) for key in everyones[0]}
         doubtful = {key for part in parts for key in part.hints}
         facts = {key: value for key, value in joined.items() if key not in doubtful}
         return Fingerprint(

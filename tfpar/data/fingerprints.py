@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfpar import _private
+from tfpar._digests import repr_digest
 from tfpar.data import columns, inspection
 from tfpar.data.shares import checksum
 from tfpar.graph import functions
@@ -67,7 +68,7 @@ def of_columns(data: Any, budget: int) -> Fingerprint:
             joint = tf.fingerprint(tf.concat(hashes, 1)).numpy().view(np.uint64)
             contents.append(int(joint.sum()))
             order = checksum(joint, order)
-    return Fingerprint({EXAMPLES: digest(contents)}, {ORDER: order})
+    return Fingerprint({EXAMPLES: repr_digest(contents)}, {ORDER: order})
 
 
 def of_dataset(dataset: tf.data.Dataset, budget: int) -> Fingerprint:
@@ -83,14 +84,10 @@ def of_dataset(dataset: tf.data.Dataset, budget: int) -> Fingerprint:
         elif kind == "Shuffle":
             shuffles.append([inspection.argument(stage, name) for name in ("buffer_size", "seed", "seed2")])
     held = of_columns(tensors, budget)
-    facts = {FUNCTIONS: digest(applied)}
+    facts = {FUNCTIONS: repr_digest(applied)}
     if not inspection.has_python_source(dataset):
-        facts[EXAMPLES] = digest((held.facts, selection))
-    return Fingerprint(facts, {ORDER: digest((held.hints, shuffles))})
-
-
-def digest(value: Any) -> int:
-    return zlib.crc32(repr(value).encode())
+        facts[EXAMPLES] = repr_digest((held.facts, selection))
+    return Fingerprint(facts, {ORDER: repr_digest((held.hints, shuffles))})
 
 
 class RandomnessWatch:

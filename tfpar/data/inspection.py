@@ -85,8 +85,7 @@ def has_random_order(dataset: tf.data.Dataset) -> bool:
 
     def reorders(stage: tf.data.Dataset) -> bool:
         inner = any(map(functions.shuffles_unseeded, _private.dataset_functions(stage)))
-        is_unseeded = kind(stage) == "Random" and not (argument(stage, "seed") or argument(stage, "seed2"))
-        return inner or is_unseeded or seeding.is_unseeded_shuffle(stage) or argument(stage, "deterministic") == "false"
+        return inner or seeding.is_unseeded(stage) or argument(stage, "deterministic") == "false"
 
     return any(map(reorders, stages(dataset, into_readers=True)))
 
@@ -110,7 +109,7 @@ def shared(dataset: tf.data.Dataset, replicas: Replicas) -> tf.data.Dataset | No
         return None
 
     def with_checksum(*element: Any) -> tuple[Any, tf.Tensor]:
-        batch = _unwrap(element, head.element_spec)
+        batch = seeding.unwrap(element, head.element_spec)
         return batch if size is None else replicas.divide(batch, one_length=True), _fingerprint(batch)
 
     if size is None:
@@ -169,18 +168,13 @@ def _map_rows(batches: tf.data.Dataset, maps: list[Any], rows: int) -> tf.data.D
     )
 
 
-def _unwrap(arguments: tuple[Any, ...], like: Any) -> Any:
-    """`map` spreads a tuple over a function's arguments and passes anything else whole."""
-    return tf.nest.pack_sequence_as(like, tf.nest.flatten(arguments))
-
-
 def _on_shares(function: Callable[[Any], Any]) -> Callable[[Shares, tf.Tensor], tuple[Shares, tf.Tensor]]:
     return lambda shares, digest: (shares._replace(batches=(function(shares.batches[0]),)), digest)
 
 
 def _is_predictable(stage: tf.data.Dataset) -> bool:
     if kind(stage) == "Shuffle":
-        return not seeding.is_unseeded_shuffle(stage)
+        return not seeding.is_unseeded(stage)
     opaque = any(functions.calls_python(function) for function in _private.dataset_functions(stage))
     unordered = argument(stage, "deterministic") == "false"
     return kind(stage) in _PREDICTABLE and not (opaque or unordered or _is_random(stage))

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfpar._digests import repr_digest
 from tfpar.backends.communicator import Communicator
 from tfpar.data import fingerprints
 from tfpar.data.datasets import DatasetReader, Lengths, Prefetched
@@ -61,7 +62,7 @@ class PipelineBatches(Source):
         is_streamed = isinstance(data._records, Streamed) and data._stores.get(self._lanes) is None
         order = found.hints, data._shuffle, data._seed, data._shuffle and is_streamed
         return found | fingerprints.Fingerprint(
-            {fingerprints.FUNCTIONS: fingerprints.digest(functions)}, {fingerprints.ORDER: fingerprints.digest(order)}
+            {fingerprints.FUNCTIONS: repr_digest(functions)}, {fingerprints.ORDER: repr_digest(order)}
         )
 
     def repeats_its_order(self) -> bool:

@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfpar._digests import repr_digest
 from tfpar.data import columns, fingerprints, inspection, tfds
 from tfpar.data.arrays import common_length
 from tfpar.data.lanes import Lanes
@@ -147,7 +148,7 @@ class _FromTfds(Streamed):
         return hashlib.sha256(self._name.encode()).hexdigest()
 
     def fingerprint(self, budget: int) -> fingerprints.Fingerprint:
-        return fingerprints.Fingerprint({fingerprints.EXAMPLES: fingerprints.digest(self._name)})
+        return fingerprints.Fingerprint({fingerprints.EXAMPLES: repr_digest(self._name)})
 
     def owned(self, lanes: Lanes, seed: int | None = None) -> tf.data.Dataset:
         return super().owned(lanes, seed).map(self._decode, num_parallel_calls=tf.data.AUTOTUNE)

@@ -22,14 +22,19 @@ def with_seeds(dataset: Dataset, seed: int, seeded_too: bool = False) -> Dataset
     return dataset if seeded is dataset else seeded.with_options(dataset.options())
 
 
-def is_unseeded_shuffle(stage: Dataset) -> bool:
-    return kind(stage) == "Shuffle" and not (argument(stage, "seed") or argument(stage, "seed2"))
+def is_unseeded(stage: Dataset) -> bool:
+    return kind(stage) in ("Shuffle", "Random") and not (argument(stage, "seed") or argument(stage, "seed2"))
+
+
+def unwrap(arguments: tuple[Any, ...], like: Any) -> Any:
+    """`map` spreads a tuple over a function's arguments and passes anything else whole."""
+    return tf.nest.pack_sequence_as(like, tf.nest.flatten(arguments))
 
 
 def spread(stage: Dataset) -> Callable[..., Any]:
-    """The stage's function for `map` and its like, which spread a tuple over the arguments."""
+    """The stage's function, as `map` and its like call one."""
     function, like = _private.mapped_function(stage), _private.dataset_inputs(stage)[0].element_spec
-    return lambda *element: function(tf.nest.pack_sequence_as(like, tf.nest.flatten(element)))
+    return lambda *element: function(unwrap(element, like))
 
 
 def _seeded(stage: Dataset, seeds: Iterator[int], seeded_too: bool) -> Dataset:
@@ -40,7 +45,7 @@ def _seeded(stage: Dataset, seeds: Iterator[int], seeded_too: bool) -> Dataset:
     sources = [_seeded(each, seeds, seeded_too) for each in inputs]
     is_new = any(new is not old for new, old in zip(sources, inputs, strict=True))
     # With its own seed, a shuffle that is made again would start each pass with its first order.
-    if name == "Shuffle" and (is_new or seeded_too or is_unseeded_shuffle(stage)):
+    if name == "Shuffle" and (is_new or seeded_too or is_unseeded(stage)):
         return sources[0].shuffle(argument(stage, "buffer_size"), next(seeds))
     if not is_new:
         return stage

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tfpar._digests import repr_digest
 from tfpar.graph import tables
 
 _RANDOM = re.compile(r"^(?!Stateless).*(Random|Shuffle|Multinomial|Sample|TruncatedNormal|RngRead)|^AssignVar")
@@ -41,7 +42,7 @@ def digest(function: Any) -> int:
     def of_constant(value: np.ndarray) -> int | None:
         flat = value.ravel()[:: max(1, value.size // _MOST_CAPTURED_ELEMENTS)]
         if value.dtype == object:
-            return zlib.crc32(repr([each for each in flat if not _is_folder_or_file(each)]).encode())
+            return repr_digest([each for each in flat if not _is_folder_or_file(each)])
         return None if has_seeds and value.dtype.kind in "iu" and value.size < 3 else zlib.crc32(flat.tobytes())
 
     def of_captured(tensor: tf.Tensor) -> int | None:
@@ -62,7 +63,7 @@ def digest(function: Any) -> int:
             ]
         )
 
-    return zlib.crc32(repr((sorted(map(of_body, bodies)), [*map(of_captured, function.captured_inputs)])).encode())
+    return repr_digest((sorted(map(of_body, bodies)), [*map(of_captured, function.captured_inputs)]))
 
 
 def _bodies(function: Any) -> list[Any]:

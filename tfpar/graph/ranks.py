@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfpar._digests import repr_digest
 from tfpar.graph import effects, ops, pruning, tables
 from tfpar.graph.ir import Effect, Graph, Node, Value
 
@@ -17,7 +18,10 @@ _CONSTANTS = ("value", "tensor", "seed", "seed2")
 def reconcile(graph: Graph, rank: int, exchange: Exchange, layer_name: LayerName) -> None:
     """Raises ValueError on all workers if their steps compute different things."""
     everything = list(graph.walk())
-    if len(set(exchange("the traced step", _digest((_described(everything, graph, True), _tables(everything)))))) == 1:
+    if (
+        len(set(exchange("the traced step", repr_digest((_described(everything, graph, True), _tables(everything))))))
+        == 1
+    ):
         return
     main, _ = pruning.needed(graph, graph.results, lambda node: node.effect is Effect.WRITE)
     nodes = [node for node in graph.walk() if node in main]
@@ -63,12 +67,8 @@ def _described(nodes: list[Node], graph: Graph, with_constants: bool) -> list[st
     return [*map(describe, nodes), repr([number[value] for value in graph.results])]
 
 
-def _digest(value: Any) -> int:
-    return zlib.crc32(repr(value).encode())
-
-
 def _require_same_ops(nodes: list[Node], graph: Graph, exchange: Exchange, layer_name: LayerName) -> None:
-    everyones = exchange("the step's ops", list(map(_digest, _described(nodes, graph, False))))
+    everyones = exchange("the step's ops", list(map(repr_digest, _described(nodes, graph, False))))
     other = next((rank for rank, each in enumerate(everyones) if each != everyones[0]), None)
     if other is None:
         return
@@ -115,7 +115,7 @@ def _require_same_tables(nodes: list[Node], exchange: Exchange, layer_name: Laye
 
 
 def _adopt_constants(nodes: list[Node], exchange: Exchange, rank: int) -> None:
-    everyones = exchange("the step's constants", [_digest(_attributes(node, True)) for node in nodes])
+    everyones = exchange("the step's constants", [repr_digest(_attributes(node, True)) for node in nodes])
     differing = [node for node, *digests in zip(nodes, *everyones, strict=True) if len(set(digests)) > 1]
     chiefs = exchange("the chief's constants", list(map(_constants, differing)) if rank == 0 else None)[0]
     for node, attrs in zip(differing, chiefs, strict=True):
@@ -162,8 +162,8 @@ def _drop_what_the_chief_does(
     for node in graph.walk():
         if node not in main:
             inner = [(each.type, _attributes(each, True)) for each in node.walk()]
-            digests[node] = _digest((inner, [digests.get(value) for value in node.operands()]))
-            digests.update({value: _digest((digests[node], index)) for index, value in enumerate(node.outputs)})
+            digests[node] = repr_digest((inner, [digests.get(value) for value in node.operands()]))
+            digests.update({value: repr_digest((digests[node], index)) for index, value in enumerate(node.outputs)})
     once = {node: digests[node] for node in graph.walk() if node not in main and node.effect is Effect.ONCE}
     chiefs = set(exchange("the chief's side effects", list(once.values()))[0])
     for node, digest in once.items():
