@@ -134,7 +134,10 @@ def test_a_model_whose_rows_depend_on_each_other_trains_as_on_whole_batches(make
     results = []
     for fit in keras.Model.fit, functools.partial(tfpar.fit, micro_batch_size=3):
         keras.utils.set_random_seed(1)
-        fit(model := make(), *table(), shuffle=False, **QUIET)
+        model = make()
+        # Under Grappler, Keras's own weights for the last loss are off by 1e-4 in about one run of eight.
+        model.run_eagerly = fit is keras.Model.fit
+        fit(model, *table(), shuffle=False, **QUIET)
         results.append(np.concatenate([weight.ravel() for weight in model.get_weights()]))
     np.testing.assert_allclose(*results, atol=2e-5)
 
