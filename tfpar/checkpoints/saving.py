@@ -19,6 +19,7 @@ from tfpar.checkpoints.rates import LearningRates
 from tfpar.data.fingerprints import EXAMPLES, ORDER, Fingerprint
 from tfpar.data.source import ANOTHER_ORDER, require_count
 from tfpar.data.stream import Position, Stream
+from tfpar.engine.forms import Form
 from tfpar.engine.inventory import Inventory
 from tfpar.engine.observers import Observer
 from tfpar.engine.results import Totals
@@ -141,7 +142,7 @@ class Checkpoints(Observer):
             self._rates.honour(saved["learning rates"])
             runner.state.agree()
         runner.build(source)  # again, if layers derive constants from what was restored
-        runner.tuner.adopt(engine["xla"], engine["micro_batch_size"])
+        runner.tuner.adopt(engine["xla"] and Form(engine["xla"], engine.get("lanes", 1)), engine["micro_batch_size"])
         return snapshots.resume_pass(runner, engine) if resuming and engine["totals"] else None
 
     def steps_until_due(self) -> int | None:

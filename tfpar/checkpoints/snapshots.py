@@ -34,7 +34,8 @@ def take(runner: Runner, totals: Totals | None) -> dict[str, Any]:
         "variables": [None if index in partial else state.read([index])[0] for index in range(count)],
         "terms": partial,
         "totals": totals and {name: getattr(totals, name) for name in ("steps", "rows", "sums")},
-        "xla": runner.tuner.xla if runner.tuner.settled else None,
+        "xla": runner.tuner.form.xla if runner.tuner.has_chosen else None,
+        "lanes": runner.tuner.form.lanes,
         "micro_batch_size": runner.tuner.piece_rows,
     }
 

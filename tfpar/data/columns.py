@@ -6,6 +6,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfpar import _buffers
+
 
 def is_array(value: Any) -> bool:
     return hasattr(value, "__array__") or hasattr(value, "tocoo") or tf.is_tensor(value)
@@ -41,9 +43,17 @@ def take(column: Any, indices: np.ndarray) -> Any:
     if column is None:
         return None
     if isinstance(column, np.ndarray):
-        return tf.convert_to_tensor(take_array(column, indices))
+        if column.dtype.name not in (keras.config.floatx(), "uint8", "int32", "int64") or not _is_native(column):
+            return tf.convert_to_tensor(take_array(column, indices))
+        rows = _buffers.empty((len(indices), *column.shape[1:]), column.dtype)
+        return _buffers.as_tensor(np.take(column, indices, 0, rows, mode="clip"))  # any other mode copies again
     rows = _take_sparse(column, indices) if isinstance(column, tf.SparseTensor) else tf.gather(column, indices)
     return tf.cast(rows, keras.config.floatx()) if rows.dtype.is_floating else rows
+
+
+def _is_native(column: np.ndarray) -> bool:
+    """`np.take` would copy all of any other."""
+    return bool(column.size and column.flags.c_contiguous and column.flags.aligned and column.dtype.isnative)
 
 
 def take_array(column: np.ndarray, indices: np.ndarray) -> np.ndarray:

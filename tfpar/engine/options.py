@@ -11,7 +11,7 @@ from tfpar.data.source import require_count
 _CHOICES = {
     "reduction": ("mean", "sum"),
     "batch_norm": ("global", "local"),
-    "xla": ("auto", "model", "optimizer", "off"),
+    "xla": ("auto", "model", "elementwise", "optimizer", "off"),
     "compression": (None, "float16", "bfloat16"),
 }
 

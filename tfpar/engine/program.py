@@ -13,31 +13,35 @@ from tfpar.backends import devices
 from tfpar.data.datasets import DatasetReader
 from tfpar.data.shares import Shares
 from tfpar.data.source import Cursor, Reader
+from tfpar.engine.forms import Form
 from tfpar.engine.results import Totals
 from tfpar.engine.step import DistributedStep
 from tfpar.engine.stopwatch import graph_time
+from tfpar.graph.ir import Graph
 
 
 class Program:
-    """The step for one type of shares and one use of XLA."""
+    """The step for one type of shares, in one form."""
 
-    def __init__(self, step: DistributedStep, spec: Shares, xla: str, is_profiled: bool) -> None:
+    def __init__(self, step: DistributedStep, spec: Shares, form: Form, is_profiled: bool) -> None:
         started = time.perf_counter()
-        self.step, self.spec, self.xla, self._is_profiled = step, spec, xla, is_profiled
-        self._usual = self._trace(allows_empty_shares=False)
+        self.step, self.spec, self.form, self._is_profiled = step, spec, form, is_profiled
+        in_lanes = step.in_lanes(form.lanes) if form.lanes > 1 else None
+        self._fewest_rows = form.lanes if in_lanes else int(step.graphs.pads_empty_shares)  # for the usual graph
+        self._usual = self._trace((in_lanes or step.graphs).compiled(form.xla, allows_empty_shares=False))
         self.build_seconds = time.perf_counter() - started
         self._has_run_once = False
         self._loops: dict[Any, Callable[..., Any]] = {}
 
-    def with_xla(self, xla: str) -> "Program":
-        return Program(self.step, self.spec, xla, self._is_profiled)
+    def in_form(self, form: Form) -> "Program":
+        return Program(self.step, self.spec, form, self._is_profiled)
 
     def has_run(self, cursor: Cursor | None) -> bool:
         """In a loop over such a cursor; or without one, on a single batch."""
         return signature(cursor) in self._loops if cursor else self._has_run_once
 
     def once(self, shares: Shares) -> Any:
-        is_usual = not self.step.graphs.pads_empty_shares or np.all(shares.leaf_rows)
+        is_usual = not self._fewest_rows or np.min(shares.leaf_rows) >= self._fewest_rows
         return (self._usual if is_usual else self._padded)(shares)
 
     def run_once(self, shares: Shares) -> Any:
@@ -47,7 +51,7 @@ class Program:
     def advance(self, cursor: Cursor, limit: int, totals: Totals) -> float:
         """Runs up to `limit` of the batches that `cursor` has ready. Returns the seconds spent waiting for them.
 
-        It may stop before a batch that leaves a replica without rows, which `once` takes.
+        It may stop before a batch that leaves a replica or a lane without rows, which `once` takes.
         """
         key = signature(cursor)
         if key not in self._loops:
@@ -67,10 +71,9 @@ class Program:
 
     @functools.cached_property
     def _padded(self) -> Any:
-        return self._trace(allows_empty_shares=True)
+        return self._trace(self.step.graphs.compiled(self.form.xla, allows_empty_shares=True))
 
-    def _trace(self, allows_empty_shares: bool) -> Any:
-        graph = self.step.graphs.compiled(self.xla, allows_empty_shares)
+    def _trace(self, graph: Graph) -> Any:
         return tf.function(lambda shares: self.step(shares, graph), autograph=False).get_concrete_function(self.spec)
 
     def _trace_loop(self, reader: Reader, fixed_spec: Any, carry_spec: Any) -> Callable[..., Any]:
@@ -90,11 +93,10 @@ class Program:
             def more(steps: tf.Tensor, carry: Any, *_: Any) -> tf.Tensor:
                 with tf.device(devices.CPU):
                     is_ready = tf.logical_and(steps < limit, reader.ready(fixed, carry))
-                    if not self.step.graphs.pads_empty_shares:
+                    if not self._fewest_rows:
                         return is_ready
-                    return tf.cond(
-                        is_ready, lambda: tf.reduce_min(reader.read(fixed, carry).leaf_rows) > 0, lambda: False
-                    )
+                    rows = functools.partial(reader.read, fixed, carry)
+                    return tf.cond(is_ready, lambda: tf.reduce_min(rows().leaf_rows) >= self._fewest_rows, lambda: False)
 
             def body(steps: tf.Tensor, carry: Any, sums: tf.Tensor, _: Any, rows: tf.Tensor, waited: tf.Tensor) -> Any:
                 with tf.device(devices.CPU):

@@ -1,5 +1,6 @@
 """Traces, divides and compiles a step once for each type of batch that it meets."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from tfpar.backends.communicator import Communicator
 from tfpar.data.shares import Shares, has_rows, row_leaves, spec_of, with_rows
 from tfpar.data.source import Cursor, Source
 from tfpar.engine.components import Components
+from tfpar.engine.forms import Form
 from tfpar.engine.program import Program, signature
 from tfpar.engine.step import DistributedStep, PieceSize
 from tfpar.engine.tracing import Trace, Work
@@ -26,6 +28,7 @@ class Programs:
         self._traces: dict[str, Trace] = {}
         self._steps: dict[str, DistributedStep] = {}
         self._programs: dict[Any, Program] = {}
+        self.count = 0  # of the times that a type of batch has got a program
 
     def __len__(self) -> int:
         return len(self._programs)
@@ -51,35 +54,38 @@ class Programs:
         is_vague = spec.leaf_rows.shape[0] > 1 or any(each.shape.rank is None for each in row_leaves(spec.batches[0]))
         return self._needs_lengths or (self._is_divided and is_vague)
 
-    def for_next_batch(self, cursor: Cursor, xla: str) -> Program:
-        key: Any = signature(cursor), tuple(self._known_rows), xla
+    def for_next_batch(self, cursor: Cursor, form_for: Callable[[DistributedStep], Form]) -> Program:
+        key: Any = signature(cursor), tuple(self._known_rows)
         if self.looks_at_each_batch(cursor):
             spec, components = self._look_at(cursor.peek())
-            key = repr(spec), repr(components), xla
+            key = repr(spec), repr(components)
         elif key not in self._programs:
             spec = self._shares_spec(cursor)
             count = len(row_leaves(spec.batches[0]))
             groups = tuple(range(count)) if spec.leaf_rows.shape[0] > 1 else (0,) * count
             components = Components(self._global(spec.batches[0], self._known_rows), groups)
-        if key not in self._programs:
-            self._programs[key] = self._compile(spec, components, xla, int(np.sum(cursor.peek().rows)))
+        if known := self._programs.get(key):
+            step, spec = known.step, known.spec
+        else:
+            step = self._step(components, int(np.sum(cursor.peek().rows)))
+        form = form_for(step)
+        if known is None or known.form != form:
+            same = (each for each in self._programs.values() if (each.step, each.form, each.spec) == (step, form, spec))
+            self._programs[key] = next(same, None) or Program(step, spec, form, self._work.options.profile)
+            self.count += 1
         return self._programs[key]
 
     def adopt(self, program: Program) -> None:
         """Keeps a program that was compiled for a trial."""
-        self._programs = {
-            (*key[:2], program.xla): program
-            for key, each in self._programs.items()
-            if each.step is program.step and each.spec == program.spec
-        }
+        for key, each in self._programs.items():
+            if each.step is program.step and each.spec == program.spec:
+                self._programs[key] = program
 
-    def _compile(self, spec: Shares, components: Components, xla: str, example_rows: int) -> Program:
+    def _step(self, components: Components, example_rows: int) -> DistributedStep:
         if repr(components) not in self._steps:
             arguments = self._job, self._work, self._trace(components), components, example_rows, self.piece_size
             self._steps[repr(components)] = DistributedStep(*arguments)
-        step = self._steps[repr(components)]
-        same = (each for each in self._programs.values() if each.step is step and (each.spec, each.xla) == (spec, xla))
-        return next(same, None) or Program(step, spec, xla, self._work.options.profile)
+        return self._steps[repr(components)]
 
     def _trace(self, components: Components) -> Trace:
         """Groups only matter once the trace is divided."""

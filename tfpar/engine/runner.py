@@ -104,7 +104,8 @@ class Runner:
                     if self.must_build:
                         self._build_in_pass(source, totals)
                 with stopwatch.section("start-up"):
-                    self._tune(cursor, self.tuner.wants_trial(left, stream.epoch_length, planned))
+                    self.tuner.expect(left, stream.epoch_length, planned)
+                    self._tune(cursor)
                 limits = (left, observer.stride or self.tuner.steps_per_call, due)
                 before, started = totals.steps, time.perf_counter()
                 until = totals.steps + min(filter(None, limits))
@@ -124,6 +125,7 @@ class Runner:
                 self.state.refuse_drift(totals.steps)
         self._watch_input(watched, end_of_pass=True)
         open_passes.pop()
+        self.tuner.end_pass()
         return totals
 
     def means(self, totals: Totals) -> Any:
@@ -225,10 +227,10 @@ class Runner:
 
     def _ready_program(self, cursor: Cursor) -> Program:
         """The program for the next batch, with the variables in the state that it expects."""
-        known = len(self._programs)
-        program = self._programs.for_next_batch(cursor, self.tuner.xla)
-        if len(self._programs) > known:
-            self.stopwatch.retraces += bool(known)
+        types, count = len(self._programs), self._programs.count
+        program = self._programs.for_next_batch(cursor, self.tuner.form_for)
+        if self._programs.count > count:
+            self.stopwatch.retraces += 0 < types < len(self._programs)
             self.tuner.note_new(program)
             self.state.agree(indices=self.state.track(program.step.division.variables))
         self.state.keep_partial(program.step.division.partial)
@@ -248,13 +250,11 @@ class Runner:
         if self._program and (logs := self._program.step.timings):  # a process is idle only while all its replicas are
             self.stopwatch.add_collectives(np.min([log.take() for log in logs], axis=0).tolist())
 
-    def _tune(self, cursor: Cursor, try_xla: bool) -> None:
+    def _tune(self, cursor: Cursor) -> None:
         piece_size = self._programs.piece_size
         if piece_size and self.tuner.wants_piece_size:
             self.tuner.size_pieces(self._ready_program(cursor), piece_size, self.state, cursor.peek())
-        elif try_xla:
-            best = self.tuner.choose(self._ready_program(cursor), self.state, cursor.peek())
-            self._programs.adopt(best)
-        else:
-            return
-        self._book_collectives()
+            self._book_collectives()
+        while self.tuner.wants_trial():
+            self._programs.adopt(self.tuner.try_next(self._ready_program(cursor), self.state, cursor.peek()))
+            self._book_collectives()

@@ -14,13 +14,13 @@ import tensorflow as tf
 from tfpar import _private
 from tfpar.backends import devices
 from tfpar.backends.communicator import Communicator
-from tfpar.data.shares import Replicas, Shares
+from tfpar.data.shares import Replicas, Shares, row_leaves
 from tfpar.engine import hooks, mirrors
 from tfpar.engine.components import Components
 from tfpar.engine.results import as_vector
 from tfpar.engine.stopwatch import CollectiveLog
 from tfpar.engine.tracing import Trace, Work
-from tfpar.graph import costs, emitting, pipeline
+from tfpar.graph import costs, emitting, lanes, pipeline
 from tfpar.graph.ir import Graph
 from tfpar.graph.pipeline import Result
 
@@ -56,7 +56,7 @@ class Division:
             variables={id(each.handle): each for each in self.variables},
             keeps_partial=True,
             returns=work.returns,
-            generator=self._generator,
+            generator=self._generator if job.get("lanes", 1) == 1 else None,  # lanes cannot move a kernel's state
             piece_limits=piece_size and piece_size.limits.handle,
             recompute=options.recompute if isinstance(options.recompute, bool) else self._tags_of(options.recompute),
             compression=options.compression and tf.as_dtype(options.compression),
@@ -113,13 +113,15 @@ class DistributedStep:
         piece_size: PieceSize | None,
     ) -> None:
         self._job, self._work, self._components, self._replicas = job, work, components, Replicas.of(job)
-        backend = job.backend
+        backend, self.example_rows = job.backend, example_rows
+        self._is_on_cpu = "GPU" not in backend.devices[0]
         self.division = Division(
             work,
             trace,
             components.inputs(example_rows)[1],
             piece_size,
             replicas=job.num_replicas,
+            is_on_cpu=self._is_on_cpu,
             can_overlap=backend.can_overlap,
             shares_process=len(backend.devices) > 1,
             rank=job.rank,
@@ -130,6 +132,7 @@ class DistributedStep:
         is_timed = work.options.profile and job.num_replicas > 1
         self.timings = [CollectiveLog() for _ in backend.devices if is_timed]
         self._read: Any = None
+        self._in_lanes: dict[int, pipeline.Divided | None] = {}
         if job.is_chief:
             self._warn()
 
@@ -147,6 +150,28 @@ class DistributedStep:
         form, remaining = self.division.trace.function.structured_outputs, iter(results)
         leaves = [None if leaf is None else next(remaining) for leaf in tf.nest.flatten(form, expand_composites=True)]
         return tf.nest.pack_sequence_as(form, leaves, expand_composites=True)
+
+    @property
+    def has_fixed_shapes(self) -> bool:
+        """Apart from the number of rows."""
+        specs = row_leaves(self._components.spec)
+        return all(isinstance(spec, tf.TensorSpec) and spec.shape[1:].is_fully_defined() for spec in specs)
+
+    @property
+    def may_have_lanes(self) -> bool:
+        options = self._work.options
+        is_plain = not (options.recompute or options.micro_batch_size) and options.batch_norm == "global"
+        return is_plain and self._is_on_cpu and self._job.num_replicas == 1 and self.has_fixed_shapes
+
+    def in_lanes(self, count: int) -> pipeline.Divided | None:
+        """The same step with its batch in so many lanes, if it can run that way."""
+        if count not in self._in_lanes:
+            self._in_lanes[count] = None
+            if self.may_have_lanes and self._components.is_of_one_length:
+                inputs = self._components.inputs(self.example_rows)[1]
+                with contextlib.suppress(lanes.Unfoldable):
+                    self._in_lanes[count] = Division(self._work, self.division.trace, inputs, None, lanes=count).divided
+        return self._in_lanes[count]
 
     @property
     def has_logged(self) -> bool:

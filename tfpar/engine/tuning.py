@@ -1,5 +1,6 @@
-"""Chooses steps per call, XLA and the micro-batch by measuring them. All workers reach the same choice."""
+"""Chooses steps per call, the step's form and the micro-batch by measuring them. All workers reach the same choice."""
 
+import math
 import time
 import warnings
 
@@ -8,50 +9,61 @@ import tensorflow as tf
 
 from tfpar import _private
 from tfpar.backends.communicator import Communicator
-from tfpar.data.shares import Shares, row_leaves
+from tfpar.cluster import cores
+from tfpar.data.shares import Shares
 from tfpar.engine import memory
+from tfpar.engine.forms import Form, Record, Winner
 from tfpar.engine.program import Program
 from tfpar.engine.state import State
-from tfpar.engine.step import PieceSize
+from tfpar.engine.step import DistributedStep, PieceSize
 from tfpar.engine.tracing import Work
 from tfpar.errors import WorkerError
-from tfpar.graph import costs
+from tfpar.graph import costs, ranks, xla
 
 # Long enough to hide Python, short enough for progress bars, signals and checkpoints.
 _CALL_SECONDS = 0.3
 _UNTIMED_STEPS_PER_CALL = 32
-# A Loop cannot know how often it will run.
-_ASSUMED_EPOCHS = 10
-_SECONDS_PER_OP = 1.5e-6  # the executor's overhead, which is what XLA most surely saves
+# A Loop cannot know how often it will run. One that runs a second time is taken for a training loop.
+_ASSUMED_EPOCHS = (10, 100)
 _COMPILE_SECONDS = 0.6
 _TRIAL_SECONDS = 0.04
 _MARGIN = 0.97  # a candidate must beat noise
+_HOPELESS = 1.5
+_MOST_LANES = 4  # each adds a copy of the graph to compile
+_FEWEST_ROWS_IN_A_LANE = 8
 
 
 class Tuner:
     def __init__(self, job: Communicator, work: Work) -> None:
         self._job, self._options = job, (options := work.options)
         self._timed = not _private.op_determinism_enabled()
-        self.xla = "off" if options.xla == "auto" or options.run_eagerly else options.xla
+        self.form = Form("off" if options.xla == "auto" or options.run_eagerly else options.xla)
         self.settled = options.xla != "auto" or options.run_eagerly or not self._timed or work.returns == "outputs"
-        if self.xla == "model" and options.recompute:
+        if self.form.xla in ("model", "elementwise") and options.recompute:
             warnings.warn(
                 "XLA compiles only the optimizer of this step, because it would merge what `recompute` repeats with "
                 "the forward pass again.",
                 stacklevel=2,
             )
-            self.xla = "optimizer"
+            self.form = Form("optimizer")
         self.steps_per_call = options.steps_per_call or (2 if self._timed else _UNTIMED_STEPS_PER_CALL)
         self._step_seconds: float | None = None
-        self._trial_cost = self._overhead = self._spent = 0.0
+        self._trial_cost = self._overhead = self._spent = self._spent_on_trials = self._steps_to_come = 0.0
+        self._steps = self._passes = 0
         self._cold = True  # the next call includes tracing or compiling
+        self._record: Record | None = None
+        self._winner = Winner(self.form, 0.0, 0.0, [])
         self.wants_piece_size = options.sizes_pieces
         self.piece_rows: int | None = None
 
-    def adopt(self, xla: str | None, piece_rows: int | None) -> None:
+    @property
+    def has_chosen(self) -> bool:
+        return self.settled or self.form != Form()
+
+    def adopt(self, form: Form | None, piece_rows: int | None) -> None:
         """Takes over the choices that the job had made before a restart."""
-        if xla is not None and not self.settled and not (xla == "model" and self._options.recompute):
-            self.xla, self.settled = xla, True
+        if form and not self.settled and not (self._options.recompute and form.xla not in ("off", "optimizer")):
+            self.form, self.settled = form, True
         self.piece_rows = piece_rows
 
     def size_pieces(self, program: Program, size: PieceSize, state: State, shares: Shares) -> None:
@@ -67,10 +79,32 @@ class Tuner:
         size.set(self.piece_rows)
         self.wants_piece_size = False
 
+    def end_pass(self) -> None:
+        self._passes += 1
+
+    def expect(self, left: int | None, epoch_length: int | None, planned: int | None) -> None:
+        """`left` steps remain of this epoch, and `planned` more epochs."""
+        epochs = _ASSUMED_EPOCHS[bool(self._passes)] if planned is None else planned
+        self._steps_to_come = (left or 0) + epochs * (epoch_length or 0)
+        if planned is None or epoch_length is None:  # what has run this long may run as long again
+            self._steps_to_come = max(self._steps_to_come, self._steps)
+
+    def form_for(self, step: DistributedStep) -> Form:
+        """An earlier run's winner is used without a trial, once the steps to come repay its compilation."""
+        if not self.settled and self._record is None:
+            described = ranks.structure(step.graphs.step), step.example_rows, self._job.name, self._job.num_replicas
+            self._record = Record(described, self._job.backend.devices)
+            winner = self._job.broadcast(self._record.read() if self._job.is_chief else None)
+            if winner and winner.form in (Form(), *self._candidates(step, winner.form)):
+                self._winner = winner
+        if not self.settled and self._steps_to_come * self._winner.saving > self._winner.start_up:
+            self.form = self._winner.form
+        return self.form
+
     def note_new(self, program: Program) -> None:
         self._cold = True
         self._trial_cost = _COMPILE_SECONDS + 4 * program.build_seconds
-        self._overhead = costs.count_ops(program.step.graphs.step) * _SECONDS_PER_OP
+        self._overhead = costs.avoidable_seconds(program.step.graphs.step)
 
     def record(self, steps: int, seconds: float) -> None:
         """Takes the time of one call. It is also where workers meet between calls."""
@@ -79,64 +113,86 @@ class Tuner:
         self._cold = False
         if cold or not self._timed:
             return
-        self._spent += seconds
+        self._spent, self._steps = self._spent + seconds, self._steps + steps
         self._step_seconds = seconds / steps
         if self._options.steps_per_call is None:
             wanted = _CALL_SECONDS / self._step_seconds
             self.steps_per_call = int(np.clip(wanted, 1, 8 * self.steps_per_call))
 
-    def wants_trial(self, left: int | None, epoch_length: int | None, planned: int | None) -> bool:
-        """Whether what XLA can be expected to save on the rest of the job exceeds the cost of trying it."""
-        if self.settled or self._step_seconds is None or self._spent < _TRIAL_SECONDS:
+    def wants_trial(self) -> bool:
+        """Whether what trials can be expected to save on the rest of the job exceeds their cost."""
+        if self.settled or self._step_seconds is None or self._spent < _TRIAL_SECONDS or self.form != self._winner.form:
             return False
-        epochs = _ASSUMED_EPOCHS if planned is None else planned
-        remaining = ((left or 0) + epochs * (epoch_length or 0)) * self._step_seconds
-        if planned is None or epoch_length is None:
-            remaining = max(remaining, self._spent)  # what has run this long may run as long again
         least = 0.2 if "GPU" in self._job.backend.devices[0] else 0.04
-        saving = remaining * float(np.clip(self._overhead / self._step_seconds, least, 0.5))
-        return saving > self._trial_cost + 8 * self._step_seconds
+        saving = self._steps_to_come * float(np.clip(self._overhead, least * self._step_seconds, self._step_seconds / 2))
+        return saving > self._spent_on_trials + self._trial_cost + 8 * self._step_seconds
 
-    def choose(self, current: Program, state: State, shares: Shares) -> Program:
-        """Times each candidate on one batch. The variables are put back, and the batch is not used up."""
-        self.settled, best = True, current
+    def try_next(self, best: Program, state: State, shares: Shares) -> Program:
+        """Times one more candidate. The variables are put back, and the batch is not used up."""
+        winner, started = self._winner, time.perf_counter()
+        untried = [form for form in self._candidates(best.step, self.form) if form not in winner.tried]
+        form = self._job.broadcast(untried[0] if untried else None)
+        if form is None:
+            self.settled = True
+            return best
         with state.undoing():
-            for xla in self._job.broadcast(self._candidates(current)):
-                try:
-                    with self._job.together("a trial of XLA"):
-                        candidate = current.with_xla(xla)
-                        candidate.once(shares).numpy()
-                        ratio = self._compare(candidate, best, shares)
-                except (tf.errors.OpError, WorkerError, TypeError, ValueError) as error:
-                    if self._job.broken or self._job.has_ended(error):
-                        raise
-                    continue  # XLA cannot compile this step
-                best = candidate if ratio < _MARGIN else best
-                if ratio < 0.8:
-                    break
-        self.xla, self._cold = best.xla, best is not current
+            candidate, start_up, ratio = self._trial(form, best, shares)
+        self._spent_on_trials += float(self._job.all_reduce(time.perf_counter() - started, "max"))
+        if ratio < _MARGIN:
+            assert self._step_seconds is not None
+            winner = Winner(form, winner.saving + (1 - ratio) * self._step_seconds, start_up, winner.tried)
+            best, self.form, self._cold, self._step_seconds = candidate, form, True, ratio * self._step_seconds
+        self._winner = winner
+        winner.tried.append(form)
+        if self._record and self._job.is_chief:
+            self._record.write(winner)
         return best
+
+    def _trial(self, form: Form, best: Program, shares: Shares) -> tuple[Program, float, float]:
+        """The program in that form, the seconds until its first step had run, and its time over the best one's."""
+        started = time.perf_counter()
+        if form.lanes > 1 and not best.step.in_lanes(form.lanes):
+            return best, 0.0, math.inf
+        try:
+            with self._job.together("a trial of XLA"):
+                candidate = best.in_form(form)
+                candidate.once(shares).numpy()
+                start_up = time.perf_counter() - started - best.build_seconds
+                return candidate, float(self._job.all_reduce(start_up, "max")), self._compare(candidate, best, shares)
+        except (tf.errors.OpError, WorkerError, TypeError, ValueError) as error:
+            if self._job.broken or self._job.has_ended(error):
+                raise
+            return best, 0.0, math.inf  # XLA cannot compile this step
 
     def _compare(self, candidate: Program, best: Program, shares: Shares) -> float:
         """The candidate's time over the best one's, interleaved, on the slowest worker."""
         assert self._step_seconds is not None
         repeats = int(np.clip(_TRIAL_SECONDS / self._step_seconds, 1, 50))
-        best.once(shares).numpy()
-        seconds = np.zeros((4, 2))
-        for turn in seconds:
-            for index, program in enumerate((candidate, best)):
-                started = time.perf_counter()
-                for _ in range(repeats):
-                    program.once(shares).numpy()
-                turn[index] = time.perf_counter() - started
-        slowest = self._job.all_reduce(seconds, "max")
-        return float(np.median(slowest[:, 0] / slowest[:, 1]))
 
-    def _candidates(self, program: Program) -> list[str]:
-        graphs = program.step.graphs
-        if costs.has_lasting_effects(graphs.step):  # a trial's steps are undone, but these would stay
+        def seconds(program: Program) -> float:
+            started = time.perf_counter()
+            for _ in range(repeats):
+                program.once(shares).numpy()
+            return time.perf_counter() - started
+
+        best.once(shares).numpy()
+        ratios: list[float] = []
+        while len(ratios) < 2 or (len(ratios) < 5 and min(ratios) < _HOPELESS):
+            ratios.append(float(np.divide(*self._job.all_reduce(np.array([seconds(candidate), seconds(best)]), "max"))))
+        return float(np.median(ratios))
+
+    def _candidates(self, step: DistributedStep, best: Form) -> list[Form]:
+        """The likeliest first."""
+        graph, backend = step.graphs.step, self._job.backend
+        if costs.has_lasting_effects(graph):  # a trial's steps are undone, but these would stay
             return []
-        # XLA compiles again for each new shape.
-        specs = row_leaves(program.spec.batches)
-        is_fixed = all(isinstance(spec, tf.TensorSpec) and spec.shape[1:].is_fully_defined() for spec in specs)
-        return ["model"] * (is_fixed and not self._options.recompute) + ["optimizer"] * graphs.trains
+        optimizer = [Form("optimizer")] * step.graphs.trains
+        if not step.has_fixed_shapes or self._options.recompute:  # XLA compiles again for each new shape
+            return optimizer
+        is_on_cpu = "GPU" not in backend.devices[0]
+        lanes = min(cores.share(backend.place.local_size), _MOST_LANES, step.example_rows // _FEWEST_ROWS_IN_A_LANE)
+        in_lanes = [Form("model", lanes)] * (lanes > 1 and step.may_have_lanes)
+        elementwise = [Form("elementwise")] * bool(xla.library_kernels(graph))
+        if is_on_cpu and xla.has_convolutions(graph):  # of which XLA's are mostly the slower
+            return [*elementwise, *optimizer, Form("model"), *in_lanes * (best.xla == "model")]
+        return [Form("model"), *in_lanes, *elementwise, *optimizer]

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 
 from tfpar.graph import effects, tags
 from tfpar.graph.ir import COLLECTIVES, Effect, Graph, Node, Origin, Value, descendants
+from tfpar.graph.rules.pointwise import POINTWISE
 from tfpar.graph.rules.random import DRAWS
 from tfpar.graph.transfers import wire_type
 
 _LEAST_COSTLY_BYTES = 1 << 20
+_SECONDS_PER_OP, _SECONDS_PER_BYTE = 1.5e-6, 5e-11
 _KINDS = {"AllReduce": "sum", "ReduceScatter": "sum", "AllGather": "gather", "Broadcast": "broadcast"}
 _BOOKKEEPING = {"Const", "Dims", "Rearrange", "Collect", "Demand", *COLLECTIVES}  # not ops of the user's step
 
@@ -56,9 +58,16 @@ def costly_gather(graph: Graph) -> Cost | None:
     return max(gathers, key=lambda each: each.bytes)
 
 
-def count_ops(graph: Graph) -> float:
-    """Infinite with a loop, which runs its small ops an unknown number of times."""
-    return math.inf if any(node.type == "While" for node in graph.walk()) else sum(1 for _ in graph.walk())
+def avoidable_seconds(graph: Graph) -> float:
+    """A guess at what compiling could save: the executor's work for each op, and element-wise ops' passes over memory.
+
+    It is infinite with a loop, which runs its small ops an unknown number of times.
+    """
+    nodes = list(graph.walk())
+    if any(node.type == "While" for node in nodes):
+        return math.inf
+    written = sum(node.output.bytes for node in nodes if node.type in POINTWISE)
+    return len(nodes) * _SECONDS_PER_OP + written * _SECONDS_PER_BYTE
 
 
 def has_lasting_effects(graph: Graph) -> bool:

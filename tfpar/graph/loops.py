@@ -1,6 +1,6 @@
-"""A loop keeps measures such as shapes in lists, one for each pass, and its gradient reads them back.
+"""A loop keeps what its gradient needs in lists, one element for each pass, even if that is the same in all.
 
-XLA must know a measure when it compiles, so it cannot come from a list.
+That wastes copies. And XLA must know a measure, such as a shape, when it compiles, so it cannot come from a list.
 """
 
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ _MEASURES = {"Shape", "Size", "Rank", "TensorListLength", "TensorListElementShap
 
 
 def without_lists_of_invariants(graph: Graph) -> None:
-    """A measure of something outside the loop is taken once, before it. Pruning then removes its list."""
+    """The gradient takes a value from outside the loop, or a measure of one, directly. Pruning removes its list."""
     only_element: dict[Value, Value] = {}
     replaced: dict[Value, Value] = {}
 
@@ -21,10 +21,13 @@ def without_lists_of_invariants(graph: Graph) -> None:
         step, hoisted = loop.bodies[1], {}
         outside = set(step.captures())
         for index, push in _list_ops(loop, "TensorListPushBack"):
-            measure, first = push.inputs[1].node, loop.inputs[index].node
-            is_invariant = keeps_measure(push) and outside.issuperset(measure.inputs) and not measure.checks
-            if is_invariant and first is not None and first.type == "EmptyTensorList" and measure in step.nodes:
-                only_element[loop.outputs[index]] = hoisted[measure] = push.inputs[1]
+            element, first = push.inputs[1], loop.inputs[index].node
+            if first is None or first.type != "EmptyTensorList":
+                continue
+            if element in outside:
+                only_element[loop.outputs[index]] = element
+            elif keeps_measure(push) and outside.issuperset(element.node.inputs) and not element.node.checks:
+                only_element[loop.outputs[index]] = hoisted[element.node] = element
         step.nodes = [node for node in step.nodes if node not in hoisted]
         return [*hoisted, loop]
 

@@ -62,6 +62,17 @@ def merged_order(before: Predecessors, merged_into: dict[Node, Node]) -> list[No
     return order
 
 
+def can_merge(before: Predecessors, members: set[Node]) -> bool:
+    """Whether no other node must run between two of `members`."""
+    later: set[Node] = set()
+    for node, earlier in before.items():
+        if node in members and not later.isdisjoint(earlier):
+            return False
+        if node not in members and any(each in members or each in later for each in earlier):
+            later.add(node)
+    return True
+
+
 def heights(before: Predecessors, counted: set[Node]) -> dict[Node, int]:
     """For each node, the most `counted` nodes on any path to it."""
     found: dict[Node, int] = {}

@@ -18,10 +18,8 @@ _CONSTANTS = ("value", "tensor", "seed", "seed2")
 def reconcile(graph: Graph, rank: int, exchange: Exchange, layer_name: LayerName) -> None:
     """Raises ValueError on all workers if their steps compute different things."""
     everything = list(graph.walk())
-    if (
-        len(set(exchange("the traced step", repr_digest((_described(everything, graph, True), _tables(everything))))))
-        == 1
-    ):
+    digest = repr_digest((_described(everything, graph, True), _tables(everything)))
+    if len(set(exchange("the traced step", digest))) == 1:
         return
     main, _ = pruning.needed(graph, graph.results, lambda node: node.effect is Effect.WRITE)
     nodes = [node for node in graph.walk() if node in main]
@@ -29,6 +27,12 @@ def reconcile(graph: Graph, rank: int, exchange: Exchange, layer_name: LayerName
     _require_same_tables(nodes, exchange, layer_name)
     _adopt_constants(nodes, exchange, rank)
     _share_demands(graph, nodes, rank, exchange)
+
+
+def structure(graph: Graph) -> list[Any]:
+    """The ops, their connections and their shapes, in a form that is equal in every process."""
+    number = _numbered(nodes := list(graph.walk()), graph)
+    return [(node.type, [*map(number.get, node.inputs)], [(v.dtype, v.shape) for v in node.outputs]) for node in nodes]
 
 
 def _attributes(node: Node, with_constants: bool) -> list[Any]:

@@ -1,12 +1,13 @@
 """Groups the stretches of a graph that XLA may compile. Collectives, draws and side effects stay outside."""
 
+import math
 import re
 from collections.abc import Callable
 
 import tensorflow as tf
 
-from tfpar.graph import loops, ordering, tags
-from tfpar.graph.ir import COLLECTIVES, Effect, Graph, Node, Origin, Value, descendants
+from tfpar.graph import lengths, loops, ordering, tags
+from tfpar.graph.ir import COLLECTIVES, Effect, Graph, Node, Origin, Value, ancestors, descendants
 
 _FEWEST_NODES = 8  # that repay the call
 # XLA would draw other numbers, lacks the op, or would have to guess the size of its output.
@@ -14,17 +15,25 @@ _LEFT_OUT = re.compile(
     r".*(Random|TruncatedNormal|Multinomial|Sample|Ragged|Optional|CTC|Cudnn|LookupTable|NonMaxSuppression|ImageProjective)"
     r"|Sparse(?!SoftmaxCross)|Where|Unique|Dynamic(Partition|Stitch)|ListDiff|(Dense)?Bincount|Segment|Crop|Dilation"
     r"|Resize(Area|Bicubic)|ScaleAndTranslate|Rng|Stateful|Advance|Pieces|Collect$"
+    r"|ResourceScatter|DisableCopyOnRead|ResourceApply"  # quicker as they are
 )
+_SIZED_BY_DATA = re.compile(r"Where|Unique|DynamicPartition|ListDiff")  # XLA would compile again for each size
+# oneDNN and cuDNN have kernels for these, and the `_EPILOGUES` that follow are fused with them or work in place.
+_KERNELS = re.compile(r"(Depthwise)?Conv[23]|(Max|Avg)Pool|FusedBatchNorm|Normalize|BatchMoments|LRN")
+_PRODUCTS = re.compile(r"(Batch)?MatMul|Einsum")
+_EPILOGUES = {"BiasAdd", "AddV2", "AddN", "Relu", "Relu6", "ReluGrad", "Relu6Grad", "BiasAddGrad"}
+_LARGE_PRODUCT = 1 << 22  # multiplications
 _NEVER_INSIDE = {"Captured", "Const", "Replica", "Dims"}  # a length must be known when XLA compiles
 
 
 def compile_stretches(graph: Graph, mode: str) -> None:
-    """`mode` is "model", "optimizer" or "off". What the user has asked XLA for is compiled in any."""
+    """`mode` is "model", "elementwise", "optimizer" or "off". What the user has asked XLA for is compiled in any."""
+    kernels = library_kernels(graph) if mode == "elementwise" else set()
 
     def is_wanted(node: Node) -> bool:
         if mode == "optimizer" and tags.OPTIMIZER in node.origin.tags:
             return all(value.shape.is_fully_defined() for value in (*node.inputs, *node.outputs))
-        return mode == "model"
+        return mode in ("model", "elementwise") and node not in kernels
 
     def is_compiled(node: Node) -> bool:
         if tags.COMPILED in node.origin.tags:
@@ -34,6 +43,24 @@ def compile_stretches(graph: Graph, mode: str) -> None:
 
     if mode != "off" or _is_asked_for(graph):
         _compile(graph, is_compiled)
+
+
+def library_kernels(graph: Graph) -> set[Node]:
+    """What "elementwise" leaves out: convolutions and their like, and large products outside loops."""
+    found = {node for node in graph.nodes if _PRODUCTS.match(node.type) and _is_large(node)}
+    for node in graph.walk():
+        if _KERNELS.match(node.type) or (node.type in _EPILOGUES and any(v.node in found for v in node.inputs)):
+            found.add(node)
+    return found
+
+
+def has_convolutions(graph: Graph) -> bool:
+    return any("Conv" in node.type and _KERNELS.match(node.type) for node in graph.walk())
+
+
+def _is_large(product: Node) -> bool:
+    """The sizes of the three matrices multiply to the square of the work."""
+    return math.prod(value.size for value in (*product.inputs, product.output)) >= _LARGE_PRODUCT**2
 
 
 def _is_asked_for(graph: Graph) -> bool:
@@ -46,7 +73,13 @@ def _may_be_compiled(node: Node) -> bool:
 
 
 def _compiles_alike(node: Node) -> bool:
-    return _may_be_compiled(node) and not _LEFT_OUT.match(node.type) and not _is_open_list(node)
+    is_left_out = _LEFT_OUT.match(node.type) or _is_open_list(node) or _is_sized_by_data(node)
+    return _may_be_compiled(node) and not is_left_out
+
+
+def _is_sized_by_data(node: Node) -> bool:
+    dims = [length for value in (*node.inputs, *node.outputs) for length in value.dims or ()]
+    return any(each.source.node and _SIZED_BY_DATA.match(each.source.node.type) for each in lengths.symbols(dims))
 
 
 def _is_open_list(node: Node) -> bool:
@@ -65,16 +98,19 @@ def _compile(graph: Graph, is_compiled: Callable[[Node], bool]) -> None:
     for node in reversed(graph.nodes):
         if node not in inside and node.type not in COLLECTIVES and not node.bodies and node not in of_batch:
             inside.difference_update(each for each in before[node] if tags.COMPILED not in each.origin.tags)
+    # Lanes are compiled apart, so that they run side by side. What they share, such as weights, is passed to each.
+    shared = ancestors(v for node in graph.nodes if node.origin.lane is not None for v in node.operands())
+    inside -= {node for node in shared if node.origin.lane is None and node not in of_batch}
     level = _levels(before, inside, of_batch)
     with_lists = {node for node in graph.nodes if any(v.dtype == tf.variant for v in (*node.operands(), *node.outputs))}
     shares_lists = any(value.dtype == tf.variant for value in (*graph.params, *graph.captures(), *graph.results))
     if shares_lists or len({level[node] for node in with_lists}) > 1:  # a list cannot pass into or out of XLA
         inside -= with_lists
         level = _levels(before, inside, of_batch)
-    stretches: dict[int, list[Node]] = {}
+    stretches: dict[tuple[int, int | None], list[Node]] = {}
     for node in graph.nodes:
         if node in inside:
-            stretches.setdefault(level[node], []).append(node)
+            stretches.setdefault((level[node], node.origin.lane), []).append(node)
     worthwhile = [nodes for nodes in stretches.values() if _is_worthwhile(nodes)]
     stretch_of = {node: index for index, nodes in enumerate(worthwhile) for node in nodes}
     leaving = {v for node in graph.nodes for v in node.operands() if stretch_of.get(v.node) != stretch_of.get(node)}
@@ -99,15 +135,19 @@ def _of_batch(graph: Graph) -> set[Node]:
 
 
 def _levels(before: ordering.Predecessors, inside: set[Node], of_batch: set[Node]) -> dict[Node, int]:
-    """Odd for the nodes `inside`, and never lower than a predecessor's. So those of one level can be merged."""
+    """Never lower than a predecessor's, so those of one level can be merged.
+
+    Levels take turns: for the nodes outside, for those inside that belong to a lane, and for the others inside.
+    """
+    turn = {node: 0 if node not in inside else 2 if node.origin.lane is None else 1 for node in before}
     level: dict[Node, int] = {}
     for node, earlier in before.items():
         least = max((level[each] for each in earlier), default=0)
-        level[node] = least + (least % 2 != (node in inside))
+        level[node] = least + (turn[node] - least) % 3
     latest: dict[Node, int] = {}
     for node in reversed(before):
         if node in inside and node not in of_batch and node in latest:  # such as a moment's decay, before the gradient
-            level[node] = latest[node] - (latest[node] % 2 == 0)
+            level[node] = latest[node] - (latest[node] - turn[node]) % 3
         for each in before[node]:
             latest[each] = min(latest.get(each, level[node]), level[node])
     return level

@@ -1,0 +1,62 @@
+"""The forms in which one step can run, and which of them won when it was last tuned on such a machine."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+import platform
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tfpar.cluster import cache, cores
+
+
+class Form(NamedTuple):
+    """All forms of a step give the same result, to rounding."""
+
+    xla: str = "off"
+    lanes: int = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Winner:
+    form: Form
+    saving: float  # seconds in each step, against the plain form
+    start_up: float  # seconds that it takes to compile
+    tried: list[Form]
+
+
+class Record:
+    """The file that keeps one step's winner. Losing it costs only time."""
+
+    def __init__(self, step: Any, devices: list[str]) -> None:
+        names = [tf.config.experimental.get_device_details(each) for each in tf.config.get_visible_devices("GPU")]
+        settings = [os.environ.get(name) for name in cores.settings(os.cpu_count() or 1)]
+        machine = (_processor(), cores.available(), devices, names, settings, tf.__version__)
+        self._path = cache.folder("tuning") / f"{hashlib.sha256(repr((step, machine)).encode()).hexdigest()[:32]}.json"
+
+    def read(self) -> Winner | None:
+        try:
+            found = json.loads(self._path.read_text())
+            tried = [Form(*each) for each in found["tried"]]
+            return Winner(Form(*found["form"]), float(found["saving"]), float(found["start_up"]), tried)
+        except (OSError, ValueError, TypeError, KeyError):
+            return None
+
+    def write(self, winner: Winner) -> None:
+        draft = self._path.with_suffix(f".{os.getpid()}")
+        with contextlib.suppress(OSError):
+            draft.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_text(json.dumps(dataclasses.asdict(winner)))
+            draft.replace(self._path)
+
+
+def _processor() -> Any:
+    """Its model and features, since hosts that share a home folder may differ."""
+    with contextlib.suppress(OSError):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        return sorted({line for line in lines if line.startswith(("model name", "flags", "Features"))})
+    return platform.processor()

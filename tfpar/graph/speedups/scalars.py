@@ -1,0 +1,44 @@
+"""Computes equal scalars once. An optimizer works out its step size anew for each weight, from variables."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from tfpar.graph import effects
+from tfpar.graph.ir import Effect, Graph, Node, Value
+from tfpar.graph.rules.pointwise import POINTWISE
+from tfpar.graph.speedups.patterns import is_plain
+
+_MERGED = {"Const", "ReadVariableOp", *POINTWISE} - {"DeepCopy"}
+
+
+def compute_once(graph: Graph) -> None:
+    replaced: dict[Value, Value] = {}
+    for each in graph.graphs():
+        values: dict[Any, Value] = {}
+        reads: dict[Any, Value] = {}
+        for node in each.nodes:
+            if effects.strongest(node) >= Effect.WRITE:
+                reads = _unaffected(reads, node)
+            elif _is_merged(node):
+                inputs = [replaced.get(value, value) for value in node.inputs]
+                attrs = ((name, value.SerializeToString()) for name, value in sorted(node.attrs.items()))
+                key = (*inputs, node.type, *attrs, node.origin.device, node.origin.is_backward, node.output.is_uniform)
+                first = (reads if node.effect else values).setdefault(key, node.output)
+                if first is not node.output:
+                    replaced[node.output] = first
+    graph.substitute(replaced)
+
+
+def _is_merged(node: Node) -> bool:
+    if node.type not in _MERGED or not is_plain(node, node.type) or len(node.outputs) != 1:
+        return False
+    is_known = not node.effect or effects.is_captured(node.inputs[0])
+    return is_known and node.output.shape.rank == 0 and node.output.dtype != tf.variant
+
+
+def _unaffected(reads: dict[Any, Value], node: Node) -> dict[Any, Value]:
+    changed = {handle for handle, changes in effects.accesses(node) if changes}
+    if effects.strongest(node) is Effect.ONCE or not all(map(effects.is_captured, changed)):
+        return {}
+    return {key: value for key, value in reads.items() if key[0] not in changed}

@@ -1,0 +1,198 @@
+"""Updates a large table from a few rows of gradient, without making that gradient dense.
+
+An optimizer such as Adam adds the rows into a table of zeros, and then works element by element. The same ops can run
+twice instead: on the few rows alone, and on the whole table with a gradient of zero. The first result is then written
+over the second.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from tfpar.graph import effects, ops, ordering, tags
+from tfpar.graph.deferral import ASSIGNMENTS
+from tfpar.graph.ir import Effect, Graph, Node, Value, copy_node
+from tfpar.graph.lengths import Symbol, length_of
+from tfpar.graph.rules.pointwise import POINTWISE
+from tfpar.graph.speedups import adam
+from tfpar.graph.speedups.patterns import is_plain
+
+_FEWEST_ELEMENTS = 1 << 17
+_LEAST_SPARSITY = 6  # rows of the table for each row of the gradient
+_COMBINED = {"AssignAddVariableOp": "AddV2", "AssignSubVariableOp": "Sub"}
+
+
+def without_dense_gradients(graph: Graph, is_on_cpu: bool) -> None:
+    if any(not effects.is_captured(handle) for node in graph.nodes for handle, _ in effects.accesses(node)):
+        return  # two handles may be one variable
+    for each in graph.graphs():
+        for total in list(filter(_is_sparse_sum, each.nodes)):
+            if total in each.nodes and (update := _update_from(total, each)):
+                before, merged = ordering.predecessors(each.nodes), Node("Update", [], [])
+                if ordering.can_merge(before, set(update)):
+                    each.nodes = ordering.merged_order(before, dict.fromkeys(update, merged))
+                    position = each.nodes.index(merged)
+                    each.nodes[position : position + 1] = _in_two_parts(update, is_on_cpu)
+
+
+def _is_sparse_sum(node: Node) -> bool:
+    if not is_plain(node, "UnsortedSegmentSum") or not node.output.shape.is_fully_defined():
+        return False
+    rows, indices, _ = node.inputs
+    is_large = node.output.size >= max(_FEWEST_ELEMENTS, _LEAST_SPARSITY * rows.size)
+    is_left_to_xla = tags.COMPILED in node.origin.tags
+    return is_large and indices.shape.rank == 1 and node.output.dtype.is_floating and not is_left_to_xla
+
+
+def _update_from(total: Node, graph: Graph) -> list[Node]:
+    """The element-wise ops between the sum and variables of its shape; or none, if anything else needs their values."""
+    shape, indices = total.output.shape, total.inputs[1]
+    members: dict[Node, None] = {}
+    for node in graph.nodes:
+        if not is_plain(node, node.type) or node.bodies or any(value.shape != shape for value in node.outputs):
+            continue
+        if node.type == "UnsortedSegmentSum":
+            is_member = node.inputs[1] is indices
+        elif node.type in ASSIGNMENTS:
+            is_member = node.inputs[1].node in members
+        elif node.type in POINTWISE:
+            is_member = all(value.node in members or value.shape.rank == 0 for value in node.inputs)
+        else:
+            is_member = node.type == "ReadVariableOp"
+        if is_member:
+            members[node] = None
+    while True:
+        used = {*graph.results, *(v for node in graph.nodes if node not in members for v in node.operands())}
+        kept = {
+            node: None
+            for node in members
+            if used.isdisjoint(node.outputs) and all(value.node in members for value in _tables(node))
+        }
+        if len(kept) == len(members):
+            break
+        members = kept
+    return _connected(total, list(members)) if total in members else []
+
+
+def _tables(node: Node) -> list[Value]:
+    """The inputs that have the table's shape."""
+    if node.type in ("UnsortedSegmentSum", "ReadVariableOp"):
+        return []
+    return node.inputs[1:] if node.type in ASSIGNMENTS else [value for value in node.inputs if value.shape.rank != 0]
+
+
+def _connected(start: Node, nodes: list[Node]) -> list[Node]:
+    links = {node: {*node.outputs, *_tables(node), *node.inputs[: bool(node.effect)]} for node in nodes}
+    reached, size = set(links[start]), 0
+    while size != len(reached):
+        size = len(reached)
+        reached.update(*(values for values in links.values() if not reached.isdisjoint(values)))
+    return [node for node in nodes if links[node] <= reached]
+
+
+def _in_two_parts(update: list[Node], is_on_cpu: bool) -> list[Node]:
+    total = next(node for node in update if node.type == "UnsortedSegmentSum")
+    indices = total.inputs[1]
+    distinct, places = Value(indices.dtype, [None]), Value(tf.int32, [None])
+    unique = Node("Unique", [indices], [distinct, places], origin=total.origin, function=_unique)
+    distinct.dims = (length_of(Symbol(distinct, 0, is_axis=True, example=indices.size)),)
+    rows, writes = _on_rows(update, distinct, places)
+    # A variable that is still being read would be copied before it is changed.
+    gathers = tuple(node for node in rows if node.type == "SparseRows")
+    whole = [
+        dataclasses.replace(node, checks=gathers) if node.effect is Effect.WRITE else node
+        for node in (adam.fused if is_on_cpu else list)(_with_zero_gradient(update))
+    ]
+    return [unique, *rows, *whole, *writes]
+
+
+def _unique(indices: tf.Tensor) -> list[tf.Tensor]:
+    """The distinct indices, and the place of each index among them. The sum drops the negative ones."""
+    distinct, places = tf.unique(indices)
+    is_kept = distinct >= 0
+    renumbered = tf.where(is_kept, tf.cumsum(tf.cast(is_kept, tf.int32), exclusive=True), -1)
+    return [tf.boolean_mask(distinct, is_kept), tf.gather(renumbered, places)]
+
+
+def _on_rows(update: list[Node], distinct: Value, places: Value) -> tuple[list[Node], list[Node]]:
+    """The nodes that compute the touched rows from the variables as they were, and those that write them."""
+    nodes: list[Node] = []
+    rows_of: dict[Value, Value] = {}  # for a value of the table's shape; and for a handle, as its variable is by now
+    written: dict[Value, Node] = {}
+
+    def add(node: Node, kind: str, inputs: list[Value], like: Value, function: Callable[..., Any] | None = None) -> Any:
+        output = Value(like.dtype, [None, *like.shape[1:]])
+        output.dims = (*distinct.dims, *like.shape[1:])
+        nodes.append(Node(kind, inputs, [output], node.attrs if kind == node.type else {}, node.origin, function=function))
+        return output
+
+    def current(node: Node, like: Value) -> Value:
+        if (handle := node.inputs[0]) not in rows_of:
+            attrs = {"dtype": node.attrs["dtype"]}
+            nodes.append(Node("ReadVariableOp", [handle], [like.like()], attrs, node.origin, Effect.READ))
+            rows_of[handle] = add(node, "SparseRows", [nodes[-1].output, distinct], like, tf.gather)
+        return rows_of[handle]
+
+    for node in update:
+        if node.type == "UnsortedSegmentSum":
+            rows_of[node.output] = add(node, "SparseSum", [node.inputs[0], places, distinct], node.output, _row_sums)
+        elif node.type == "ReadVariableOp":
+            rows_of[node.output] = current(node, node.output)
+        elif node.type in ASSIGNMENTS:
+            handle, value = node.inputs
+            written[handle], rows = node, rows_of[value]
+            if node.type in _COMBINED:
+                rows = add(node, _COMBINED[node.type], [current(node, value), rows], value)
+            rows_of[handle] = rows
+        else:
+            rows_of[node.output] = add(node, node.type, [rows_of.get(v, v) for v in node.inputs], node.output)
+    writes = [
+        Node("ResourceScatterUpdate", [handle, distinct, rows_of[handle]], [], {}, node.origin, Effect.WRITE)
+        for handle, node in written.items()
+    ]
+    return nodes, writes
+
+
+def _row_sums(rows: tf.Tensor, places: tf.Tensor, distinct: tf.Tensor) -> tf.Tensor:
+    return tf.math.unsorted_segment_sum(rows, places, tf.size(distinct))
+
+
+def _with_zero_gradient(update: list[Node]) -> list[Node]:
+    """The zeros are a scalar. Only the few ops that do not broadcast get them in full."""
+    copies: dict[Any, Any] = {}
+
+    def copied(node: Node) -> Iterator[Node]:
+        if node.type == "UnsortedSegmentSum":
+            yield (zero := ops.constant(0, node.output.dtype, node.origin))
+            copies[node.output] = zero.output
+            return
+        node = copy_node(node, copies)
+        scalars = [value.shape.rank == 0 and value.dtype != tf.resource for value in node.inputs]
+        if node.type == "AddN" and any(scalars):
+            node.type, node.function = "AddV2", lambda *terms: functools.reduce(tf.add, terms)
+        if node.outputs and all(scalars):
+            node.output.shape, node.output.dims = tf.TensorShape([]), ()
+        elif any(scalars) and (node.type in ASSIGNMENTS or node.type.endswith("Grad")):
+            for index in (index for index, is_scalar in enumerate(scalars) if is_scalar):
+                like = Value(node.inputs[index].dtype, shape)
+                yield (full := ops.computed("Fill", fill, [node.inputs[index]], like, node.origin))
+                node.inputs[index] = full.output
+        yield node
+
+    shape = update[0].output.shape
+    fill = functools.partial(tf.fill, shape)
+    return [each for node in update for each in copied(node)]
+
+
+def without_copies_on_read(graph: Graph) -> None:
+    """After a write to some of its rows, TensorFlow copies a whole variable at each read, until it is told to stop."""
+
+    def with_reset(node: Node) -> list[Node] | None:
+        if not node.type.startswith("ResourceScatter") or tags.COMPILED in node.origin.tags:
+            return None
+        return [node, Node("DisableCopyOnRead", node.inputs[:1], [], {}, node.origin, Effect.WRITE)]
+
+    graph.rewrite(with_reset)
