@@ -29,14 +29,14 @@ class Step:
     def arrays(self):
         return tf.nest.flatten(self.batch)
 
-    def divided(self, fixed_rows=False, xla="off"):
+    def divided(self, fixed_rows=False, xla="off", **more):
         """Traces the step as `tfpar.fit` does."""
         arrays, shapes = self.arrays, [[ROWS if fixed_rows else None, *shape] for shape in self.shapes]
         specs = [tf.TensorSpec(shape, tf.constant(each).dtype) for shape, each in zip(shapes, arrays, strict=True)]
         components = Components(tf.nest.pack_sequence_as(self.batch, specs), (0,) * len(specs))
         work = Work(self.model.train_step, (self.model,), Options(), "logs")
         trace = Trace(work, components, 3, tf.Variable(0.0))
-        settings = {"autograph": False, "keeps_partial": True, "returns": "logs"}
+        settings = {"autograph": False, "keeps_partial": True, "returns": "logs"} | more
         return Simulation(trace.function, arrays, shapes=shapes, xla=xla, **settings)
 
 

@@ -41,7 +41,7 @@ class Simulation:
         self._limits = piece_rows and tf.Variable([piece_rows, 2**30])
         settings = {"shares_process": True, "generator": self._generator} | settings
         limits = self._limits.handle if piece_rows else None
-        settings = pipeline.Settings(replicas, self._variables, piece_limits=limits, **settings)
+        settings = pipeline.Settings(replicas, variables=self._variables, piece_limits=limits, **settings)
         inputs = [pipeline.Input(0 if index in self._rows else None, each.shape) for index, each in enumerate(arrays)]
         self.divided = pipeline.divide(self.whole, inputs, settings)
 
@@ -52,7 +52,12 @@ class Simulation:
     @property
     def gathers(self):
         """The ops for which something is gathered."""
-        return [node.origin.name for node in self.divided.step.walk() if node.type == "AllGather"]
+        members = (each for node in self.divided.step.walk() for each in node.attr("members") or [node])
+        return [node.origin.name for node in members if node.type == "AllGather"]
+
+    @property
+    def op_types(self):
+        return [node.type for node in self.divided.step.walk()]
 
     @property
     def rounds(self):

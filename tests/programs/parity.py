@@ -257,6 +257,13 @@ def loss_scale_that_grows():
 
 
 @case
+def large_table_with_few_rows_used():
+    model = keras.Sequential([keras.Input((6,), dtype="int32"), layers.Embedding(40_000, 4), layers.Flatten()])
+    model.compile(optimizers.AdamW(0.02, 0.1), "mse")
+    return on_table(model, x=tokens() * 3000)
+
+
+@case
 def compiled_with_xla():
     return on_table(dense(optimizer=optimizers.Adam(0.02), jit_compile=True, steps_per_execution=2, metrics=["mae"]))
 

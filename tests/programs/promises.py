@@ -334,20 +334,35 @@ def a_pipeline_is_preprocessed_once_and_trains_as_its_batches_do(job):
 
 
 @check()
-def tuning_changes_no_weight_and_loses_no_batch(job):
+def tuning_changes_no_weight_and_is_remembered(job):
     def train(xla):
         keras.utils.set_random_seed(1)
-        model = dense(optimizer=optimizers.Adam(0.01), metrics=["mae"])
-        history = tfpar.fit(model, *table(400), epochs=2, shuffle=False, xla=xla, **QUIET)
-        assert int(model.optimizer.iterations) == 80
+        model = dense(layers.Dropout(0.2), optimizer=optimizers.Adam(0.01), metrics=["mae"])
+        history = tfpar.fit(model, *table(401), batch_size=20, epochs=3, shuffle=False, xla=xla, verbose=0)
+        assert int(model.optimizer.iterations) == 63
         return [*history.history["mae"], *np.concatenate([weight.ravel() for weight in model.get_weights()])]
 
-    with pytest.MonkeyPatch.context() as patch:  # makes trials free, and XLA the winner of each
-        patch.setattr(tuning.Tuner, "wants_trial", lambda self, *_: not self.settled and self._step_seconds)
-        compare, trials = tuning.Tuner._compare, []
-        patch.setattr(tuning.Tuner, "_compare", lambda *args: trials.append(compare(*args)) or 0.9)
-        np.testing.assert_allclose(train("auto"), train("off"), atol=2e-5)
-    assert len(trials) == 2
+    def trial(tuner, candidate, *arguments):
+        compare(tuner, candidate, *arguments)
+        tried.append(candidate.form)
+        return 0.5 if candidate.form.xla == "model" else 1.0
+
+    def note_new(tuner, program):
+        compiled.append(program.form)
+
+    compare, tried, compiled, expected = tuning.Tuner._compare, [], [], train("off")
+    with pytest.MonkeyPatch.context() as patch:  # makes trials free, and the whole step's XLA their winner
+        patch.setenv("TFPAR_CACHE", str(shared_folder("tuning")))
+        patch.setattr(tuning.Tuner, "wants_trial", lambda self: not self.settled and self._step_seconds)
+        patch.setattr(tuning.Tuner, "_compare", trial)
+        patch.setattr(tuning.Tuner, "note_new", note_new)
+        patch.setattr(tuning.cores, "share", lambda _: 2)
+        np.testing.assert_allclose(train("auto"), expected, atol=2e-5)
+        *winners, loser = tried
+        assert winners == [("model", 1), ("model", 2)][: 1 + (job.num_replicas == 1)] and loser == ("optimizer", 1)
+        patch.setattr(tuning.Tuner, "expect", lambda self, *_: setattr(self, "_steps_to_come", 1e9))
+        np.testing.assert_allclose(train("auto"), expected, atol=2e-5)
+    assert tried == [*winners, loser] and compiled == [("off", 1), winners[-1]]
 
 
 @check(replicas=2)

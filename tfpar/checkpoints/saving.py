@@ -142,7 +142,7 @@ class Checkpoints(Observer):
             self._rates.honour(saved["learning rates"])
             runner.state.agree()
         runner.build(source)  # again, if layers derive constants from what was restored
-        runner.tuner.adopt(engine["xla"] and Form(engine["xla"], engine.get("lanes", 1)), engine["micro_batch_size"])
+        runner.tuner.adopt(engine["xla"] and Form(engine["xla"], engine.get("strands", 1)), engine["micro_batch_size"])
         return snapshots.resume_pass(runner, engine) if resuming and engine["totals"] else None
 
     def steps_until_due(self) -> int | None:

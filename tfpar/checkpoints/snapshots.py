@@ -35,7 +35,7 @@ def take(runner: Runner, totals: Totals | None) -> dict[str, Any]:
         "terms": partial,
         "totals": totals and {name: getattr(totals, name) for name in ("steps", "rows", "sums")},
         "xla": runner.tuner.form.xla if runner.tuner.has_chosen else None,
-        "lanes": runner.tuner.form.lanes,
+        "strands": runner.tuner.form.strands,
         "micro_batch_size": runner.tuner.piece_rows,
     }
 

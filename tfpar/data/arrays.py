@@ -24,12 +24,15 @@ _BLOCK_BATCHES = 1024
 class Arrays(Source):
     def __init__(self, job: Communicator, data: Any, batch_size: int | None, steps: int | None, shuffle: bool) -> None:
         self._job = job
-        self.replicas = Replicas.of(job)
         self.columns = tf.nest.map_structure(columns.as_column, data)
         self.size = common_length(self.columns)
         self.batch_size: int = batch_size or (math.ceil(self.size / steps) if steps else 32)
         self.length: int = math.ceil(self.size / self.batch_size)
         self._shuffle = shuffle
+
+    @property
+    def replicas(self) -> Replicas:
+        return Replicas.of(self._job, self.weights)
 
     def facts(self) -> dict[str, Any]:
         shapes = tf.nest.map_structure(lambda c: None if c is None else str(tuple(c.shape)), self.columns)
@@ -102,11 +105,12 @@ class _Blocks(Cursor):
         self._source, self._order = source, order
         replicas = source.replicas
         row_bytes = sum(columns.bytes_per_row(c) for c in tf.nest.flatten(source.columns) if c is not None)
-        local_rows = math.ceil(source.batch_size / replicas.count) * len(replicas.local)
+        local_rows = int(max(replicas.rows(source.batch_size))) * len(replicas.local)
         self._most = int(np.clip(_BLOCK_BYTES / max(1, row_bytes * local_rows), 1, _BLOCK_BATCHES))
         self._next, self._stop, self._filled = skip, source.length, 0
         self._pool = concurrent.futures.ThreadPoolExecutor(1, "tfpar-arrays")
         self._coming: concurrent.futures.Future[Any] | None = None
+        self._end = skip  # of the block in `fixed`
 
     def allow(self, batches: int | None) -> None:
         length = self._source.length
@@ -119,11 +123,16 @@ class _Blocks(Cursor):
         if coming is None:
             return False
         first, self.fixed = self.fixed is None, coming.result()
+        self._end = self._next
         self._coming = self._request(self._most)
         self.carry, self._filled = tf.constant(0), len(self.fixed[2])
         if first:
             self.specs = spec_of(self.fixed, any_rows=True), INDEX_SPEC
         return True
+
+    def reweigh(self) -> None:
+        self._next = self._end - (0 if self.fixed is None else self._filled - int(self.carry))
+        self._end, self.fixed, self._coming = self._next, None, None
 
     def close(self) -> None:
         self._pool.shutdown(wait=False)

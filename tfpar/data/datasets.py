@@ -60,7 +60,7 @@ class DatasetBatches(Source):
         iter(self._dataset)  # each new iterator moves a seeded shuffle on
 
     def open(self, number: int, seed: int, skip: int) -> Cursor:
-        job, replicas = self._job, Replicas.of(self._job)
+        job, replicas = self._job, Replicas.of(self._job, self.weights)
         dataset = seeding.with_seeds(self._dataset, int(np.random.default_rng([seed, number]).integers(2**31)))
         lengths = Lengths.EQUAL if inspection.is_batched_together(dataset) else Lengths.CHECKED
         rest = dataset.skip(skip) if skip else dataset
@@ -75,7 +75,7 @@ class DatasetBatches(Source):
             cursor = _Compared(job, shared.skip(skip), reader, unsure)
             if cursor.matches():
                 return cursor
-        return ChiefsBatches(job, iter(rest))
+        return ChiefsBatches(job, replicas, iter(rest))
 
     @functools.cached_property
     def _may_block(self) -> bool:

@@ -16,6 +16,7 @@ from tfpar.data.fingerprints import Fingerprint
 from tfpar.data.iterables import widened
 from tfpar.data.shares import Replicas, Shares, checksum, count_rows, cut, has_rows, row_leaves, spec_of, with_rows
 from tfpar.data.source import INDEX_SPEC, Cursor, Source
+from tfpar.data.weights import ShareWeights
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,6 +50,12 @@ class JoinedBatches(Source):
         self._note_lengths()
         self.caches = any(job.exchange("the caches", own.caches))
         self.runs_python = any(job.exchange("the kinds of data", own.runs_python))
+
+    def weigh(self, weights: ShareWeights) -> None:
+        raise ValueError(
+            "shares cannot be used with per_worker data, where a worker's share is the batch that it brings. Remove "
+            "shares, and give a slower worker smaller batches."
+        )
 
     def facts(self) -> dict[str, Any]:
         return {"the kind of data": "per_worker"}

@@ -104,7 +104,8 @@ def shared(dataset: tf.data.Dataset, replicas: Replicas) -> tf.data.Dataset | No
 
     Where the maps next to the last `batch` can run on the worker's own rows only, the pairs hold its `Shares`.
     """
-    before, size, after, head = _split_tail(dataset)
+    may_change = replicas.weights and replicas.weights.may_change  # so a batch cannot be divided ahead
+    before, size, after, head = ([], None, [], dataset) if may_change else _split_tail(dataset)
     if not all(map(_is_predictable, stages(head))):
         return None
 

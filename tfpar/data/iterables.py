@@ -84,7 +84,7 @@ class PythonBatches(FromPython):
     def open(self, number: int, seed: int, skip: int) -> Cursor:
         batches = self._start()
         _use_up(batches, skip)  # at once: no step may be left, and an iterator's next pass goes on from here
-        return ChiefsBatches(self._job, batches, self._data)
+        return ChiefsBatches(self._job, Replicas.of(self._job, self.weights), batches, self._data)
 
     def _start(self) -> Iterator[Any]:
         batches = itertools.chain(self._peeked, self._iterate() if self._iterator is None else self._iterator)
@@ -106,8 +106,8 @@ class ChiefsBatches(Cursor):
 
     one_at_a_time = True
 
-    def __init__(self, job: Communicator, batches: Iterator[Any], owner: Any = None) -> None:
-        self._job, self._replicas = job, Replicas.of(job)
+    def __init__(self, job: Communicator, replicas: Replicas, batches: Iterator[Any], owner: Any = None) -> None:
+        self._job, self._replicas = job, replicas
         self.reader, self.fixed, self.carry = OneBatch(self._replicas, one_length=True), None, None
         self._start = tf.constant(0)
         self._batches = read_ahead.ReadAhead(batches, self._with_checksum, owner)

@@ -6,11 +6,13 @@ own for each pass.
 """
 
 import dataclasses
+import functools
 import math
 
 import numpy as np
 
 from tfpar.data.shares import Replicas
+from tfpar.data.weights import ShareWeights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Lanes:
     batch_size: int
     workers: int
     rank: int
+    weights: tuple[float, ...] = dataclasses.field(default=(), repr=False)  # of the workers' shares, if unequal
 
     @property
     def steps(self) -> int:
@@ -27,8 +30,15 @@ class Lanes:
     @property
     def span(self) -> slice:
         """This worker's lanes. One that has none reads the first, for the rows that it borrows."""
-        replicas = Replicas(self.workers, (self.rank,))
-        return replicas.span(replicas.rows(min(self.batch_size, self.size)), self.rank)
+        return Replicas(self.workers, ()).span(self._widths, self.rank)
+
+    @functools.cached_property
+    def _widths(self) -> np.ndarray:
+        weights = ShareWeights(self.weights) if self.weights else None
+        return Replicas(self.workers, (), weights).rows(min(self.batch_size, self.size))
+
+    def on_one_worker(self) -> "Lanes":
+        return Lanes(self.size, self.batch_size, workers=1, rank=0)
 
     @property
     def width(self) -> int:
@@ -36,7 +46,7 @@ class Lanes:
 
     def rows(self) -> np.ndarray:
         """Each worker's row count in each batch."""
-        full = Replicas(self.workers, ()).rows(min(self.batch_size, self.size))
+        full = self._widths
         totals = np.minimum(self.batch_size, self.size - self.batch_size * np.arange(self.steps))
         return np.clip(totals[:, None] - (np.cumsum(full) - full), 0, full).astype(np.int32)
 

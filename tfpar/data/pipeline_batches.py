@@ -15,6 +15,7 @@ from tfpar.data.pipelines import Pipeline
 from tfpar.data.records import Streamed
 from tfpar.data.shares import Replicas, Shares
 from tfpar.data.source import Cursor, Source
+from tfpar.data.weights import ShareWeights
 
 
 class PipelineBatches(Source):
@@ -23,6 +24,14 @@ class PipelineBatches(Source):
         self._lanes = Lanes(data._records.size, data.batch_size, job.num_workers, job.rank)
         self.length: int = len(data)
         self.batch_size = data.batch_size
+
+    def weigh(self, weights: ShareWeights) -> None:
+        """A worker's examples are fixed. For shares that may change, every worker prepares whole batches."""
+        super().weigh(weights)
+        if weights.may_change:
+            self._lanes = self._lanes.on_one_worker()
+        elif self._job.num_workers > 1:
+            self._lanes = dataclasses.replace(self._lanes, weights=weights.values)
 
     def facts(self) -> dict[str, Any]:
         data = self._data
@@ -42,14 +51,16 @@ class PipelineBatches(Source):
         if job.num_workers == 1:
             return
         neighbours = job.backend.place.local_size
-        if not all(job.exchange("the augmentation", data._augments_rows_apart(self._lanes, neighbours))):
+        data._fill(self._lanes, neighbours)
+        is_apart = self._lanes.workers == 1 or data._augments_rows_apart(self._lanes, neighbours)
+        if not all(job.exchange("the augmentation", is_apart)):
             warnings.warn(
                 "`augment` may mix a batch's rows, so every worker prepares whole batches and keeps its share. To "
                 "divide that work, mix rows in the training step.",
                 stacklevel=2,
             )
             data._keeps_rows_apart, data._stores[self._lanes] = False, None
-            self._lanes = dataclasses.replace(self._lanes, workers=1, rank=0)
+            self._lanes = self._lanes.on_one_worker()
             data._fill(self._lanes, neighbours)
         is_cached = all(job.exchange("the cache", data._stores[self._lanes] is not None))
         if isinstance(data._records, Streamed) and not is_cached:  # it is then shuffled in another way
@@ -78,7 +89,7 @@ class PipelineBatches(Source):
         batches = self._batches(number, seed, skip)
         if self._lanes.workers == 1:
             lengths = Lengths.EQUAL if self._data._augment is None else Lengths.CHECKED
-            return Prefetched(batches, DatasetReader(Replicas.of(self._job), lengths))
+            return Prefetched(batches, DatasetReader(Replicas.of(self._job, self.weights), lengths))
         rows = tf.data.Dataset.from_tensor_slices(self._lanes.rows()[skip:])
         return Prefetched(
             tf.data.Dataset.zip(batches, rows).map(lambda batch, counts: Shares.of_one_length((batch,), counts)),

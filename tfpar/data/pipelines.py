@@ -1,7 +1,6 @@
 """`pipeline`: shard, preprocess, cache, shuffle, augment and prefetch, in that order."""
 
 import copy
-import dataclasses
 import functools
 import hashlib
 import math
@@ -132,7 +131,7 @@ class Pipeline:
     def _store(self, lanes: Lanes, neighbours: int) -> Rows | None:
         if not self._cache or self._is_ready:
             return None
-        self._preprocessing.choose_what_to_round(self._records.owned(dataclasses.replace(lanes, workers=1, rank=0)))
+        self._preprocessing.choose_what_to_round(self._records.owned(lanes.on_one_worker()))
         owned, count = self._records.owned(lanes), len(lanes.members())
         (example,) = self._preprocessing.apply(owned.take(1), packed=True)
         first = [np.asarray(part, part.dtype.as_numpy_dtype) for part in example]
@@ -154,7 +153,8 @@ class Pipeline:
         if self._cache == "memory" or (self._cache == "auto" and caching.fits_in_memory(size, neighbours)):
             return caching.in_memory(examples, count)
         contents = self._contents()
-        entry = self._folder / hashlib.sha256(repr((caching.FORMAT, contents, lanes)).encode()).hexdigest()[:32]
+        described = repr((caching.FORMAT, contents, lanes, *lanes.weights))
+        entry = self._folder / hashlib.sha256(described.encode()).hexdigest()[:32]
         arrays = caching.stored(entry) if contents else None
         if arrays is None and not caching.fits_on_disk(size, neighbours, self._folder):
             problem = f"The cache needs {size * neighbours / 1e9:.1f} GB, more than is free in {self._folder}"

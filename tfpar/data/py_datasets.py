@@ -14,6 +14,7 @@ import numpy as np
 from tfpar.backends.communicator import Communicator
 from tfpar.data import own_order
 from tfpar.data.iterables import ChiefsBatches, FromPython, as_tensors
+from tfpar.data.shares import Replicas
 from tfpar.data.source import ANOTHER_ORDER, Cursor
 
 _SAMPLED_BY_KERAS = 2  # batches
@@ -71,7 +72,7 @@ class PyDatasetBatches(FromPython):
         if self.length is not None:
             order = np.random.default_rng([seed, number]).permutation(max(self.length, self._data.num_batches))
             indices = (order.tolist() if self._shuffle else range(self.length))[skip : self.length]
-        return ChiefsBatches(self._job, self._load(indices))
+        return ChiefsBatches(self._job, Replicas.of(self._job, self.weights), self._load(indices))
 
     def _load(self, indices: Iterable[int]) -> Iterator[Any]:
         dataset = self._data

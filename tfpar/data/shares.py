@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfpar.backends.communicator import Communicator
+from tfpar.data.weights import ShareWeights
 
 
 class Shares(NamedTuple):
@@ -34,14 +35,17 @@ class Replicas:
 
     count: int
     local: tuple[int, ...]
+    weights: ShareWeights | None = None
 
     @classmethod
-    def of(cls, job: Communicator) -> "Replicas":
+    def of(cls, job: Communicator, weights: ShareWeights | None = None) -> "Replicas":
         each = job.num_replicas // job.num_workers
-        return cls(job.num_replicas, tuple(range(job.rank * each, (job.rank + 1) * each)))
+        return cls(job.num_replicas, tuple(range(job.rank * each, (job.rank + 1) * each)), weights)
 
     def rows(self, total: Any) -> Any:
-        """Each replica's row count: as even as can be, the larger shares first."""
+        """Each replica's row count. Without weights they are as even as can be, the larger shares first."""
+        if self.weights:
+            return self.weights.rows(total)
         return (total + np.arange(self.count - 1, -1, -1, dtype=np.int32)) // self.count
 
     def span(self, rows: Any, replica: int) -> slice:

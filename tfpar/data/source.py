@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tfpar.data.fingerprints import THOROUGH, Fingerprint
 from tfpar.data.shares import Replicas, Shares, spec_of
+from tfpar.data.weights import ShareWeights
 
 NO_BATCHES = "The data is empty: it has no batches. Check how it was loaded or filtered."
 ANOTHER_ORDER = (
@@ -56,6 +57,9 @@ class Cursor(abc.ABC):
     def allow(self, batches: int | None) -> None:  # noqa: B027 - matters only where reading uses data up
         """Says how many more batches will be asked for, so that none is read ahead and lost."""
 
+    def reweigh(self) -> None:  # noqa: B027 - matters only where batches are divided ahead
+        """The source's weights have changed."""
+
     def close(self) -> None:  # noqa: B027
         """Stops any reading ahead."""
 
@@ -68,6 +72,11 @@ class Source(abc.ABC):
     endless = False
     caches = False  # whether the first pass may be slower than the later ones
     runs_python = False  # whether looking at a batch runs the user's Python code, or uses the batch up
+    weights: ShareWeights | None = None  # of the replicas' shares
+
+    def weigh(self, weights: ShareWeights) -> None:
+        """Comes before any other call."""
+        self.weights = weights
 
     @abc.abstractmethod
     def facts(self) -> dict[str, Any]:

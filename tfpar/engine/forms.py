@@ -18,7 +18,7 @@ class Form(NamedTuple):
     """All forms of a step give the same result, to rounding."""
 
     xla: str = "off"
-    lanes: int = 1
+    strands: int = 1
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from tfpar.data import weights
 from tfpar.data.source import require_count
 
 _CHOICES = {
@@ -29,9 +30,11 @@ class Options:
     recompute: Any = False  # becomes a bool, or a tuple of layers' names
     micro_batch_size: int | str | None = None
     batch_norm: str = "global"
+    shares: Any = None  # becomes None, "auto", or a tuple of weights
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "recompute", _layer_names(self.recompute))
+        object.__setattr__(self, "shares", weights.read_option(self.shares))
         if self.profile not in (True, False):
             raise ValueError(f"profile is {self.profile!r}. Pass True, and then call `report.save(folder)`.")
         if self.micro_batch_size is True or (isinstance(self.micro_batch_size, str) and not self.sizes_pieces):

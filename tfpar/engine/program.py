@@ -26,9 +26,9 @@ class Program:
     def __init__(self, step: DistributedStep, spec: Shares, form: Form, is_profiled: bool) -> None:
         started = time.perf_counter()
         self.step, self.spec, self.form, self._is_profiled = step, spec, form, is_profiled
-        in_lanes = step.in_lanes(form.lanes) if form.lanes > 1 else None
-        self._fewest_rows = form.lanes if in_lanes else int(step.graphs.pads_empty_shares)  # for the usual graph
-        self._usual = self._trace((in_lanes or step.graphs).compiled(form.xla, allows_empty_shares=False))
+        in_strands = step.in_strands(form.strands) if form.strands > 1 else None
+        self._fewest_rows = form.strands if in_strands else int(step.graphs.pads_empty_shares)  # for the usual graph
+        self._usual = self._trace((in_strands or step.graphs).compiled(form.xla, allows_empty_shares=False))
         self.build_seconds = time.perf_counter() - started
         self._has_run_once = False
         self._loops: dict[Any, Callable[..., Any]] = {}
@@ -51,7 +51,7 @@ class Program:
     def advance(self, cursor: Cursor, limit: int, totals: Totals) -> float:
         """Runs up to `limit` of the batches that `cursor` has ready. Returns the seconds spent waiting for them.
 
-        It may stop before a batch that leaves a replica or a lane without rows, which `once` takes.
+        It may stop before a batch that leaves a replica or a strand without rows, which `once` takes.
         """
         key = signature(cursor)
         if key not in self._loops:
@@ -96,7 +96,9 @@ class Program:
                     if not self._fewest_rows:
                         return is_ready
                     rows = functools.partial(reader.read, fixed, carry)
-                    return tf.cond(is_ready, lambda: tf.reduce_min(rows().leaf_rows) >= self._fewest_rows, lambda: False)
+                    return tf.cond(
+                        is_ready, lambda: tf.reduce_min(rows().leaf_rows) >= self._fewest_rows, lambda: False
+                    )
 
             def body(steps: tf.Tensor, carry: Any, sums: tf.Tensor, _: Any, rows: tf.Tensor, waited: tf.Tensor) -> Any:
                 with tf.device(devices.CPU):

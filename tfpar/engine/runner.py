@@ -14,6 +14,7 @@ from tfpar.backends.communicator import Communicator
 from tfpar.data.source import NO_BATCHES, Cursor, Source
 from tfpar.data.stream import Stream
 from tfpar.engine import derived, eager, memory
+from tfpar.engine.balancing import Balancer
 from tfpar.engine.inventory import Inventory, is_finite
 from tfpar.engine.observers import Observer
 from tfpar.engine.program import Program
@@ -45,10 +46,13 @@ class Runner:
         self._spec: Any = None
         self._needs_variables = self._has_stepped = False
         self._take_on(current_work())
+        self.balancer = Balancer(job, self.work.options.shares)
 
     def prepare(self, source: Source, needs_variables: bool = False) -> None:
         """Checks the workers' data. With `needs_variables`, `build` also makes those of an eager step."""
         job = self.job
+        if self.balancer.weights:
+            source.weigh(self.balancer.weights)
         job.require_same("the data", source.facts() | {"tfpar options": self.work.options})
         is_built = all(job.exchange("the step", self._generation is not None))
         self._spec = source.spec() if source.length != 0 else None
@@ -113,6 +117,8 @@ class Runner:
                     self._call(cursor, 1 if cursor.one_at_a_time else until - totals.steps, totals)
                 stream.position.offset += totals.steps - before
                 self.tuner.record(totals.steps - before, time.perf_counter() - started)
+                if self.balancer.look():
+                    cursor.reweigh()
                 with stopwatch.section("callbacks"):
                     stopped = observer.after(totals)
                 self._watch_input(watched, end_of_pass=False)
@@ -207,11 +213,14 @@ class Runner:
         # A graph's first call also optimises it, so it makes one step, which does not count as training time.
         is_cold = not (program.has_run(cursor if is_looped else None) if program else self._has_stepped)
         with stopwatch.section("start-up" if is_cold else "compute"), self._with_users_lines():
+            started = time.perf_counter()
             if program and is_looped:
                 stopwatch.move(program.advance(cursor, 1 if is_cold else limit, totals), "input")
             if totals.steps == steps:
                 self._step_once(cursor, program.run_once if program else self._eager, totals)
-            self._book_collectives()
+            seconds = time.perf_counter() - started
+            if (waits := self._book_collectives()) and not is_cold:
+                self.balancer.add(totals.steps - steps, totals.rows - rows, seconds, waits)
             if stopwatch.is_training:
                 stopwatch.steps += totals.steps - steps
                 stopwatch.rows += totals.rows - rows
@@ -246,9 +255,12 @@ class Runner:
                 raise
             raise tracebacks.with_users_lines(error, self._program.step.graphs.step) from None
 
-    def _book_collectives(self) -> None:
-        if self._program and (logs := self._program.step.timings):  # a process is idle only while all its replicas are
-            self.stopwatch.add_collectives(np.min([log.take() for log in logs], axis=0).tolist())
+    def _book_collectives(self) -> list[float]:
+        """Returns each local replica's time in them, if they are timed."""
+        durations = [log.take() for log in self._program.step.timings] if self._program else []
+        if durations:  # a process is idle only while all its replicas are
+            self.stopwatch.add_collectives(np.min(durations, axis=0).tolist())
+        return [float(np.sum(each)) for each in durations]
 
     def _tune(self, cursor: Cursor) -> None:
         piece_size = self._programs.piece_size

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfpar.backends import devices
 from tfpar.backends.communicator import Communicator
 from tfpar.backends.streaming import broadcast_arrays
 from tfpar.data.shares import Replicas, checksum
@@ -195,7 +196,7 @@ class State:
 
     def _differing(self, indices: Sequence[int], locals_too: bool) -> list[int]:
         local_count = len(self._replicas.local) if locals_too else 1
-        mine = [[checksum(self.read([index], local)) for index in indices] for local in range(local_count)]
+        mine = [[_checksum_of(self._copies[index][local]) for index in indices] for local in range(local_count)]
         sums = np.concatenate(self._job.exchange("variable checksums", np.array(mine, np.uint32)))
         return [index for index, column in zip(indices, sums.T, strict=True) if (column != column[0]).any()]
 
@@ -212,6 +213,14 @@ def _shapes(entries: Iterable[Entry]) -> list[str]:
 
 def _bytes(variable: tf.Variable) -> int:
     return (variable.shape.num_elements() or 0) * variable.dtype.size
+
+
+def _checksum_of(variable: tf.Variable) -> int:
+    """For a large variable, TensorFlow's hash is several times as fast, and needs no copy."""
+    if _bytes(variable) < _WORTH_A_ROUND_BYTES:
+        return checksum(variable.numpy())
+    with tf.device(devices.CPU):
+        return checksum(tf.fingerprint(variable.value()[None]))
 
 
 def _close(first: Any, second: Any, tolerance: float) -> bool:

@@ -20,7 +20,7 @@ from tfpar.engine.components import Components
 from tfpar.engine.results import as_vector
 from tfpar.engine.stopwatch import CollectiveLog
 from tfpar.engine.tracing import Trace, Work
-from tfpar.graph import costs, emitting, lanes, pipeline
+from tfpar.graph import costs, emitting, pipeline, strands
 from tfpar.graph.ir import Graph
 from tfpar.graph.pipeline import Result
 
@@ -56,7 +56,7 @@ class Division:
             variables={id(each.handle): each for each in self.variables},
             keeps_partial=True,
             returns=work.returns,
-            generator=self._generator if job.get("lanes", 1) == 1 else None,  # lanes cannot move a kernel's state
+            generator=self._generator if job.get("strands", 1) == 1 else None,  # strands cannot move a kernel's state
             piece_limits=piece_size and piece_size.limits.handle,
             recompute=options.recompute if isinstance(options.recompute, bool) else self._tags_of(options.recompute),
             compression=options.compression and tf.as_dtype(options.compression),
@@ -129,10 +129,10 @@ class DistributedStep:
         )
         self.graphs = self.division.divided
         self._copies = {id(each.handle): mirrors.replicas_of(each, backend.devices) for each in self.division.variables}
-        is_timed = work.options.profile and job.num_replicas > 1
+        is_timed = (work.options.profile or work.options.shares == "auto") and job.num_replicas > 1
         self.timings = [CollectiveLog() for _ in backend.devices if is_timed]
         self._read: Any = None
-        self._in_lanes: dict[int, pipeline.Divided | None] = {}
+        self._in_strands: dict[int, pipeline.Divided | None] = {}
         if job.is_chief:
             self._warn()
 
@@ -158,20 +158,22 @@ class DistributedStep:
         return all(isinstance(spec, tf.TensorSpec) and spec.shape[1:].is_fully_defined() for spec in specs)
 
     @property
-    def may_have_lanes(self) -> bool:
+    def may_have_strands(self) -> bool:
         options = self._work.options
         is_plain = not (options.recompute or options.micro_batch_size) and options.batch_norm == "global"
         return is_plain and self._is_on_cpu and self._job.num_replicas == 1 and self.has_fixed_shapes
 
-    def in_lanes(self, count: int) -> pipeline.Divided | None:
-        """The same step with its batch in so many lanes, if it can run that way."""
-        if count not in self._in_lanes:
-            self._in_lanes[count] = None
-            if self.may_have_lanes and self._components.is_of_one_length:
+    def in_strands(self, count: int) -> pipeline.Divided | None:
+        """The same step with its batch in so many strands, if it can run that way."""
+        if count not in self._in_strands:
+            self._in_strands[count] = None
+            if self.may_have_strands and self._components.is_of_one_length:
                 inputs = self._components.inputs(self.example_rows)[1]
-                with contextlib.suppress(lanes.Unfoldable):
-                    self._in_lanes[count] = Division(self._work, self.division.trace, inputs, None, lanes=count).divided
-        return self._in_lanes[count]
+                with contextlib.suppress(strands.Unfoldable):
+                    self._in_strands[count] = Division(
+                        self._work, self.division.trace, inputs, None, strands=count
+                    ).divided
+        return self._in_strands[count]
 
     @property
     def has_logged(self) -> bool:

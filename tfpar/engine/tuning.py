@@ -29,8 +29,8 @@ _COMPILE_SECONDS = 0.6
 _TRIAL_SECONDS = 0.04
 _MARGIN = 0.97  # a candidate must beat noise
 _HOPELESS = 1.5
-_MOST_LANES = 4  # each adds a copy of the graph to compile
-_FEWEST_ROWS_IN_A_LANE = 8
+_MOST_STRANDS = 4  # each adds a copy of the graph to compile
+_FEWEST_ROWS_IN_A_STRAND = 8
 
 
 class Tuner:
@@ -124,7 +124,9 @@ class Tuner:
         if self.settled or self._step_seconds is None or self._spent < _TRIAL_SECONDS or self.form != self._winner.form:
             return False
         least = 0.2 if "GPU" in self._job.backend.devices[0] else 0.04
-        saving = self._steps_to_come * float(np.clip(self._overhead, least * self._step_seconds, self._step_seconds / 2))
+        saving = self._steps_to_come * float(
+            np.clip(self._overhead, least * self._step_seconds, self._step_seconds / 2)
+        )
         return saving > self._spent_on_trials + self._trial_cost + 8 * self._step_seconds
 
     def try_next(self, best: Program, state: State, shares: Shares) -> Program:
@@ -151,7 +153,7 @@ class Tuner:
     def _trial(self, form: Form, best: Program, shares: Shares) -> tuple[Program, float, float]:
         """The program in that form, the seconds until its first step had run, and its time over the best one's."""
         started = time.perf_counter()
-        if form.lanes > 1 and not best.step.in_lanes(form.lanes):
+        if form.strands > 1 and not best.step.in_strands(form.strands):
             return best, 0.0, math.inf
         try:
             with self._job.together("a trial of XLA"):
@@ -190,9 +192,11 @@ class Tuner:
         if not step.has_fixed_shapes or self._options.recompute:  # XLA compiles again for each new shape
             return optimizer
         is_on_cpu = "GPU" not in backend.devices[0]
-        lanes = min(cores.share(backend.place.local_size), _MOST_LANES, step.example_rows // _FEWEST_ROWS_IN_A_LANE)
-        in_lanes = [Form("model", lanes)] * (lanes > 1 and step.may_have_lanes)
+        strands = min(
+            cores.share(backend.place.local_size), _MOST_STRANDS, step.example_rows // _FEWEST_ROWS_IN_A_STRAND
+        )
+        in_strands = [Form("model", strands)] * (strands > 1 and step.may_have_strands)
         elementwise = [Form("elementwise")] * bool(xla.library_kernels(graph))
         if is_on_cpu and xla.has_convolutions(graph):  # of which XLA's are mostly the slower
-            return [*elementwise, *optimizer, Form("model"), *in_lanes * (best.xla == "model")]
-        return [Form("model"), *in_lanes, *elementwise, *optimizer]
+            return [*elementwise, *optimizer, Form("model"), *in_strands * (best.xla == "model")]
+        return [Form("model"), *in_strands, *elementwise, *optimizer]

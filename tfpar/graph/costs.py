@@ -95,7 +95,8 @@ def _whole_nodes(graph: Graph) -> set[Node]:
     def is_source(node: Node) -> bool:
         return node.type in DRAWS or (node.type in ("AllGather", "Broadcast") and not node.attr("is_of_replicas"))
 
-    sources = [value for node in graph.walk() if is_source(node) and is_whole(node) for value in node.outputs]
+    members = (member for node in graph.walk() for member in node.attr("members") or [node])
+    sources = [value for node in members if is_source(node) and is_whole(node) for value in node.outputs]
     values = descendants(graph, sources, is_whole)
     return {
         node
@@ -108,10 +109,11 @@ def _whole_nodes(graph: Graph) -> set[Node]:
 def _transfer(node: Node, member: Node, inside: str | None, message: int) -> Cost:
     origin, dtype, size = (member.attr("source") or member).origin, member.inputs[0].dtype, member.attr("bytes")
     if dtype.is_floating or dtype.is_integer or dtype.is_bool:
-        size = size // dtype.size * node.attr("sent_as", wire_type(dtype)).size
-    is_gradient = _phase(origin) == "optimizer" or (_phase(origin) == "backward" and node.type == "AllReduce")
+        sent_as = node.attr("sent_as") if member.type == "AllReduce" else wire_type(dtype)
+        size = size // dtype.size * sent_as.size
+    is_gradient = _phase(origin) == "optimizer" or (_phase(origin) == "backward" and member.type == "AllReduce")
     marks = _nearest_tags(member.inputs[0]) if is_gradient and not _marks_layer(origin) else origin.tags
-    return _cost(_KINDS[node.type], size, origin, marks, inside, message)
+    return _cost(_KINDS[member.type], size, origin, marks, inside, message)
 
 
 def _cost(

@@ -129,6 +129,9 @@ class _Emitter:
         peers, site = self._replica.peers, f"{self._name}/{self._sites[node]}"
 
         def make() -> list[tf.Tensor]:
+            if gathers := node.attr("gathers"):
+                counts = dict(zip(gathers, inputs[len(node.outputs) :], strict=True))
+                return transfers.sum_and_gather(peers, inputs[: len(node.outputs)], counts, site)
             if node.type == "AllReduce":
                 return transfers.all_reduce(peers, inputs, site, node.attr("op"), node.attr("sent_as"))
             single: Any = {"AllGather": transfers.all_gather, "ReduceScatter": transfers.reduce_scatter}

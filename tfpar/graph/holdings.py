@@ -11,6 +11,7 @@ from tfpar.graph.ir import Effect, Node, Value
 from tfpar.graph.layouts import REPLICATED, Layout, Own, Partial, Replicated, Sharded
 from tfpar.graph.lengths import Length, Symbol
 from tfpar.graph.rules.base import Dims, Plan
+from tfpar.graph.rules.pointwise import POINTWISE
 
 _MOST_STEPS_UPSTREAM = 60
 _LEAST_TO_SCATTER = 1 << 16  # bytes; a smaller sum is better sent along with others
@@ -84,7 +85,22 @@ class Holdings:
         if isinstance(held.layout, Partial):
             return conversions.all_reduce(builder, value, held.local, held.layout)
         assert isinstance(held.layout, Sharded)
+        if self._follows_from_wholes(value.node):
+            return self.run(value.node, whole_plan(value.node))[0]
         return conversions.all_gather(builder, value, held.local, held.layout)
+
+    def _follows_from_wholes(self, node: Node | None, most_ops: int = 4) -> bool:
+        """Whether it is quicker to compute than to gather, as the squares of rows that were gathered already are."""
+        if not most_ops or node is None or node.type not in POINTWISE or node.output.dtype == tf.variant:
+            return False
+
+        def is_at_hand(value: Value) -> bool:
+            layout, local = self.held[value]
+            if layout == REPLICATED or self.builder.made((local, REPLICATED)):
+                return True
+            return isinstance(layout, Sharded) and self._follows_from_wholes(value.node, most_ops - 1)
+
+        return all(map(is_at_hand, node.inputs))
 
     def _is_worth_scattering(self, value: Value, held: Held, layout: Sharded) -> bool:
         if held.layout != Partial() or self.builder.in_pieces or self.builder.made((held.local, REPLICATED)):

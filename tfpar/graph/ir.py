@@ -34,7 +34,7 @@ class Origin:
     op: tf.Operation | None = None
     device: str = ""
     is_backward: bool = False
-    lane: int | None = None  # see `lanes.py`
+    strand: int | None = None  # see `strands.py`
 
 
 class Facts(NamedTuple):

@@ -47,13 +47,14 @@ def slice_along(tensor: tf.Tensor, axis: int, start: Any, length: Any) -> tf.Ten
     return _like(tf.slice(tensor, _by_axis(tensor, axis, start, 0), _by_axis(tensor, axis, length, -1)), tensor, axis)
 
 
-def pad_along(tensor: tf.Tensor, axis: int, before: Any, after: Any) -> tf.Tensor:
+def pad_along(tensor: tf.Tensor, axis: int, before: Any, after: Any, filler: float | None = None) -> tf.Tensor:
     if tensor.shape.rank is None:
         paddings = tf.stack([_by_axis(tensor, axis, before, 0), _by_axis(tensor, axis, after, 0)], 1)
     else:
         paddings = along(axis, tensor.shape.rank, [before, after], [0, 0])
     # oneDNN would fuse a plain Pad with a convolution, and overlook the padding of the rows.
-    padded = tf.raw_ops.PadV2(input=tensor, paddings=paddings, constant_values=tf.zeros([], tensor.dtype))
+    values = tf.zeros([], tensor.dtype) if filler is None else filler
+    padded = tf.raw_ops.PadV2(input=tensor, paddings=paddings, constant_values=values)
     return _like(padded, tensor, axis)
 
 

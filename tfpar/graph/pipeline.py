@@ -12,7 +12,6 @@ import tensorflow as tf
 from tfpar.graph import (
     batch_norm,
     empty_shares,
-    lanes,
     loops,
     micro_batches,
     pacing,
@@ -25,6 +24,7 @@ from tfpar.graph import (
     scheduling,
     shapes,
     speedups,
+    strands,
     tags,
     xla,
 )
@@ -45,7 +45,7 @@ class Input:
 @dataclasses.dataclass(frozen=True)
 class Settings:
     replicas: int = 1
-    lanes: int = 1  # on the only replica
+    strands: int = 1  # on the only replica
     is_on_cpu: bool = True
     variables: Mapping[int, Any] = dataclasses.field(default_factory=dict)  # by the id of their handle
     keeps_partial: bool = False  # whether variables may hold one term of a sum between steps
@@ -107,7 +107,7 @@ def divide(function: Any, inputs: Sequence[Input], settings: Settings) -> Divide
         ranks.reconcile(graph, settings.rank, settings.exchange, settings.layer_name or (lambda tags: None))
     later, results = _sort_results(graph, settings.returns)
     in_pieces = settings.piece_limits is not None
-    is_divided = settings.replicas > 1 or in_pieces or settings.lanes > 1
+    is_divided = settings.replicas > 1 or in_pieces or settings.strands > 1
     if is_divided:
         _prepare(graph, settings)
     _infer(graph, inputs)
@@ -116,12 +116,15 @@ def divide(function: Any, inputs: Sequence[Input], settings: Settings) -> Divide
     if is_divided:
         rewrites.with_dense_updates(graph, lambda handle: getattr(settings.variables.get(id(handle)), "shape", None))
         deferral = find_deferral(
-            graph, _handles(graph, settings.variables if settings.keeps_partial and not in_pieces and settings.lanes == 1 else ())
+            graph,
+            _handles(
+                graph, settings.variables if settings.keeps_partial and not in_pieces and settings.strands == 1 else ()
+            ),
         )
     groups = [each.group if is_divided else None for each in inputs]
-    step = partition(graph, groups, settings.replicas * settings.lanes, in_pieces, deferral)
-    if settings.lanes > 1:
-        step = lanes.fold(step, groups, settings.lanes)
+    step = partition(graph, groups, settings.replicas * settings.strands, in_pieces, deferral)
+    if settings.strands > 1:
+        step = strands.fold(step, groups, settings.strands)
     speedups.speed_up(step, settings.is_on_cpu)
     if in_pieces:
         micro_batches.in_pieces(step, settings.piece_limits)

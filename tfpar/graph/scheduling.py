@@ -10,6 +10,7 @@ from tfpar.graph.ir import Graph, Node, communicates
 
 _BUCKET_BYTES = 25 << 20
 _FIRST_BUCKET_BYTES = 512 << 10  # small, so that sending starts early in the backward pass
+_MOST_BYTES_TO_JOIN_A_SUM = 512 << 10
 
 
 def schedule(graph: Graph, compression: tf.DType | None, can_overlap: bool) -> None:
@@ -33,14 +34,25 @@ def _merge(graph: Graph, compression: tf.DType | None, can_overlap: bool) -> Non
             dtype = transfers.wire_type(node.output.dtype)
             sent_as = compression if compression and _is_gradient(node) else dtype
             groups.setdefault((rounds_after[node], node.attr("op"), dtype, sent_as), []).append(node)
+    for node in filter(_is_small_gather, before):
+        groups.get((rounds_after[node], "sum", tf.float32, tf.float32), []).append(node)
     merged: dict[Node, Node] = {}
     for (round_, op, _, sent_as), nodes in groups.items():
         for bucket in _buckets(nodes, can_overlap):
             overlaps = can_overlap and bucket[-1] is not nodes[-1]
             attrs = {"op": op, "sent_as": sent_as, "round": round_, "members": bucket, "overlaps": overlaps}
             inputs, outputs = [node.inputs[0] for node in bucket], [node.output for node in bucket]
+            inputs += [node.inputs[1] for node in bucket if node.type == "AllGather"]
+            attrs["gathers"] = [index for index, node in enumerate(bucket) if node.type == "AllGather"]
             merged.update(dict.fromkeys(bucket, Node("AllReduce", inputs, outputs, attrs, bucket[0].origin)))
     graph.nodes = ordering.merged_order(before, merged)
+
+
+def _is_small_gather(node: Node) -> bool:
+    """As part of a sum it sends twice the bytes, but saves a collective. A table's rows and their indices are such."""
+    if node.type != "AllGather" or node.attr("is_of_replicas") or node.output.dtype not in transfers.GATHERED_BY_SUMS:
+        return False
+    return node.attr("bytes") <= _MOST_BYTES_TO_JOIN_A_SUM and node.inputs[0].shape.rank is not None
 
 
 def _is_gradient(node: Node) -> bool:

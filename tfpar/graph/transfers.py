@@ -9,6 +9,7 @@ import tensorflow as tf
 from tfpar.graph import ops
 
 _SENT_AS_THEY_ARE = (tf.float32, tf.float64, tf.int32, tf.int64)
+GATHERED_BY_SUMS = (tf.float32, tf.int32, tf.int64)
 
 
 class Collectives(Protocol):
@@ -50,6 +51,23 @@ def all_reduce(
     sizes = [tf.size(each) if each.shape[0] is None else each.shape[0] for each in vectors]
     pieces = tf.split(joined, tf.stack(sizes), num=len(sizes)) if len(sizes) > 1 else [joined]
     return [_unflat(piece, tensor.dtype, _shape(tensor)) for piece, tensor in zip(pieces, tensors, strict=True)]
+
+
+def sum_and_gather(
+    peers: Collectives, tensors: Sequence[tf.Tensor], counts: dict[int, tf.Tensor], site: str
+) -> list[tf.Tensor]:
+    """One sum in float32, which gathers the tensors whose index has `counts`: each term is zero in others' rows."""
+    terms = list(tensors)
+    for index, rows in counts.items():
+        share = terms[index]
+        if share.dtype.is_integer:  # float32 holds 16 bits exactly
+            share = tf.cast(tf.bitcast(share, tf.int16), tf.float32)
+        others = [tf.reduce_sum(rows[: peers.rank]), tf.reduce_sum(rows[peers.rank + 1 :])]
+        terms[index] = ops.pad_along(share, 0, others[0], others[1], -0.0)  # adding +0 would turn -0 into +0
+    sums = all_reduce(peers, terms, site, "sum", tf.float32)
+    for index in (index for index in counts if tensors[index].dtype.is_integer):
+        sums[index] = tf.bitcast(tf.cast(sums[index], tf.int16), tensors[index].dtype)
+    return sums
 
 
 def all_gather(peers: Collectives, share: tf.Tensor, counts: tf.Tensor, site: str) -> tf.Tensor:

@@ -98,9 +98,9 @@ def _compile(graph: Graph, is_compiled: Callable[[Node], bool]) -> None:
     for node in reversed(graph.nodes):
         if node not in inside and node.type not in COLLECTIVES and not node.bodies and node not in of_batch:
             inside.difference_update(each for each in before[node] if tags.COMPILED not in each.origin.tags)
-    # Lanes are compiled apart, so that they run side by side. What they share, such as weights, is passed to each.
-    shared = ancestors(v for node in graph.nodes if node.origin.lane is not None for v in node.operands())
-    inside -= {node for node in shared if node.origin.lane is None and node not in of_batch}
+    # Strands are compiled apart, so that they run side by side. What they share, such as weights, is passed to each.
+    shared = ancestors(v for node in graph.nodes if node.origin.strand is not None for v in node.operands())
+    inside -= {node for node in shared if node.origin.strand is None and node not in of_batch}
     level = _levels(before, inside, of_batch)
     with_lists = {node for node in graph.nodes if any(v.dtype == tf.variant for v in (*node.operands(), *node.outputs))}
     shares_lists = any(value.dtype == tf.variant for value in (*graph.params, *graph.captures(), *graph.results))
@@ -110,7 +110,7 @@ def _compile(graph: Graph, is_compiled: Callable[[Node], bool]) -> None:
     stretches: dict[tuple[int, int | None], list[Node]] = {}
     for node in graph.nodes:
         if node in inside:
-            stretches.setdefault((level[node], node.origin.lane), []).append(node)
+            stretches.setdefault((level[node], node.origin.strand), []).append(node)
     worthwhile = [nodes for nodes in stretches.values() if _is_worthwhile(nodes)]
     stretch_of = {node: index for index, nodes in enumerate(worthwhile) for node in nodes}
     leaving = {v for node in graph.nodes for v in node.operands() if stretch_of.get(v.node) != stretch_of.get(node)}
@@ -137,9 +137,9 @@ def _of_batch(graph: Graph) -> set[Node]:
 def _levels(before: ordering.Predecessors, inside: set[Node], of_batch: set[Node]) -> dict[Node, int]:
     """Never lower than a predecessor's, so those of one level can be merged.
 
-    Levels take turns: for the nodes outside, for those inside that belong to a lane, and for the others inside.
+    Levels take turns: for the nodes outside, for those inside that belong to a strand, and for the others inside.
     """
-    turn = {node: 0 if node not in inside else 2 if node.origin.lane is None else 1 for node in before}
+    turn = {node: 0 if node not in inside else 2 if node.origin.strand is None else 1 for node in before}
     level: dict[Node, int] = {}
     for node, earlier in before.items():
         least = max((level[each] for each in earlier), default=0)

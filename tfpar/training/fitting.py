@@ -1,6 +1,7 @@
 """`fit`."""
 
 import contextlib
+import dataclasses
 import os
 import warnings
 from collections.abc import Container, Mapping, Sequence
@@ -49,6 +50,7 @@ def fit(
     recompute: bool | Sequence[str | keras.Layer] = False,
     micro_batch_size: int | str | None = None,
     batch_norm: str = "global",
+    shares: Sequence[float] | str | None = None,
     reduction: str = "mean",
     run_eagerly: bool = False,
     xla: str = "auto",
@@ -65,7 +67,16 @@ def fit(
     with session(job, "tfpar.fit"):
         models.require_model(model, "fit")
         options = Options(
-            reduction, run_eagerly, xla, steps_per_call, compression, profile, recompute, micro_batch_size, batch_norm
+            reduction,
+            run_eagerly,
+            xla,
+            steps_per_call,
+            compression,
+            profile,
+            recompute,
+            micro_batch_size,
+            batch_norm,
+            shares,
         )
         require_folder(checkpoint_dir, checkpoint_every)
         require_count("epochs", epochs, least=0)
@@ -88,7 +99,7 @@ def fit(
         if held_out is not None:
             parts = zip(("x", "y", "sample_weight"), keras.utils.unpack_x_y_sample_weight(held_out), strict=True)
             arguments = dict(parts, batch_size=validation_batch_size or batch_size, steps=validation_steps)
-            fewer = Options(reduction, run_eagerly, xla, micro_batch_size=micro_batch_size, batch_norm=batch_norm)
+            fewer = dataclasses.replace(options, steps_per_call=None, compression=None, profile=False, recompute=False)
             validation = Validation(job, model, arguments, fewer)
         job.require_same(
             "the arguments",

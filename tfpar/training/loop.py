@@ -44,9 +44,12 @@ class Loop:
             one update for all. "auto" finds the largest that fits.
         batch_norm: "global" normalises with the whole batch's statistics. "local" uses each replica's own, which
             saves two all-reduces a layer, and gives another result than one device.
+        shares: For unlike devices: a weight for each replica, in proportion to which it gets rows of each batch. "auto"
+            measures their speeds. The result is that of equal shares.
         reduction: Has no effect. The step itself shows how it combines its rows.
         run_eagerly: Runs the step without tracing it, for debugging.
-        xla: What XLA compiles: "model" (the whole step), "optimizer" or "off". "auto" measures.
+        xla: What XLA compiles: "model" (the whole step), "elementwise" (all but convolutions and large products),
+            "optimizer" or "off". "auto" measures.
         steps_per_call: Steps in one graph call. By default, as many as take about a third of a second.
         compression: "float16" or "bfloat16" halves what gradients take on the network, and rounds them.
     """
@@ -62,6 +65,7 @@ class Loop:
         recompute: bool | Sequence[str | keras.Layer] = False,
         micro_batch_size: int | str | None = None,
         batch_norm: str = "global",
+        shares: Sequence[float] | str | None = None,
         reduction: str = "mean",
         run_eagerly: bool = False,
         xla: str = "auto",
@@ -78,7 +82,7 @@ class Loop:
             step = step.python_function
         eager = run_eagerly or tf.config.functions_run_eagerly()
         options = Options(
-            reduction, eager, xla, steps_per_call, compression, profile, recompute, micro_batch_size, batch_norm
+            reduction, eager, xla, steps_per_call, compression, profile, recompute, micro_batch_size, batch_norm, shares
         )
         self._job = communicator()
         work = Work(step if eager else _private.with_autograph(step), roots, options, "means")

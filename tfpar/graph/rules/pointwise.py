@@ -9,7 +9,7 @@ from tfpar.graph.rules.base import Plan, Rule, rule
 from tfpar.graph.rules.containers import Elementwise
 from tfpar.graph.rules.signatures import Signature, broadcast_labels, define, labels_of, parse
 
-POINTWISE = frozenset("""
+_POINTWISE = """
     Abs Acos Acosh Add AddN AddV2 Angle ApproximateEqual Asin Asinh Atan Atan2 Atanh BesselI0 BesselI0e BesselI1
     BesselI1e BesselJ0 BesselJ1 BesselK0 BesselK0e BesselK1 BesselK1e BesselY0 BesselY1 Betainc BitwiseAnd BitwiseOr
     BitwiseXor Bucketize Cast Ceil ClipByValue Complex ComplexAbs Conj Cos Cosh Dawsn DeepCopy Digamma Div DivNoNan Elu
@@ -25,11 +25,12 @@ POINTWISE = frozenset("""
     AsString DecodeBase64 EncodeBase64 RegexFullMatch RegexReplace StaticRegexFullMatch StaticRegexReplace StringJoin
     StringLength StringLower StringStrip StringToHashBucket StringToHashBucketFast StringToHashBucketStrong
     StringToNumber StringUpper Substr UnicodeScript UnicodeTranscode
-""".split())
+"""
+POINTWISE = frozenset(_POINTWISE.split())
 _SAME_SHAPES = {"AddN", "ReluGrad", "Relu6Grad", "LeakyReluGrad", "EluGrad", "SeluGrad", "SigmoidGrad", "TanhGrad"}
 
 
-@rule(" ".join(POINTWISE))
+@rule(_POINTWISE)
 def pointwise(node: Node) -> Rule | None:
     if node.output.dtype == tf.variant:
         return Elementwise()

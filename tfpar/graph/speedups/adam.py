@@ -31,8 +31,8 @@ def fused(nodes: list[Node]) -> list[Node]:
     return [*(node for node in nodes if node not in effects[1:4:2] and node is not effects[6]), update]
 
 
-def _decay_rate(read: Node, write: Node) -> float | None:
-    """The rate in `moment += (0 - moment) * rate`."""
+def _decay_rate(read: Node, write: Node) -> Any:
+    """The rate in `moment += (0 - moment) * rate`, or None."""
     product = source(write.inputs[1], "Mul")
     difference = product and source(product.inputs[0], "Sub")
     if not difference or difference.inputs[1] is not read.output or read.inputs[0] is not write.inputs[0]:
@@ -45,7 +45,7 @@ def _decay_rate(read: Node, write: Node) -> float | None:
 def _step(first: Node, second: Node, write: Node) -> list[Value] | None:
     """`size` and `epsilon` in `weight -= first * size / (sqrt(second) + epsilon)`."""
     quotient = source(write.inputs[1], "RealDiv")
-    above, below = (source(quotient.inputs[0], "Mul"), source(quotient.inputs[1], "AddV2")) if quotient else (None, None)
+    above, below = (quotient and source(quotient.inputs[index], kind) for index, kind in enumerate(("Mul", "AddV2")))
     root = below and source(below.inputs[0], "Sqrt")
     if not (above and root) or (above.inputs[0], root.inputs[0]) != (first.output, second.output):
         return None

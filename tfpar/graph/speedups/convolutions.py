@@ -13,26 +13,29 @@ def with_pooled_gradients(graph: Graph) -> None:
     counts = use_counts(graph)
 
     def of_relu(node: Node) -> list[Node] | None:
-        spread = node.inputs[0].node if is_plain(node, "ReluGrad") else None
-        if not _is_spatial_pooling(spread) or counts[spread.output] > 1 or spread.inputs[0] is not node.inputs[1]:
+        spread = _spreading(node, "ReluGrad")
+        if spread is None or counts[spread.output] > 1 or spread.inputs[0] is not node.inputs[1]:
             return None
         activations, pooled, upstream = spread.inputs
         if pooled.node is None or pooled.node.type != "MaxPool" or pooled.node.inputs[0] is not activations:
+            return None
+        if any(pooled.node.attr(name) != spread.attr(name) for name in ("ksize", "strides", "padding")):
             return None
         gated = Node("ReluGrad", [upstream, pooled], [upstream.like()], node.attrs, node.origin)
         return [gated, dataclasses.replace(spread, inputs=[activations, pooled, gated.output], outputs=node.outputs)]
 
     graph.rewrite(of_relu)
     for node in graph.walk():
-        spread = node.inputs[0].node if is_plain(node, "BiasAddGrad") else None
-        if _is_spatial_pooling(spread) and node.attr("data_format", "NHWC") == "NHWC":
+        if (spread := _spreading(node, "BiasAddGrad")) and node.attr("data_format", "NHWC") == "NHWC":
             node.inputs = [spread.inputs[2]]
 
 
-def _is_spatial_pooling(node: Node | None) -> bool:
-    if node is None or node.type != "MaxPoolGrad" or node.checks or node.attr("data_format", "NHWC") != "NHWC":
-        return False
-    return node.attr("ksize")[3] == 1 and node.attr("padding") != "EXPLICIT"
+def _spreading(node: Node, kind: str) -> Node | None:
+    """The gradient of a max pooling within each channel, if a node of this type takes it."""
+    spread = node.inputs[0].node if is_plain(node, kind) else None
+    if spread is None or spread.type != "MaxPoolGrad" or spread.checks or spread.attr("data_format", "NHWC") != "NHWC":
+        return None
+    return spread if spread.attr("ksize")[3] == 1 and spread.attr("padding") != "EXPLICIT" else None
 
 
 def with_separate_bias_gradients(graph: Graph) -> None:
@@ -41,9 +44,9 @@ def with_separate_bias_gradients(graph: Graph) -> None:
     for node in graph.walk():
         if is_plain(node, "BiasAddGrad") and node.attr("data_format", "NHWC") == "NHWC":
             (upstream,) = node.inputs
-            if upstream.shape.rank == 4 and upstream.shape[3]:
-                if any(user.type == "Conv2DBackpropFilter" for user in users[upstream]):
-                    node.function = _by_channel
+            is_fused = any(user.type == "Conv2DBackpropFilter" for user in users[upstream])
+            if is_fused and upstream.shape.rank == 4 and upstream.shape[3]:
+                node.function = _by_channel
 
 
 def _by_channel(upstream: tf.Tensor) -> tf.Tensor:

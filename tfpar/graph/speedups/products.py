@@ -15,14 +15,19 @@ def with_flat_rows(graph: Graph) -> None:
     """Many small products with one matrix become one large product, and so does the matrix's gradient."""
     counts = use_counts(graph)
     for node in graph.walk():
-        if is_plain(node, "Sum") and (product := source(node.inputs[0], *_BATCHED)) and counts[product.output] == 1:
-            if _sums_over_rows(product, node):
-                rank = product.output.shape.rank if node.attr("keep_dims", False) else 2
-                node.type, node.inputs, node.attrs = "MatMul", list(product.inputs), {}
-                node.function = functools.partial(_over_all_rows, rank)
-        elif _is_real_product(node) and not node.attr("adj_x", False):
-            if node.inputs[0].shape.rank > node.inputs[1].shape.rank == 2:
-                node.function = functools.partial(_row_by_row, node.attr("adj_y", False))
+        product = source(node.inputs[0], *_BATCHED) if is_plain(node, "Sum") else None
+        if product and counts[product.output] == 1 and _sums_over_rows(product, node):
+            rank = product.output.shape.rank if node.attr("keep_dims", False) else 2
+            node.type, node.inputs, node.attrs = "MatMul", list(product.inputs), {}
+            node.function = functools.partial(_over_all_rows, rank)
+        elif _has_one_matrix(node):
+            node.function = functools.partial(_row_by_row, node.attr("adj_y", False))
+
+
+def _has_one_matrix(node: Node) -> bool:
+    if not _is_real_product(node) or node.attr("adj_x", False):
+        return False
+    return node.inputs[0].shape.rank > node.inputs[1].shape.rank == 2
 
 
 def _is_real_product(node: Node) -> bool:

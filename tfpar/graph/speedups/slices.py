@@ -4,7 +4,7 @@ import functools
 
 import tensorflow as tf
 
-from tfpar.graph.ir import Graph, Node, Value
+from tfpar.graph.ir import Graph, Value
 from tfpar.graph.speedups.patterns import constant_of, is_plain, source
 
 

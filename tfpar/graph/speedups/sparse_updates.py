@@ -22,6 +22,7 @@ from tfpar.graph.speedups.patterns import is_plain
 
 _FEWEST_ELEMENTS = 1 << 17
 _LEAST_SPARSITY = 6  # rows of the table for each row of the gradient
+_BROADCASTING = {"Add", "AddV2", "Sub", "Mul", "RealDiv", "Maximum", "Minimum", "SelectV2"}
 _COMBINED = {"AssignAddVariableOp": "AddV2", "AssignSubVariableOp": "Sub"}
 
 
@@ -126,7 +127,9 @@ def _on_rows(update: list[Node], distinct: Value, places: Value) -> tuple[list[N
     def add(node: Node, kind: str, inputs: list[Value], like: Value, function: Callable[..., Any] | None = None) -> Any:
         output = Value(like.dtype, [None, *like.shape[1:]])
         output.dims = (*distinct.dims, *like.shape[1:])
-        nodes.append(Node(kind, inputs, [output], node.attrs if kind == node.type else {}, node.origin, function=function))
+        nodes.append(
+            Node(kind, inputs, [output], node.attrs if kind == node.type else {}, node.origin, function=function)
+        )
         return output
 
     def current(node: Node, like: Value) -> Value:
@@ -161,7 +164,7 @@ def _row_sums(rows: tf.Tensor, places: tf.Tensor, distinct: tf.Tensor) -> tf.Ten
 
 
 def _with_zero_gradient(update: list[Node]) -> list[Node]:
-    """The zeros are a scalar. Only the few ops that do not broadcast get them in full."""
+    """The zeros are a scalar. Only ops that may not broadcast get them in full."""
     copies: dict[Any, Any] = {}
 
     def copied(node: Node) -> Iterator[Node]:
@@ -169,17 +172,14 @@ def _with_zero_gradient(update: list[Node]) -> list[Node]:
             yield (zero := ops.constant(0, node.output.dtype, node.origin))
             copies[node.output] = zero.output
             return
-        node = copy_node(node, copies)
-        scalars = [value.shape.rank == 0 and value.dtype != tf.resource for value in node.inputs]
-        if node.type == "AddN" and any(scalars):
-            node.type, node.function = "AddV2", lambda *terms: functools.reduce(tf.add, terms)
-        if node.outputs and all(scalars):
+        tables, node = _tables(node), copy_node(node, copies)
+        shrunk = {copies[value] for value in tables if copies[value].shape.rank == 0}
+        if node.type in POINTWISE and len(shrunk) == len(set(tables)):
             node.output.shape, node.output.dims = tf.TensorShape([]), ()
-        elif any(scalars) and (node.type in ASSIGNMENTS or node.type.endswith("Grad")):
-            for index in (index for index, is_scalar in enumerate(scalars) if is_scalar):
-                like = Value(node.inputs[index].dtype, shape)
-                yield (full := ops.computed("Fill", fill, [node.inputs[index]], like, node.origin))
-                node.inputs[index] = full.output
+        elif node.type not in _BROADCASTING:
+            for value in filter(shrunk.__contains__, list(node.inputs)):
+                yield (full := ops.computed("Fill", fill, [value], Value(value.dtype, shape), node.origin))
+                node.inputs = [full.output if each is value else each for each in node.inputs]
         yield node
 
     shape = update[0].output.shape

@@ -1,7 +1,7 @@
 """Runs shares of one device's batch side by side, each on a core of its own.
 
-Small ops, such as those of a recurrent layer, cannot keep several cores busy. So the step is divided as it would be among
-replicas, and their graphs are folded into one. What all would compute alike, such as the update, stays single.
+Small ops, such as those of a recurrent layer, cannot keep several cores busy. So the step is divided as among
+replicas, whose graphs become the strands of one. What all would compute alike, such as the update, stays single.
 """
 
 import dataclasses
@@ -18,26 +18,26 @@ _COMBINERS = {"max": (tf.maximum, tf.logical_or), "min": (tf.minimum, tf.logical
 
 
 class Unfoldable(ValueError):
-    """Lanes would have to meet inside a loop or a branch, or to repeat a side effect."""
+    """Strands would have to meet inside a loop or a branch, or to repeat a side effect."""
 
 
-def fold(graph: Graph, groups: Sequence[int | None], lanes: int) -> Graph:
-    """From the graph of one of `lanes` replicas, that of the only replica."""
+def fold(graph: Graph, groups: Sequence[int | None], strands: int) -> Graph:
+    """From the graph of one of `strands` replicas, that of the only replica."""
     *shares, counts = graph.params
     folded = Graph([*(value.like() for value in shares), Value(tf.int32, [None, 1])])
-    copies: list[dict[Any, Any]] = [{} for _ in range(lanes)]
+    copies: list[dict[Any, Any]] = [{} for _ in range(strands)]
 
     def evenly(totals: tf.Tensor) -> tf.Tensor:
-        return (totals + tf.range(lanes - 1, -1, -1)) // lanes
+        return (totals + tf.range(strands - 1, -1, -1)) // strands
 
     folded.nodes.append(Node("Dims", folded.params[-1:], [counts], function=evenly))
     for share, whole, group in zip(shares, folded.params, groups, strict=False):
-        for lane, own in enumerate(copies):
+        for strand, own in enumerate(copies):
             if group is None:
                 own[share] = whole
             else:
-                cut = functools.partial(_rows_of_lane, lanes, lane)
-                folded.nodes.append(ops.computed("Share", cut, [whole], share, Origin(lane=lane)))
+                cut = functools.partial(_rows_of_strand, strands, strand)
+                folded.nodes.append(ops.computed("Share", cut, [whole], share, Origin(strand=strand)))
                 own[share] = folded.nodes[-1].output
     for node in graph.nodes:
         folded.nodes += _folded(node, copies)
@@ -49,7 +49,7 @@ def _folded(node: Node, copies: list[dict[Any, Any]]) -> list[Node]:
     if effects.strongest(node) is Effect.ONCE or (node.bodies and communicates(node)):
         raise Unfoldable(node.type)
     if node.type == "Replica":
-        numbers = [ops.constant(lane, tf.int32, node.origin) for lane in range(len(copies))]
+        numbers = [ops.constant(strand, tf.int32, node.origin) for strand in range(len(copies))]
         for own, number in zip(copies, numbers, strict=True):
             own[node.output] = number.output
         return numbers
@@ -65,8 +65,8 @@ def _folded(node: Node, copies: list[dict[Any, Any]]) -> list[Node]:
     if writes:
         raise Unfoldable(node.type)
     nodes = [copy_node(node, own) for own in copies]
-    for lane, each in enumerate(nodes):
-        each.origin = dataclasses.replace(each.origin, lane=lane)
+    for strand, each in enumerate(nodes):
+        each.origin = dataclasses.replace(each.origin, strand=strand)
     return nodes
 
 
@@ -76,19 +76,19 @@ def _meeting(node: Node, copies: list[dict[Any, Any]]) -> list[Node]:
     if node.type != "ReduceScatter":
         return [Node("Meet", terms, node.outputs, origin=node.origin, function=combine)]
     nodes = [Node("Meet", terms, [node.inputs[0].like()], origin=node.origin, function=combine)]
-    for lane, own in enumerate(copies):
-        inputs, origin = [nodes[0].output, own.get(node.inputs[1], node.inputs[1])], Origin(lane=lane)
-        nodes.append(ops.computed("Share", functools.partial(_counted_rows, lane), inputs, node.output, origin))
+    for strand, own in enumerate(copies):
+        inputs, origin = [nodes[0].output, own.get(node.inputs[1], node.inputs[1])], Origin(strand=strand)
+        nodes.append(ops.computed("Share", functools.partial(_counted_rows, strand), inputs, node.output, origin))
         own[node.output] = nodes[-1].output
     return nodes
 
 
-def _rows_of_lane(lanes: int, lane: int, tensor: tf.Tensor) -> tf.Tensor:
-    return _counted_rows(lane, tensor, (tf.shape(tensor)[0] + tf.range(lanes - 1, -1, -1)) // lanes)
+def _rows_of_strand(strands: int, strand: int, tensor: tf.Tensor) -> tf.Tensor:
+    return _counted_rows(strand, tensor, (tf.shape(tensor)[0] + tf.range(strands - 1, -1, -1)) // strands)
 
 
-def _counted_rows(lane: int, tensor: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
-    return ops.slice_along(tensor, 0, tf.reduce_sum(counts[:lane]), counts[lane])
+def _counted_rows(strand: int, tensor: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
+    return ops.slice_along(tensor, 0, tf.reduce_sum(counts[:strand]), counts[strand])
 
 
 def _joined(*shares: tf.Tensor) -> tf.Tensor:
