@@ -19,7 +19,7 @@ def prepare_process() -> None:
     # A bad environment is reported by init(), where the program can catch the error.
     with contextlib.suppress(SetupError):
         place = placement.detect(os.environ)
-        cores.configure(place.local_size)
+        cores.configure(place.local_size, place.size > place.local_size)
         if program.startswith("tfpar.recipes."):
             imports.import_tensorflow_quietly()
         if place.backend in (None, "single") or _is_child_of_worker():

@@ -1,15 +1,14 @@
 """Compares training speeds, interleaved, and draws the plot. docs/speed.md has the method and the results.
 
-    python tools/benchmark.py --photos cifar10/train --plot docs/speed.png
+    python tools/benchmark.py --peers PYTHON --photos cifar10/train --plot docs/speed.png
 
-Every contestant is a process of its own. After an untimed first epoch they take turns, one epoch each,
-while the others are stopped. Run it with nothing else running.
+PYTHON is that of an environment with torch, jax and keras. Every contestant is a process of its own. After two untimed
+epochs they take turns, one epoch each, while the others are stopped. Run it with nothing else running.
 """
 
 import argparse
 import contextlib
 import dataclasses
-import importlib.util
 import json
 import os
 import statistics
@@ -21,80 +20,76 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from contestants import WORKLOADS
 from matplotlib.figure import Figure
 from PIL import Image
-from tfpar.recipes import idx
+from workloads import WORKLOADS
 
 CONTESTANT = str(Path(__file__).with_name("contestants.py"))
-CONTESTS = ("mlp", "cnn", "lstm", "batchnorm", "jpeg", "jpeg-light", "scaling")
+BACKENDS = ("multiworker", "horovod")
+# A contest is a workload, and after a colon what is compared on it, if that is not one device.
+CONTESTS = (
+    *(name for name in WORKLOADS if "jpeg" not in name),
+    *(f"{name}:workers" for name in ("cnn", "transformer", "recommender")),
+    "cnn:shares",
+    "cnn:options",
+    "jpeg",
+    "jpeg-light",
+)
+UNTIMED_EPOCHS = 2
+Speeds = dict[str, list[float]]  # each contestant's examples a second, in each round
 
 
 @dataclasses.dataclass
 class Entry:
     kind: str
+    flags: str = ""
     environment: dict[str, str] = dataclasses.field(default_factory=dict)
     backend: str | None = None  # on two workers
-    flags: tuple[str, ...] = ()
+    is_peer: bool = False  # whether it needs the other environment
+
+    @property
+    def workers(self) -> int:
+        return 2 if self.backend or "--pair" in self.flags else 1
 
 
 def entries(contest: str) -> dict[str, Entry]:
-    if contest == "scaling":
-        backends = ["multiworker"] + ["horovod"] * bool(importlib.util.find_spec("horovod"))
-        found = {"1 worker": Entry("tfpar.fit", flags=("--pinned",))}
-        found["2 workers that do not talk"] = Entry("tfpar.fit", {}, "multiworker", ("--pinned", "--apart"))
-        found |= {f"2 workers, {name}": Entry("tfpar.fit", {}, name, ("--pinned",)) for name in backends}
-        return found | {"2 workers, profiled": Entry("tfpar.fit", {}, "multiworker", ("--pinned", "--profile"))}
-    if contest == "jpeg-light":
-        return {"model.fit": Entry("fit"), "tfpar.fit": Entry("tfpar.fit")}
-    if contest == "jpeg":
-        return {"model.fit": Entry("fit")} | {
-            f"{kind}, {'cached' if cached else 'no cache'}, {1 + bool(backend)} worker(s)": Entry(
-                kind, {}, backend, ("--no-cache",) * (not cached)
-            )
-            for cached in (True, False)
-            for backend in (None, "multiworker")
-            for kind in ("tfpar.fit", "tfpar.Loop")
+    """The first is the one that the others are measured against."""
+    workload, _, topic = contest.partition(":")
+    if topic == "workers":
+        torch = {"environment": {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}, "is_peer": True}
+        return {
+            "tfpar, not talking": Entry("tfpar.fit", "--pinned --pair"),
+            **{f"tfpar, {name}": Entry("tfpar.fit", "--pinned", backend=name) for name in BACKENDS},
+            "PyTorch, not talking": Entry("torch", "--pinned --pair", **torch),
+            "PyTorch DDP": Entry("ddp", "--pinned --pair", **torch),
         }
-    # By hand, oneDNN is on for convolutions and off for the rest, whichever is faster.
-    by_hand = {"TF_ENABLE_ONEDNN_OPTS": str(int(contest in ("cnn", "batchnorm")))}
-    found = {"model.fit": Entry("fit"), "model.fit, hand-tuned": Entry("tuned", by_hand)}
-    found |= {"tfpar.fit": Entry("tfpar.fit"), "tfpar.Loop": Entry("tfpar.Loop")}
-    if contest in ("mlp", "cnn"):
-        found["tfpar.fit, profiled"] = Entry("tfpar.fit", flags=("--profile",))
-        found |= {"tf.function loop": Entry("loop"), "MirroredStrategy, 2 devices": Entry("mirrored")}
-        others = {"jax": "JAX", "torch": "PyTorch"}
-        found |= {
-            f"Keras on {name}": Entry("fit", {"KERAS_BACKEND": key})
-            for key, name in others.items()
-            if importlib.util.find_spec(key)
+    if topic == "shares":
+        return {
+            f"tfpar, {name}, {label}": Entry("tfpar.fit", f"--pinned --slowed {flag}", backend=name)
+            for name in BACKENDS
+            for label, flag in (("equal", ""), ("auto", "--shares=auto"))
         }
-    if contest == "cnn":
-        found["tfpar.fit, checkpoints"] = Entry("tfpar.fit", flags=("--checkpoints",))
-    return found
-
-
-def command(entry: Entry, workload: str, data: Path, turns: Path, *flags: str) -> list[str]:
-    launcher = ["-m", "tfpar", "launch", "-n", "2", "--backend", entry.backend] if entry.backend else []
-    return [
-        sys.executable,
-        *launcher,
-        CONTESTANT,
-        entry.kind,
-        workload,
-        str(data),
-        str(turns),
-        *entry.flags,
-        *flags,
-    ]
+    if topic == "options":
+        return {f"tfpar.fit {flag}".strip(): Entry("tfpar.fit", flag) for flag in ("", "--profile", "--checkpoints")}
+    found = {"Keras": Entry("fit"), "tfpar.fit": Entry("tfpar.fit"), "tfpar.Loop": Entry("tfpar.Loop")}
+    if "jpeg" in workload:
+        return found | {"tfpar.fit, no cache": Entry("tfpar.fit", "--no-cache")}
+    return found | {
+        "Keras, hand-tuned": Entry("tuned", environment={"TF_ENABLE_ONEDNN_OPTS": "1"}),
+        "Keras, XLA": Entry("xla"),
+        "Keras on JAX": Entry("fit", environment={"KERAS_BACKEND": "jax"}, is_peer=True),
+        "PyTorch": Entry("torch", is_peer=True),
+    }
 
 
 @contextlib.contextmanager
-def started(arguments: list[str], environment: dict[str, str], turns: Path) -> Iterator[psutil.Popen]:
+def started(entry: Entry, workload: str, turns: Path, peers: str) -> Iterator[psutil.Popen]:
+    launcher = ["-m", "tfpar", "launch", "-n", "2", "--backend", entry.backend] if entry.backend else []
+    arguments = [entry.kind, workload, str(turns), f"--photos={turns.parent / 'jpeg'}", *entry.flags.split()]
+    command = [peers if entry.is_peer else sys.executable, *launcher, CONTESTANT, *arguments]
+    own = {"TFPAR_TIMEOUT": "9999", "TFPAR_CACHE": str(turns / "cache")}  # so each tunes for itself
     with open(turns / "log", "w") as log:
-        process = psutil.Popen(
-            arguments, env=os.environ | {"TFPAR_TIMEOUT": "9999"} | environment, stdout=log, stderr=log
-        )
+        process = psutil.Popen(command, env=os.environ | own | entry.environment, stdout=log, stderr=log)
     try:
         yield process
     finally:
@@ -108,96 +103,84 @@ def family(process: psutil.Popen) -> list[psutil.Process]:
     return [process, *process.children(recursive=True)] if process.poll() is None else []
 
 
-def one_epoch(process: psutil.Popen, turns: Path, epoch: int) -> float:
+def one_epoch(process: psutil.Popen, turns: Path, workers: int, epoch: int) -> float:
     for member in family(process):
         member.resume()
+    time.sleep(0.1)
     (turns / f"go{epoch}").touch()
-    while not (turns / f"done{epoch}").exists():
+    while len(reports := list(turns.glob(f"speed{epoch}.*"))) < workers:
         if process.poll() is not None:
             sys.exit((turns / "log").read_text())
-        time.sleep(0.02)
+        time.sleep(0.05)
     time.sleep(0.1)  # it finishes the epoch and waits for its next turn
     for member in family(process):
         member.suspend()
-    return float((turns / f"done{epoch}").read_text())
+    return sum(float(each.read_text()) for each in reports)
 
 
-def race(contest: str, data: Path, rounds: int, only: list[str]) -> dict[str, list[float]]:
-    """Each contestant's images a second, in each round."""
-    workload = "cnn" if contest == "scaling" else contest
-    chosen = {name: entry for name, entry in entries(contest).items() if not only or name in only}
-    speeds: dict[str, list[float]] = {name: [] for name in chosen}
+def race(contest: str, folder: Path, options: argparse.Namespace) -> Speeds:
+    chosen = {name: entry for name, entry in entries(contest).items() if options.peers or not entry.is_peer}
+    speeds: Speeds = {name: [] for name in chosen if not options.only or name in options.only}
     with contextlib.ExitStack() as stack:
         running = {}
-        for name, entry in chosen.items():
-            turns = Path(tempfile.mkdtemp(dir=data))
-            arguments = command(entry, workload, data, turns, f"--epochs={rounds + 2}")
-            running[name] = stack.enter_context(started(arguments, entry.environment, turns)), turns
-            one_epoch(*running[name], 0)
-        for epoch in range(1, rounds + 1):
-            for name in list(chosen)[:: 1 if epoch % 2 else -1]:
-                rows = WORKLOADS[workload][1] * (2 if contest == "scaling" and chosen[name].backend else 1)
-                speeds[name].append(rows / one_epoch(*running[name], epoch))
+        for name in speeds:
+            entry, turns = chosen[name], Path(tempfile.mkdtemp(dir=folder))
+            process = stack.enter_context(started(entry, contest.partition(":")[0], turns, options.peers))
+            running[name] = process, turns, entry.workers
+            for epoch in range(UNTIMED_EPOCHS):
+                one_epoch(*running[name], epoch)
+        for epoch in range(UNTIMED_EPOCHS, UNTIMED_EPOCHS + options.rounds):
+            for name in list(speeds)[:: 1 if epoch % 2 else -1]:
+                speeds[name].append(one_epoch(*running[name], epoch))
     return speeds
 
 
-def prepare(data: Path, fashion_mnist: Path, photos: Path | None) -> None:
-    for name, array in zip(("images", "labels"), idx.load(fashion_mnist, "train"), strict=True):
-        np.save(data / f"{name}.npy", array)
-    files = sorted(photos.glob("*/*.jpg")) if photos else []
-    generator = np.random.default_rng(0)
-    grain = generator.normal(0, 6, (375, 500, 3)).astype(np.int16)  # or an enlarged picture would decode too easily
-    for number in range(WORKLOADS["jpeg"][1] if files else 0):
-        source = files[number * len(files) // WORKLOADS["jpeg"][1]]
-        target = data / "jpeg" / source.parent.name / f"{number}.jpg"
+def enlarge(photos: Path, folder: Path) -> None:
+    files, count = sorted(photos.glob("*/*.jpg")), WORKLOADS["jpeg"].batch * WORKLOADS["jpeg"].steps
+    grain = np.random.default_rng(0).normal(0, 6, (375, 500, 3)).astype(np.int16)  # or they would decode too easily
+    for number in range(count):
+        source = files[number * len(files) // count]
+        target = folder / source.parent.name / f"{number}.jpg"
         target.parent.mkdir(parents=True, exist_ok=True)
         with Image.open(source) as image:
             pixels = np.asarray(image.convert("RGB").resize((500, 375), Image.Resampling.BILINEAR)) + grain
         Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(target, quality=90)
 
 
-def report(contest: str, speeds: dict[str, list[float]]) -> None:
-    """Ratios are medians of each round's ratio, which cancels the machine's drift."""
-    references = "model.fit, hand-tuned", "tfpar.fit", "tfpar.fit, cached, 1 worker(s)", "2 workers, multiworker"
-    bases = [name for index, name in enumerate(speeds) if not index or name in references]
-    print(f"\n{contest}: images a second (least to most), and ratios to: {'; '.join(bases)}")
+def report(contest: str, speeds: Speeds) -> None:
+    first = max(next(iter(speeds.values())))
+    print(f"\n{contest}: examples a second in the best round, the median, and the best over the first's")
     for name, values in speeds.items():
-        ratios = "".join(f"{np.median(np.divide(values, speeds[base])):7.2f}" for base in bases)
-        print(
-            f"  {name:36}{statistics.median(values):8,.0f} ({min(values):,.0f} to {max(values):,.0f})".ljust(68)
-            + ratios,
-            flush=True,
-        )
+        print(f"  {name:32}{max(values):10,.0f}{statistics.median(values):10,.0f}{max(values) / first:8.2f}")
+    others = [max(values) for name, values in speeds.items() if "tfpar" not in name]
+    if others and "tfpar.fit" in speeds:
+        print(f"  tfpar.fit over the best other: {max(speeds['tfpar.fit']) / max(others):.2f}")
+    sys.stdout.flush()
 
 
-def plot(results: dict[str, dict[str, list[float]]], path: Path) -> None:
-    heights = [len(speeds) + 1 for speeds in results.values()]
-    figure = Figure((8, 0.8 + 0.26 * sum(heights)), layout="constrained")
-    panels = figure.subplots(len(results), height_ratios=heights, squeeze=False)[:, 0]
-    for axes, (contest, speeds) in zip(panels, results.items(), strict=True):
-        low, middle, high = np.percentile(list(speeds.values()), [0, 50, 100], axis=1) / 1000
-        colours = ["tab:blue" if "tfpar" in name or "worker" in name else "silver" for name in speeds]
-        axes.barh(
-            list(speeds),
-            middle,
-            xerr=[middle - low, high - middle],
-            color=colours,
-            error_kw={"linewidth": 0.8},
-        )
+def plot(results: dict[str, Speeds], path: Path) -> None:
+    rows = -(-len(results) // 3)
+    figure = Figure((12, 0.4 + 1.8 * rows), layout="constrained")
+    for number, (contest, speeds) in enumerate(results.items(), 1):
+        axes = figure.add_subplot(rows, 3, number)
+        worst, best = np.percentile(list(speeds.values()), [0, 100], axis=1)
+        colours = ["tab:blue" if "tfpar" in name else "silver" for name in speeds]
+        axes.barh(list(speeds), best, xerr=[best - worst, 0 * best], color=colours, error_kw={"linewidth": 0.8})
         axes.invert_yaxis()
-        axes.set_title(contest, loc="left", fontsize=10, fontweight="bold")
+        axes.set_title(contest.replace(":", ": "), loc="left", fontsize=10, fontweight="bold")
         axes.tick_params(labelsize=8)
-    panels[-1].set_xlabel("thousands of images a second: median, least and most")
-    figure.savefig(path, dpi=100)
+        axes.locator_params("x", nbins=4)
+    figure.supxlabel("Examples a second in the best round. The line reaches to the worst round.", fontsize=10)
+    figure.savefig(path, dpi=80)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("contests", nargs="*", help=f"default: all of {', '.join(CONTESTS)}")
     parser.add_argument("--only", nargs="+", default=[], help="the contestants to run, by name")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--fashion-mnist", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
-    parser.add_argument("--photos", type=Path, help="JPEGs in ten class folders, enlarged for the jpeg contest")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--peers", help="without it, JAX and PyTorch are left out")
+    parser.add_argument("--photos", type=Path, help="JPEGs in ten class folders, enlarged for the jpeg contests")
     parser.add_argument("--results", type=Path, help="a JSON file that keeps each contest's latest speeds")
     parser.add_argument("--plot", type=Path, default=Path("speed.png"))
     options = parser.parse_args()
@@ -207,12 +190,13 @@ def main() -> None:
         parser.error(f"choose contests from {', '.join(CONTESTS)}; jpeg needs --photos")
     results = json.loads(options.results.read_text()) if options.results and options.results.exists() else {}
     with tempfile.TemporaryDirectory() as folder:
-        prepare(Path(folder), options.fashion_mnist, options.photos if needs_photos else None)
+        if needs_photos:
+            enlarge(options.photos, Path(folder, "jpeg"))
         for contest in contests:
-            results[contest] = race(contest, Path(folder), options.rounds, options.only)
+            results[contest] = race(contest, Path(folder), options)
             report(contest, results[contest])
-    if options.results:
-        options.results.write_text(json.dumps(results))
+            if options.results:
+                options.results.write_text(json.dumps(results))
     plot({name: results[name] for name in CONTESTS if name in results}, options.plot)
 
 

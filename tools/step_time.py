@@ -15,7 +15,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from contestants import WORKLOADS, make_model
+from workloads import WORKLOADS, make_model
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from namespaces import Cluster

@@ -23,8 +23,9 @@ class Backend(abc.ABC):
     def __init__(self, place: Placement, devices: list[str]) -> None:
         self.place = place
         self.devices = devices
-        # Sending during the backward pass only adds messages where both need the same one or two cores.
-        self.can_overlap = "GPU" in devices[0] or cores.share(place.local_size) > 2
+        # Within one host, sending is work for the cores. With one or two, overlapping it would only add messages.
+        is_on_one_host = place.local_size == place.size
+        self.can_overlap = "GPU" in devices[0] or not is_on_one_host or cores.share(place.local_size) > 2
 
     @abc.abstractmethod
     def collectives(self, local: int) -> Collectives:

@@ -33,9 +33,12 @@ def settings(local_size: int) -> dict[str, str]:
     return threads | ({"TF_ENABLE_ONEDNN_OPTS": "1"} if platform.machine() == "x86_64" else {})
 
 
-def configure(local_size: int) -> None:
+def configure(local_size: int, spans_hosts: bool = False) -> None:
     """Sets those that the user has not. TensorFlow reads the thread counts as its runtime starts."""
-    for name, value in settings(local_size).items():
+    chosen = settings(local_size)
+    if spans_hosts and share(local_size) == 1:  # or nothing could start a collective during the backward pass
+        chosen["TF_NUM_INTEROP_THREADS"] = "2"
+    for name, value in chosen.items():
         if name in _THREAD_SETTINGS or "tensorflow" not in sys.modules:  # oneDNN is chosen at the import
             os.environ.setdefault(name, value)
 

@@ -14,6 +14,7 @@ from tfpar.engine.forms import Form
 from tfpar.engine.program import Program, signature
 from tfpar.engine.step import DistributedStep, PieceSize
 from tfpar.engine.tracing import Trace, Work
+from tfpar.graph import costs
 
 
 class Programs:
@@ -32,6 +33,10 @@ class Programs:
 
     def __len__(self) -> int:
         return len(self._programs)
+
+    @property
+    def has_lasting_effects(self) -> bool:
+        return any(costs.has_lasting_effects(step.graphs.step) for step in self._steps.values())
 
     def expect(self, spec: Any) -> None:
         """Batches of this type will follow."""

@@ -127,11 +127,11 @@ class Runner:
             stopwatch.count_as_start_up()
             totals.logs = self.latest(totals) if totals.steps else {}
             self.state.keep_partial([])
-            if not self._eager and self.work.returns != "outputs":
+            if self._may_have_drifted(observer, planned):
                 self.state.refuse_drift(totals.steps)
         self._watch_input(watched, end_of_pass=True)
         open_passes.pop()
-        self.tuner.end_pass()
+        self.tuner.passes += 1
         return totals
 
     def means(self, totals: Totals) -> Any:
@@ -190,6 +190,17 @@ class Runner:
             logs = step.logs(scalars.tolist())
             self._book_collectives()
         return logs
+
+    def _may_have_drifted(self, observer: Observer, planned: int | None) -> bool:
+        """Only the user's Python can make replicas differ by more than rounding, which the next pass evens out.
+
+        Reading all variables is slow for large tables, so without such code just the last pass is checked, and ever
+        fewer of those before.
+        """
+        if self._eager or self.work.returns == "outputs":
+            return False
+        has_run_python = observer.stride is not None or self._programs.has_lasting_effects
+        return has_run_python or not planned or (self.tuner.passes + 1).bit_count() == 1
 
     def _watch_input(self, watched: bool, end_of_pass: bool) -> None:
         if watched and self._program and self._program.step.graphs.trains:

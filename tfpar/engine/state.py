@@ -22,6 +22,7 @@ from tfpar.engine.inventory import Entry, Inventory, storage
 
 Values = list[Any]  # one array for each variable of a selection
 _WORTH_A_ROUND_BYTES = 64 << 10
+_WORTH_AN_OP_BYTES = 256 << 10
 
 
 class State:
@@ -217,10 +218,10 @@ def _bytes(variable: tf.Variable) -> int:
 
 def _checksum_of(variable: tf.Variable) -> int:
     """For a large variable, TensorFlow's hash is several times as fast, and needs no copy."""
-    if _bytes(variable) < _WORTH_A_ROUND_BYTES:
+    if _bytes(variable) < _WORTH_AN_OP_BYTES:
         return checksum(variable.numpy())
     with tf.device(devices.CPU):
-        return checksum(tf.fingerprint(variable.value()[None]))
+        return checksum(tf.fingerprint(tf.reshape(variable, [1, -1])))
 
 
 def _close(first: Any, second: Any, tolerance: float) -> bool:

@@ -122,7 +122,7 @@ class DistributedStep:
             piece_size,
             replicas=job.num_replicas,
             is_on_cpu=self._is_on_cpu,
-            can_overlap=backend.can_overlap,
+            can_overlap=any(job.exchange("overlapping", backend.can_overlap)),
             shares_process=len(backend.devices) > 1,
             rank=job.rank,
             exchange=job.exchange if job.num_workers > 1 else None,

@@ -49,7 +49,7 @@ class Tuner:
         self.steps_per_call = options.steps_per_call or (2 if self._timed else _UNTIMED_STEPS_PER_CALL)
         self._step_seconds: float | None = None
         self._trial_cost = self._overhead = self._spent = self._spent_on_trials = self._steps_to_come = 0.0
-        self._steps = self._passes = 0
+        self._steps = self.passes = 0
         self._cold = True  # the next call includes tracing or compiling
         self._record: Record | None = None
         self._winner = Winner(self.form, 0.0, 0.0, [])
@@ -79,12 +79,9 @@ class Tuner:
         size.set(self.piece_rows)
         self.wants_piece_size = False
 
-    def end_pass(self) -> None:
-        self._passes += 1
-
     def expect(self, left: int | None, epoch_length: int | None, planned: int | None) -> None:
         """`left` steps remain of this epoch, and `planned` more epochs."""
-        epochs = _ASSUMED_EPOCHS[bool(self._passes)] if planned is None else planned
+        epochs = _ASSUMED_EPOCHS[bool(self.passes)] if planned is None else planned
         self._steps_to_come = (left or 0) + epochs * (epoch_length or 0)
         if planned is None or epoch_length is None:  # what has run this long may run as long again
             self._steps_to_come = max(self._steps_to_come, self._steps)

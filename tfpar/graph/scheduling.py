@@ -10,6 +10,7 @@ from tfpar.graph.ir import Graph, Node, communicates
 
 _BUCKET_BYTES = 25 << 20
 _FIRST_BUCKET_BYTES = 512 << 10  # small, so that sending starts early in the backward pass
+_OVERLAPPING_BUCKETS = 8  # nothing hides the last one
 _MOST_BYTES_TO_JOIN_A_SUM = 512 << 10
 
 
@@ -74,12 +75,16 @@ def _as_soon_as_ready(nodes: list[Node]) -> list[Node]:
 
 def _buckets(nodes: list[Node], can_overlap: bool) -> Iterator[list[Node]]:
     bucket: list[Node] = []
+    total = sum(node.attr("bytes") for node in nodes)
+    usual = (
+        min(max(total // _OVERLAPPING_BUCKETS, _FIRST_BUCKET_BYTES), _BUCKET_BYTES) if can_overlap else _BUCKET_BYTES
+    )
     size, limit = 0, _FIRST_BUCKET_BYTES if can_overlap else _BUCKET_BYTES
     for node in nodes:
         bucket.append(node)
         size += node.attr("bytes")
         if size >= limit:
             yield bucket
-            bucket, size, limit = [], 0, _BUCKET_BYTES
+            bucket, size, limit = [], 0, usual
     if bucket:
         yield bucket

@@ -141,9 +141,13 @@ def _levels(before: ordering.Predecessors, inside: set[Node], of_batch: set[Node
     """
     turn = {node: 0 if node not in inside else 2 if node.origin.strand is None else 1 for node in before}
     level: dict[Node, int] = {}
+    floor = 0
     for node, earlier in before.items():
         least = max((level[each] for each in earlier), default=0)
+        least = max(least, floor) if node in inside else least
         level[node] = least + (turn[node] - least) % 3
+        if node.type == "AllReduce" and node.attr("overlaps"):  # the rest of the backward pass runs while it travels
+            floor = max(floor, level[node])
     latest: dict[Node, int] = {}
     for node in reversed(before):
         if node in inside and node not in of_batch and node in latest:  # such as a moment's decay, before the gradient
