@@ -171,3 +171,23 @@ def large_variables_and_terms_are_sent_in_pieces(job):
     weights, sums = run(stop=9)
     np.testing.assert_array_equal(weights, np.arange(2**21))
     np.testing.assert_array_equal(sums, 28)
+
+
+@check(workers=2)
+def a_change_to_a_large_variable_between_epochs_is_evened_out(job):
+    def change(epoch, logs):
+        table = model.layers[0].embeddings.value
+        if epoch in (1, 2) and job.rank == epoch - 1:
+            table.scatter_nd_update([[30_000]], tf.fill([1, 4], float(epoch)))
+        if epoch == 4 and job.is_chief:
+            table.assign_add(tf.ones_like(table))
+
+    def look(epoch, logs):
+        everywhere_alike(job, model.get_weights())
+        seen.append(float(model.get_weights()[0][30_000, 0]))
+
+    model, seen = keras.Sequential([keras.Input((), dtype="int32"), layers.Embedding(40_000, 4, "zeros")]), []
+    model.compile("adam", "mse")
+    hooks = [keras.callbacks.LambdaCallback(on_epoch_end=each) for each in (look, change)]
+    tfpar.fit(model, np.arange(8), np.ones((8, 4)), epochs=7, callbacks=hooks, **QUIET)
+    assert seen == [0, 0, 1, 1, 1, 2, 2]

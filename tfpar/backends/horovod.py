@@ -96,8 +96,7 @@ def _load() -> Any:
             "The 'horovod' backend was asked for, but Horovod is not installed. Run `tfpar install-horovod`, "
             "or use `tfpar launch --backend multiworker`, which needs nothing more."
         )
-    # A collective waits for the next cycle. Below 1 ms, cycles may follow without a pause, and take a third of a core.
-    # The gradients come fused, and would only be copied again.
+    # A collective waits for the next cycle. The gradients come fused, and would only be copied again.
     os.environ.setdefault("HOROVOD_CYCLE_TIME", "1")
     os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", "0")
     os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(math.ceil(timeouts.silence())))

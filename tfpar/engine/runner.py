@@ -129,6 +129,8 @@ class Runner:
             self.state.keep_partial([])
             if self._may_have_drifted(observer, planned):
                 self.state.refuse_drift(totals.steps)
+            if planned and not stopped and self._program and self._program.step.graphs.trains:
+                self.state.watch()
         self._watch_input(watched, end_of_pass=True)
         open_passes.pop()
         self.tuner.passes += 1

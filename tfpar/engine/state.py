@@ -35,6 +35,8 @@ class State:
         self._copies: list[list[tf.Variable]] = []
         self._index_of: dict[int, int] = {}
         self.partial: list[int] = []
+        self._watched: dict[int, np.ndarray] = {}
+        self._rounds_alike = True  # whether the replicas have been equal bit for bit at every look
         self._compiled_spread = tf.function(self._spread, autograph=False)
         self._add(inventory.entries)
 
@@ -83,6 +85,18 @@ class State:
                     if self._job.rank != source:
                         self.write([index], [value])
         self._spread(indices)
+
+    def watch(self) -> None:
+        """After a pass: lets the next `agree` skip the large variables that nobody writes to until then.
+
+        A variable's memory moves if it is written to while somebody holds its value.
+        """
+        if self._job.num_workers > 1 and self._rounds_alike:
+            large = (index for index in self._whole if _bytes(self._entries[index].variable) >= _WORTH_AN_OP_BYTES)
+            variables = {index: self._entries[index].variable for index in large}
+            self._watched = {
+                index: np.asarray(each.value()) for index, each in variables.items() if "CPU" in each.device
+            }
 
     def spread(self) -> None:
         """Copies what a callback may have changed to this process's other replicas."""
@@ -148,6 +162,7 @@ class State:
         differing = self._differing(self._whole, locals_too=True) if self._replicas.count > 1 else []
         if not differing:
             return
+        self._rounds_alike = False
         chiefs = self._job.broadcast(self.read(differing) if self._job.is_chief else [])
         tolerance = 1e-5 + 2e-6 * steps**0.5
         drifted = {
@@ -197,7 +212,11 @@ class State:
 
     def _differing(self, indices: Sequence[int], locals_too: bool) -> list[int]:
         local_count = len(self._replicas.local) if locals_too else 1
-        mine = [[_checksum_of(self._copies[index][local]) for index in indices] for local in range(local_count)]
+        watched, self._watched = self._watched, {}
+        mine = [
+            [_checksum_of(self._copies[index][local], watched.get(index)) for index in indices]
+            for local in range(local_count)
+        ]
         sums = np.concatenate(self._job.exchange("variable checksums", np.array(mine, np.uint32)))
         return [index for index, column in zip(indices, sums.T, strict=True) if (column != column[0]).any()]
 
@@ -216,8 +235,10 @@ def _bytes(variable: tf.Variable) -> int:
     return (variable.shape.num_elements() or 0) * variable.dtype.size
 
 
-def _checksum_of(variable: tf.Variable) -> int:
-    """For a large variable, TensorFlow's hash is several times as fast, and needs no copy."""
+def _checksum_of(variable: tf.Variable, earlier: np.ndarray | None) -> int:
+    """0 if it still is the `earlier` value. For a large one, TensorFlow's hash is quicker, and needs no copy."""
+    if earlier is not None and np.may_share_memory(earlier, np.asarray(variable.value())):
+        return 0
     if _bytes(variable) < _WORTH_AN_OP_BYTES:
         return checksum(variable.numpy())
     with tf.device(devices.CPU):

@@ -15,13 +15,12 @@ import tensorflow as tf
 from tfpar.graph import effects, ops, ordering, tags
 from tfpar.graph.deferral import ASSIGNMENTS
 from tfpar.graph.ir import Effect, Graph, Node, Value, copy_node
-from tfpar.graph.lengths import Symbol, length_of
 from tfpar.graph.rules.pointwise import POINTWISE
 from tfpar.graph.speedups import adam
 from tfpar.graph.speedups.patterns import is_plain
 
 _FEWEST_ELEMENTS = 1 << 17
-_LEAST_SPARSITY = 6  # rows of the table for each row of the gradient
+_LEAST_SPARSITY = 4  # rows of the table for each row of the gradient
 _BROADCASTING = {"Add", "AddV2", "Sub", "Mul", "RealDiv", "Maximum", "Minimum", "SelectV2"}
 _COMBINED = {"AssignAddVariableOp": "AddV2", "AssignSubVariableOp": "Sub"}
 
@@ -97,12 +96,12 @@ def _connected(start: Node, nodes: list[Node]) -> list[Node]:
 def _in_two_parts(update: list[Node], is_on_cpu: bool) -> list[Node]:
     total = next(node for node in update if node.type == "UnsortedSegmentSum")
     indices = total.inputs[1]
-    distinct, places = Value(indices.dtype, [None]), Value(tf.int32, [None])
-    unique = Node("Unique", [indices], [distinct, places], origin=total.origin, function=_unique)
-    distinct.dims = (length_of(Symbol(distinct, 0, is_axis=True, example=indices.size)),)
-    rows, writes = _on_rows(update, distinct, places)
+    touched, places = indices.like(), indices.like()
+    places.dtype = tf.int32
+    unique = Node("Unique", [indices], [touched, places], origin=total.origin, function=_places)
+    rows, writes = _on_rows(update, touched, places)
     # A variable that is still being read would be copied before it is changed.
-    gathers = tuple(node for node in rows if node.type == "SparseRows")
+    gathers = tuple(node for node in rows if node.type == "TableRows")
     whole = [
         dataclasses.replace(node, checks=gathers) if node.effect is Effect.WRITE else node
         for node in (adam.fused if is_on_cpu else list)(_with_zero_gradient(update))
@@ -110,23 +109,24 @@ def _in_two_parts(update: list[Node], is_on_cpu: bool) -> list[Node]:
     return [unique, *rows, *whole, *writes]
 
 
-def _unique(indices: tf.Tensor) -> list[tf.Tensor]:
-    """The distinct indices, and the place of each index among them. The sum drops the negative ones."""
-    distinct, places = tf.unique(indices)
-    is_kept = distinct >= 0
-    renumbered = tf.where(is_kept, tf.cumsum(tf.cast(is_kept, tf.int32), exclusive=True), -1)
-    return [tf.boolean_mask(distinct, is_kept), tf.gather(renumbered, places)]
+def _places(indices: tf.Tensor) -> list[tf.Tensor]:
+    """The row that each index touches, and a number for that row. The sum drops a negative index: it adds 0 to row 0."""
+    touched = tf.maximum(indices, 0)
+    return [touched, tf.unique(touched).idx]
 
 
-def _on_rows(update: list[Node], distinct: Value, places: Value) -> tuple[list[Node], list[Node]]:
-    """The nodes that compute the touched rows from the variables as they were, and those that write them."""
+def _on_rows(update: list[Node], touched: Value, places: Value) -> tuple[list[Node], list[Node]]:
+    """The nodes that compute the touched rows from the variables as they were, and those that write them.
+
+    A row is computed as often as it is touched. That keeps the shapes fixed, as XLA needs them.
+    """
     nodes: list[Node] = []
     rows_of: dict[Value, Value] = {}  # for a value of the table's shape; and for a handle, as its variable is by now
     written: dict[Value, Node] = {}
 
     def add(node: Node, kind: str, inputs: list[Value], like: Value, function: Callable[..., Any] | None = None) -> Any:
         output = Value(like.dtype, [None, *like.shape[1:]])
-        output.dims = (*distinct.dims, *like.shape[1:])
+        output.dims = touched.dims and (*touched.dims, *like.shape[1:])
         nodes.append(
             Node(kind, inputs, [output], node.attrs if kind == node.type else {}, node.origin, function=function)
         )
@@ -136,12 +136,12 @@ def _on_rows(update: list[Node], distinct: Value, places: Value) -> tuple[list[N
         if (handle := node.inputs[0]) not in rows_of:
             attrs = {"dtype": node.attrs["dtype"]}
             nodes.append(Node("ReadVariableOp", [handle], [like.like()], attrs, node.origin, Effect.READ))
-            rows_of[handle] = add(node, "SparseRows", [nodes[-1].output, distinct], like, tf.gather)
+            rows_of[handle] = add(node, "TableRows", [nodes[-1].output, touched], like, tf.gather)
         return rows_of[handle]
 
     for node in update:
         if node.type == "UnsortedSegmentSum":
-            rows_of[node.output] = add(node, "SparseSum", [node.inputs[0], places, distinct], node.output, _row_sums)
+            rows_of[node.output] = add(node, "RowSums", [*node.inputs[:2], places], node.output, _row_sums)
         elif node.type == "ReadVariableOp":
             rows_of[node.output] = current(node, node.output)
         elif node.type in ASSIGNMENTS:
@@ -153,14 +153,15 @@ def _on_rows(update: list[Node], distinct: Value, places: Value) -> tuple[list[N
         else:
             rows_of[node.output] = add(node, node.type, [rows_of.get(v, v) for v in node.inputs], node.output)
     writes = [
-        Node("ResourceScatterUpdate", [handle, distinct, rows_of[handle]], [], {}, node.origin, Effect.WRITE)
+        Node("ResourceScatterUpdate", [handle, touched, rows_of[handle]], [], {}, node.origin, Effect.WRITE)
         for handle, node in written.items()
     ]
     return nodes, writes
 
 
-def _row_sums(rows: tf.Tensor, places: tf.Tensor, distinct: tf.Tensor) -> tf.Tensor:
-    return tf.math.unsorted_segment_sum(rows, places, tf.size(distinct))
+def _row_sums(rows: tf.Tensor, indices: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+    sums = tf.math.unsorted_segment_sum(rows, tf.where(indices < 0, -1, places), tf.size(places))
+    return tf.gather(sums, places)
 
 
 def _with_zero_gradient(update: list[Node]) -> list[Node]:
