@@ -10,7 +10,7 @@ from keras import layers, optimizers
 from keras_cases import CASES, ROWS, Step
 from simulated import Simulation
 
-from tfpar.graph import strands
+from tfpar.graph import ordering, strands
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 ALONE = {"replicas": 1, "shares_process": False}
@@ -282,3 +282,21 @@ def test_xla_leaves_out_what_the_data_gives_a_size():
 
     graph = check(function, numbers(9, 4), xla="model").divided.compiled("model")
     assert [node.type for node in graph.nodes].count("Tanh") == 2
+
+
+@pytest.mark.parametrize("xla", ["off", "model"])
+def test_buckets_can_travel_during_the_backward_pass(xla):
+    def function(x, *weights):
+        for weight in weights:
+            x = tf.nn.gelu(x @ weight, approximate=True)
+        return tf.reduce_mean(x)
+
+    def gradients(x):
+        return run(x)[1][1:]
+
+    run = with_gradients(function, *[numbers(400, 400) / 20] * 4)
+    graph = check(gradients, numbers(6, 400), [4, 2], can_overlap=True, xla=xla).divided.compiled(xla)
+    before = ordering.predecessors(graph.nodes)
+    products = {node for node in before if any(each.type == "MatMul" for each in node.walk())}
+    waits = [height for node, height in ordering.heights(before, products).items() if node.attr("members")]
+    assert len(waits) >= 4 and waits[-4:] == sorted(set(waits[-4:]))

@@ -18,7 +18,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from namespaces import Cluster
 
-ROWS, STEPS = 2048, 5  # for each worker
+ROWS, STEPS = 4096, 4  # for each worker
 
 
 def train(xla: str, rounds: int) -> None:
@@ -77,7 +77,7 @@ def compare(rate: str, rounds: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=4)
-    parser.add_argument("--rate", default="400mbit", help="of the slowed link, as tc spells it")
+    parser.add_argument("--rate", default="200mbit", help="of the slowed link, as tc spells it")
     parser.add_argument("--job", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.job:  # each host gets a core of its own

@@ -7,7 +7,6 @@ has a chain to follow, and the queue waits until the end.
 from tfpar.graph.ir import COLLECTIVES, Effect, Graph, Node, Value
 
 _FEWEST_BYTES = 1 << 20  # that are worth a wait
-_MOST_AWAITED = 8
 
 
 def keep_pace(graph: Graph) -> None:
@@ -24,17 +23,6 @@ def keep_pace(graph: Graph) -> None:
         node.checks += tuple(each for each in dict.fromkeys(siblings) if each not in producers)
         for value in large:
             readers.setdefault(value, []).append(node)
-
-
-def send_early(graph: Graph) -> None:
-    """Makes the rest of the backward pass wait until a bucket is ready to travel beside it."""
-    awaited: tuple[Node, ...] = ()
-    for node in graph.nodes:
-        if node.type == "AllReduce" and node.attr("overlaps"):
-            largest = sorted(node.inputs, key=lambda value: -value.bytes)[:_MOST_AWAITED]
-            awaited = tuple(value.node for value in largest if value.node)
-        elif _is_backward_arithmetic(node) and any(value.bytes >= _FEWEST_BYTES for value in node.inputs):
-            node.checks += awaited
 
 
 def _is_backward_arithmetic(node: Node) -> bool:

@@ -93,7 +93,6 @@ class Divided:
         for node, function in {} if allows_empty_shares else empty_shares.padded_for_the_batch(graph).items():
             node.function = function
         xla.compile_stretches(graph, mode)
-        pacing.send_early(graph)
         if self.shares_process:
             pacing.keep_pace(graph)
         return graph
