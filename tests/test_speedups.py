@@ -10,7 +10,7 @@ from keras import layers, optimizers
 from keras_cases import CASES, ROWS, Step
 from simulated import Simulation
 
-from tfpar.graph import ordering, strands
+from tfpar.graph import strands
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 ALONE = {"replicas": 1, "shares_process": False}
@@ -296,7 +296,6 @@ def test_buckets_can_travel_during_the_backward_pass(xla):
 
     run = with_gradients(function, *[numbers(400, 400) / 20] * 4)
     graph = check(gradients, numbers(6, 400), [4, 2], can_overlap=True, xla=xla).divided.compiled(xla)
-    before = ordering.predecessors(graph.nodes)
-    products = {node for node in before if any(each.type == "MatMul" for each in node.walk())}
-    waits = [height for node, height in ordering.heights(before, products).items() if node.attr("members")]
-    assert len(waits) >= 4 and waits[-4:] == sorted(set(waits[-4:]))
+    kinds = ({each.type for each in node.walk()} for node in graph.nodes)
+    order = "".join("p" if "MatMul" in each else "s" * ("AllReduce" in each) for each in kinds)
+    assert order.count("ps") >= 4, order  # products and sums take turns

@@ -199,7 +199,7 @@ class Runner:
         Reading all variables is slow for large tables, so without such code just the last pass is checked, and ever
         fewer of those before.
         """
-        if self._eager or self.work.returns == "outputs":
+        if self._program is None or self.work.returns == "outputs":
             return False
         has_run_python = observer.stride is not None or self._programs.has_lasting_effects
         return has_run_python or not planned or (self.tuner.passes + 1).bit_count() == 1
