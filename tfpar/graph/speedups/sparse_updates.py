@@ -110,7 +110,7 @@ def _in_two_parts(update: list[Node], is_on_cpu: bool) -> list[Node]:
 
 
 def _places(indices: tf.Tensor) -> list[tf.Tensor]:
-    """The row that each index touches, and a number for that row. A negative index, which is dropped, adds 0 to row 0."""
+    """The row that each index touches, and a number for that row. A negative index adds 0 to row 0."""
     touched = tf.maximum(indices, 0)
     return [touched, tf.unique(touched).idx]
 
