@@ -23,9 +23,10 @@ class Backend(abc.ABC):
     def __init__(self, place: Placement, devices: list[str]) -> None:
         self.place = place
         self.devices = devices
+        self.is_on_cpu = "GPU" not in devices[0]
         # Within one host, sending is work for the cores. With one or two, overlapping it would only add messages.
         is_on_one_host = place.local_size == place.size
-        self.can_overlap = "GPU" in devices[0] or not is_on_one_host or cores.share(place.local_size) > 2
+        self.can_overlap = not self.is_on_cpu or not is_on_one_host or cores.share(place.local_size) > 2
 
     @abc.abstractmethod
     def collectives(self, local: int) -> Collectives:

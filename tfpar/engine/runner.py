@@ -201,8 +201,8 @@ class Runner:
         """
         if self._program is None or self.work.returns == "outputs":
             return False
-        has_run_python = observer.stride is not None or self._programs.has_lasting_effects
-        return has_run_python or not planned or (self.tuner.passes + 1).bit_count() == 1
+        is_due = not planned or (self.tuner.passes + 1).bit_count() == 1
+        return is_due or observer.stride is not None or self._programs.has_lasting_effects
 
     def _watch_input(self, watched: bool, end_of_pass: bool) -> None:
         if watched and self._program and self._program.step.graphs.trains:

@@ -114,14 +114,13 @@ class DistributedStep:
     ) -> None:
         self._job, self._work, self._components, self._replicas = job, work, components, Replicas.of(job)
         backend, self.example_rows = job.backend, example_rows
-        self._is_on_cpu = "GPU" not in backend.devices[0]
         self.division = Division(
             work,
             trace,
             components.inputs(example_rows)[1],
             piece_size,
             replicas=job.num_replicas,
-            is_on_cpu=self._is_on_cpu,
+            is_on_cpu=backend.is_on_cpu,
             can_overlap=any(job.exchange("overlapping", backend.can_overlap)),
             shares_process=len(backend.devices) > 1,
             rank=job.rank,
@@ -161,7 +160,7 @@ class DistributedStep:
     def may_have_strands(self) -> bool:
         options = self._work.options
         is_plain = not (options.recompute or options.micro_batch_size) and options.batch_norm == "global"
-        return is_plain and self._is_on_cpu and self._job.num_replicas == 1 and self.has_fixed_shapes
+        return is_plain and self._job.backend.is_on_cpu and self._job.num_replicas == 1 and self.has_fixed_shapes
 
     def in_strands(self, count: int) -> pipeline.Divided | None:
         """The same step with its batch in so many strands, if it can run that way."""

@@ -120,7 +120,7 @@ class Tuner:
         """Whether what trials can be expected to save on the rest of the job exceeds their cost."""
         if self.settled or self._step_seconds is None or self._spent < _TRIAL_SECONDS or self.form != self._winner.form:
             return False
-        least = 0.2 if "GPU" in self._job.backend.devices[0] else 0.04
+        least = 0.04 if self._job.backend.is_on_cpu else 0.2
         saving = self._steps_to_come * float(
             np.clip(self._overhead, least * self._step_seconds, self._step_seconds / 2)
         )
@@ -188,12 +188,11 @@ class Tuner:
         optimizer = [Form("optimizer")] * step.graphs.trains
         if not step.has_fixed_shapes or self._options.recompute:  # XLA compiles again for each new shape
             return optimizer
-        is_on_cpu = "GPU" not in backend.devices[0]
         strands = min(
             cores.share(backend.place.local_size), _MOST_STRANDS, step.example_rows // _FEWEST_ROWS_IN_A_STRAND
         )
         in_strands = [Form("model", strands)] * (strands > 1 and step.may_have_strands)
         elementwise = [Form("elementwise")] * bool(xla.library_kernels(graph))
-        if is_on_cpu and xla.has_convolutions(graph):  # of which XLA's are mostly the slower
+        if backend.is_on_cpu and xla.has_convolutions(graph):  # of which XLA's are mostly the slower
             return [*elementwise, *optimizer, Form("model"), *in_strands * (best.xla == "model")]
         return [Form("model"), *in_strands, *elementwise, *optimizer]

@@ -132,7 +132,7 @@ class Builder:
         """How many of so many rows each replica holds."""
 
         def evenly(total: tf.Tensor) -> tf.Tensor:
-            return (total + tf.range(self.replicas - 1, -1, -1)) // self.replicas
+            return ops.even_counts(total, self.replicas)
 
         def make() -> Value:
             return self.call("Dims", evenly, [self.length(rows)], Value(tf.int32, [self.replicas]))

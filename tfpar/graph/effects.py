@@ -1,7 +1,7 @@
 """What an op does besides computing its outputs."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import tensorflow as tf
 
@@ -47,6 +47,14 @@ def accesses(node: Node) -> Iterator[tuple[Value, bool]]:
         if each.effect:
             changes = each.effect is not Effect.READ and each.type != "Demand"
             yield from ((value, changes) for value in each.inputs if value.dtype == tf.resource)
+
+
+def unchanged_by(node: Node, handles: Iterable[Value]) -> set[Value]:
+    """Those of the resources that the node and its bodies provably leave as they are."""
+    changed = {handle for handle, changes in accesses(node) if changes}
+    if strongest(node) is Effect.ONCE or not all(map(is_captured, changed)):
+        return set()
+    return set(filter(is_captured, handles)) - changed
 
 
 def is_captured(value: Value) -> bool:

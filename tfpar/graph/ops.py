@@ -43,6 +43,11 @@ def along(axis: int, rank: int, value: Any, others: Any) -> list[Any]:
     return [value if each == axis else others for each in range(rank)]
 
 
+def even_counts(total: tf.Tensor, shares: int) -> tf.Tensor:
+    """The rows of each share: as even as can be, the larger ones first."""
+    return (total + tf.range(shares - 1, -1, -1)) // shares
+
+
 def slice_along(tensor: tf.Tensor, axis: int, start: Any, length: Any) -> tf.Tensor:
     return _like(tf.slice(tensor, _by_axis(tensor, axis, start, 0), _by_axis(tensor, axis, length, -1)), tensor, axis)
 

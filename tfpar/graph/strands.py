@@ -26,10 +26,7 @@ def fold(graph: Graph, groups: Sequence[int | None], strands: int) -> Graph:
     *shares, counts = graph.params
     folded = Graph([*(value.like() for value in shares), Value(tf.int32, [None, 1])])
     copies: list[dict[Any, Any]] = [{} for _ in range(strands)]
-
-    def evenly(totals: tf.Tensor) -> tf.Tensor:
-        return (totals + tf.range(strands - 1, -1, -1)) // strands
-
+    evenly = functools.partial(ops.even_counts, shares=strands)
     folded.nodes.append(Node("Dims", folded.params[-1:], [counts], function=evenly))
     for share, whole, group in zip(shares, folded.params, groups, strict=False):
         for strand, own in enumerate(copies):
@@ -84,7 +81,7 @@ def _meeting(node: Node, copies: list[dict[Any, Any]]) -> list[Node]:
 
 
 def _rows_of_strand(strands: int, strand: int, tensor: tf.Tensor) -> tf.Tensor:
-    return _counted_rows(strand, tensor, (tf.shape(tensor)[0] + tf.range(strands - 1, -1, -1)) // strands)
+    return _counted_rows(strand, tensor, ops.even_counts(tf.shape(tensor)[0], strands))
 
 
 def _counted_rows(strand: int, tensor: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:

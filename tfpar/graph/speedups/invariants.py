@@ -1,7 +1,7 @@
 """Takes what is the same in every pass out of a loop, such as a recurrent layer's reads of its weights."""
 
 from tfpar.graph import effects, loops
-from tfpar.graph.ir import Effect, Graph, Node, Value
+from tfpar.graph.ir import Graph, Node, Value
 from tfpar.graph.speedups.patterns import is_plain
 
 # With known shapes these cannot fail, so it does no harm that they run before a loop that makes no pass.
@@ -17,13 +17,12 @@ def _hoisted(loop: Node) -> list[Node] | None:
     if loop.type != "While" or loop.checks:
         return None
     step = loop.bodies[1]
-    changed = {handle for handle, changes in effects.accesses(loop) if changes}
-    may_read = effects.strongest(loop) < Effect.ONCE and all(map(effects.is_captured, changed))
     outside: set[Value] = set(step.captures())
+    unchanged = effects.unchanged_by(loop, outside)
     hoisted = []
     for node in step.nodes:
         if is_plain(node, "ReadVariableOp"):
-            is_invariant = may_read and effects.is_captured(node.inputs[0]) and node.inputs[0] not in changed
+            is_invariant = node.inputs[0] in unchanged
         else:
             is_known = all(value.shape.is_fully_defined() for value in (*node.inputs, *node.outputs))
             is_invariant = is_plain(node, "Const", *_HARMLESS) and is_known and outside.issuperset(node.inputs)

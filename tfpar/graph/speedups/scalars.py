@@ -19,7 +19,8 @@ def compute_once(graph: Graph) -> None:
         reads: dict[Any, Value] = {}
         for node in each.nodes:
             if effects.strongest(node) >= Effect.WRITE:
-                reads = _unaffected(reads, node)
+                unchanged = effects.unchanged_by(node, (key[0] for key in reads))
+                reads = {key: value for key, value in reads.items() if key[0] in unchanged}
             elif _is_merged(node):
                 inputs = [replaced.get(value, value) for value in node.inputs]
                 attrs = ((name, value.SerializeToString()) for name, value in sorted(node.attrs.items()))
@@ -35,10 +36,3 @@ def _is_merged(node: Node) -> bool:
         return False
     is_known = not node.effect or effects.is_captured(node.inputs[0])
     return is_known and node.output.shape.rank == 0 and node.output.dtype != tf.variant
-
-
-def _unaffected(reads: dict[Any, Value], node: Node) -> dict[Any, Value]:
-    changed = {handle for handle, changes in effects.accesses(node) if changes}
-    if effects.strongest(node) is Effect.ONCE or not all(map(effects.is_captured, changed)):
-        return {}
-    return {key: value for key, value in reads.items() if key[0] not in changed}
