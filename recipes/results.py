@@ -13,7 +13,7 @@ import tensorflow as tf
 from absl import flags
 from tfpar.recipes import command, figures, networks
 from tfpar.recipes.datasets import Data
-from tfpar.recipes.settings import Settings
+from tfpar.recipes.settings import Settings, read_json
 
 import tfpar
 
@@ -98,7 +98,7 @@ class Run:
 
     def _claim(self, identity: dict[str, Any]) -> tuple[str | None, Any]:
         """Why the folder cannot be used, if so, and the metrics of a finished run."""
-        earlier = _read_json(self.folder / "run.json")
+        earlier = read_json(self.folder / "run.json")
         self._resumed = earlier is not None
         if earlier is None and any(
             (self.folder / name).exists() for name in ("run.json", "model.keras", "metrics.json")
@@ -115,14 +115,7 @@ class Run:
             (self.folder / "flags.txt").write_text(used, encoding="utf-8")
             _write_json(self.folder / "class_names.json", self._data.class_names)
             _write_json(self.folder / "run.json", identity)
-        return None, _read_json(self.folder / "metrics.json")
-
-
-def _read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_text(encoding="utf-8-sig"))
-    except (FileNotFoundError, ValueError):
-        return None
+        return None, read_json(self.folder / "metrics.json")
 
 
 def _write_json(path: Path, value: Any) -> None:

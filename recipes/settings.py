@@ -1,11 +1,15 @@
 """The training recipes' flags, and their defaults for each kind of data."""
 
 import dataclasses
+import json
 import math
 from pathlib import Path
+from typing import Any
 
 import tensorflow as tf
 from absl import flags
+
+import tfpar
 
 flags.DEFINE_string("dataset", None, "An image folder, an IDX folder or a TFDS name. Default: a Fashion-MNIST sample.")
 flags.DEFINE_string("model", None, "small_cnn, resnet18, resnet50, or a keras.applications name.")
@@ -19,7 +23,7 @@ flags.DEFINE_enum("optimizer", None, ["adamw", "lamb"], "By default lamb from a 
 flags.DEFINE_float("weight_decay", 0.05, "Decoupled, on kernels only.", lower_bound=0)
 flags.DEFINE_float("label_smoothing", 0.1, "The share of each label spread over all classes.", 0, 1)
 flags.DEFINE_float("warmup", 0.15, "The share of the steps in which the rate rises, before its cosine decay.", 0, 0.99)
-flags.DEFINE_boolean("flip", None, "Mirrors half of the training images. Off by default for digits and letters.")
+flags.DEFINE_boolean("flip", None, "Mirrors half of the training images. Default: by the data; never for digits.")
 flags.DEFINE_float("shift", None, "Moves training images by up to this share of their size.", 0, 0.5)
 flags.DEFINE_float(
     "validation_fraction", 0.05, "Held out of the training images, if there is no such split.", 0.001, 0.5
@@ -79,9 +83,26 @@ def resolve(dataset: str, native_size: int | None, count: int) -> Settings:
         "flip": "fashion" in name or not any(word in name for word in _SYMBOLS),
         "shift": 0.04 if native_size and native_size <= 28 else 0.1,
     }
+    if native_size and native_size <= 28 and count >= 20_000 and not pretrained and not _was_begun_with(defaults):
+        defaults |= {"epochs": 9, "flip": False}  # too short a run to overfit, so flips would only slow learning
     chosen = defaults | {name: value for name, value in given.items() if value is not None}
     precision = _fastest_precision() if given["precision"] == "auto" else given["precision"]
     return Settings(**chosen | {"dataset": dataset, "precision": precision})
+
+
+def _was_begun_with(defaults: dict[str, Any]) -> bool:
+    """Whether --output_dir holds a run with these epochs and flips, or the flags' own, which it then keeps."""
+    job, folder = tfpar.init(), flags.FLAGS.output_dir
+    earlier = job.broadcast(read_json(Path(folder, "run.json").expanduser()) if folder and job.is_chief else None)
+    unset = [name for name in ("epochs", "flip") if flags.FLAGS[name].value is None]
+    return earlier is not None and all(earlier.get(name) == defaults[name] for name in unset)
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError):
+        return None
 
 
 def _image_size(model: str, pretrained: str, native_size: int | None) -> int:

@@ -151,6 +151,25 @@ def test_the_sample_is_small_and_the_rate_follows_the_batch():
     assert isinstance(training.make_optimizer(prepare(batch_size=2048)[1], data), keras.optimizers.Lamb)
 
 
+@pytest.mark.parametrize(
+    ("begun", "given", "expected"),
+    [
+        (None, {}, (9, False)),
+        ({"epochs": 9, "flip": False}, {}, (9, False)),
+        ({"epochs": 12, "flip": True}, {}, (12, True)),
+        ({"epochs": 3, "flip": True}, {"epochs": 3}, (3, True)),
+        ({"epochs": 3, "flip": False}, {"epochs": 3}, (3, False)),
+    ],
+)
+def test_a_run_keeps_the_defaults_that_it_was_begun_with(tmp_path, begun, given, expected):
+    if begun:
+        (tmp_path / "run.json").write_text(json.dumps(begun))
+    flags.FLAGS.mark_as_parsed()
+    with flagsaver.flagsaver(output_dir=str(tmp_path), **given):
+        chosen = settings.resolve("fashion-mnist", 28, 60_000)
+    assert (chosen.epochs, chosen.flip) == expected
+
+
 def test_split_folders_are_used_and_must_agree(tmp_path):
     photos(tmp_path / "Train")
     photos(tmp_path / "val", count=3)
