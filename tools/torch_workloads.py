@@ -46,7 +46,31 @@ def make_model(name: str) -> nn.Module:
     def recommender() -> list[nn.Module]:
         return [nn.Embedding(vocabulary, 32), nn.Flatten(), nn.LazyLinear(64), nn.ReLU()]
 
-    bodies = {each.__name__: each for each in (mlp, cnn, resnet, gru, transformer, recommender)}
+    def lstm() -> list[nn.Module]:
+        return [nn.Embedding(vocabulary, 64), nn.LSTM(64, 128, batch_first=True), Lambda(lambda both: both[1][0][0])]
+
+    def vgg() -> list[nn.Module]:
+        def block(filters: int) -> nn.Module:
+            pair = (nn.Sequential(nn.LazyConv2d(filters, 3, padding=1), nn.ReLU(True)) for _ in range(2))
+            return nn.Sequential(*pair, nn.MaxPool2d(2), nn.Dropout(0.25))
+
+        return [channels_first, block(32), block(64), nn.Flatten(), nn.LazyLinear(256), nn.ReLU(), nn.Dropout(0.5)]
+
+    def mixer() -> list[nn.Module]:
+        def mixed(width: int) -> nn.Module:
+            return nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width))
+
+        swap, blocks = Lambda(lambda x: x.mT), []
+        for _ in range(3):
+            blocks += [Residual(nn.LayerNorm(96), swap, mixed(64), swap), Residual(nn.LayerNorm(96), mixed(96))]
+        return [channels_first, nn.LazyConv2d(96, 4, 4), nn.Flatten(2), swap, *blocks, Lambda(lambda x: x.mean(dim=1))]
+
+    def dlrm() -> list[nn.Module]:
+        interactions = Lambda(lambda x: torch.cat([x.flatten(1), (x @ x.mT).flatten(1)], 1))
+        top = nn.LazyLinear(256), nn.ReLU(), nn.LazyLinear(128), nn.ReLU()
+        return [nn.Embedding(vocabulary, 16), interactions, *top]
+
+    bodies = {each.__name__: each for each in (mlp, cnn, resnet, gru, transformer, recommender, lstm, vgg, mixer, dlrm)}
     model = nn.Sequential(*bodies[name](), nn.LazyLinear(CLASSES))
     model(torch.zeros(2, *WORKLOADS[name].shape, dtype=torch.int32 if vocabulary else torch.float32))
     return model.to(memory_format=torch.channels_last)

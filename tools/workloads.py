@@ -21,6 +21,10 @@ WORKLOADS = {
     "gru": Workload(64, 150),
     "transformer": Workload(32, 20, (64,), 8000),
     "recommender": Workload(512, 80, (2,), 200_000),
+    "lstm": Workload(64, 15, (64,), 8000),
+    "vgg": Workload(64, 8, (32, 32, 3)),
+    "mixer": Workload(64, 15, (32, 32, 3)),
+    "dlrm": Workload(256, 60, (26,), 100_000),
     "jpeg": Workload(64, 157, (64, 64, 3)),
     "jpeg-light": Workload(64, 157, (64, 64, 3)),
 }
@@ -76,6 +80,30 @@ def make_model(name: str) -> Any:
     def recommender(x: Any) -> Any:
         return chain(x, layers.Embedding(workload.vocabulary, 32), layers.Flatten(), layers.Dense(64, "relu"))
 
+    def lstm(x: Any) -> Any:
+        return chain(x, layers.Embedding(workload.vocabulary, 64), layers.LSTM(128))
+
+    def vgg(x: Any) -> Any:
+        for filters in 32, 64:
+            pair = (layers.Conv2D(filters, 3, padding="same", activation="relu") for _ in range(2))
+            x = chain(x, *pair, layers.MaxPooling2D(), layers.Dropout(0.25))
+        return chain(x, layers.Flatten(), layers.Dense(256, "relu"), layers.Dropout(0.5))
+
+    def mixer(x: Any) -> Any:
+        def mixed(x: Any) -> Any:
+            return chain(x, layers.Dense(2 * x.shape[-1], "gelu"), layers.Dense(x.shape[-1]))
+
+        x = chain(x, layers.Conv2D(96, 4, 4), layers.Reshape((64, 96)))
+        for _ in range(3):
+            x = x + chain(x, layers.LayerNormalization(), layers.Permute((2, 1)), mixed, layers.Permute((2, 1)))
+            x = x + chain(x, layers.LayerNormalization(), mixed)
+        return layers.GlobalAveragePooling1D()(x)
+
+    def dlrm(x: Any) -> Any:
+        x = layers.Embedding(workload.vocabulary, 16)(x)
+        x = layers.Concatenate()([layers.Flatten()(x), layers.Flatten()(layers.Dot(2)([x, x]))])
+        return chain(x, layers.Dense(256, "relu"), layers.Dense(128, "relu"))
+
     def jpeg(x: Any) -> Any:
         return cnn(chain(x, layers.Rescaling(1 / 255), layers.Conv2D(16, 3, 2, activation="relu")))
 
@@ -83,7 +111,8 @@ def make_model(name: str) -> Any:
         strided = (layers.Conv2D(filters, 3, 2, activation="relu") for filters in (16, 32, 64))
         return chain(x, layers.Rescaling(1 / 255), *strided, layers.GlobalAveragePooling2D())
 
-    bodies = {each.__name__: each for each in (mlp, cnn, resnet, gru, transformer, recommender, jpeg, jpeg_light)}
+    bodies = mlp, cnn, resnet, gru, transformer, recommender, lstm, vgg, mixer, dlrm, jpeg, jpeg_light
+    body = next(each for each in bodies if each.__name__ == name.replace("-", "_"))
     workload = WORKLOADS[name]
     inputs = keras.Input(workload.shape, dtype="int32" if workload.vocabulary else "float32")
-    return keras.Model(inputs, layers.Dense(CLASSES)(bodies[name.replace("-", "_")](inputs)))
+    return keras.Model(inputs, layers.Dense(CLASSES)(body(inputs)))
