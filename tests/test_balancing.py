@@ -58,7 +58,7 @@ def simulate(balancer, speeds, calls):
     for _ in range(calls):
         busy = 0.002 + balancer.weights.rows(120) / np.array(speeds)
         balancer.add(10, 1200, 10 * (busy.max() + 0.001), 10 * (busy.max() + 0.001 - busy))
-        changes += balancer.look()
+        changes += balancer.look(10 * (busy.max() + 0.001))
     return changes
 
 
@@ -71,3 +71,11 @@ def test_auto_follows_the_speeds_and_then_rests():
         assert 1 <= simulate(balancer, speeds, 200) <= 3
         np.testing.assert_allclose(balancer.weights.rows(120), rows, atol=2)
         assert simulate(balancer, speeds, 200) == 0
+
+
+def test_workers_only_talk_when_a_look_is_due():
+    topics = []
+    job = types.SimpleNamespace(num_replicas=3, backend=types.SimpleNamespace(devices=["CPU"] * 3))
+    job.exchange = lambda topic, value: topics.append(topic) or [value]
+    simulate(Balancer(job, "auto"), [1000, 1000, 1000], 200)
+    assert 3 <= len(topics) <= 12

@@ -66,7 +66,7 @@ def given_shares_divide_every_kind_of_input(job):
 
 @check(replicas=2)
 def shares_may_change_in_mid_pass(job):
-    def look(balancer):
+    def look(balancer, seconds):
         assert len(balancer._busy) == len(balancer._job.backend.devices)
         balancer.weights.change(next(weights)[: job.num_replicas])
         return True

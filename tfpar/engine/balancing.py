@@ -39,16 +39,17 @@ class Balancer:
     def add(self, steps: int, rows: int, seconds: float, waits: Sequence[float]) -> None:
         """Takes one graph call, and how long each of this process's replicas was in collectives."""
         if self._has_warmed_up:
-            self._steps, self._rows, self._seconds = self._steps + steps, self._rows + rows, self._seconds + seconds
+            self._steps, self._rows = self._steps + steps, self._rows + rows
             self._busy = self._busy + np.maximum(seconds - np.asarray(waits), 1e-3 * seconds)
         self._has_warmed_up = True
 
-    def look(self) -> bool:
-        """Whether the weights have changed."""
-        if self.weights is None or not self.weights.may_change:
+    def look(self, seconds: float) -> bool:
+        """Whether the weights have changed. `seconds` have passed since the last look, the same on every worker."""
+        self._seconds += seconds
+        if self.weights is None or not self.weights.may_change or self._seconds < self._window:
             return False
-        seconds, busy = zip(*self._job.exchange("the replicas' speeds", (self._seconds, self._busy)), strict=True)
-        if max(seconds) < self._window or self._steps < 3:
+        steps, busy = zip(*self._job.exchange("the replicas' speeds", (self._steps, self._busy)), strict=True)
+        if min(steps) < 3:
             return False
         total = round(self._rows / self._steps)
         weights = balanced(self.weights.rows(total), np.concatenate(busy))

@@ -116,8 +116,8 @@ class Runner:
                 while totals.steps < until and self._fill(cursor):
                     self._call(cursor, 1 if cursor.one_at_a_time else until - totals.steps, totals)
                 stream.position.offset += totals.steps - before
-                self.tuner.record(totals.steps - before, time.perf_counter() - started)
-                if self.balancer.look():
+                seconds = self.tuner.record(totals.steps - before, time.perf_counter() - started)
+                if self.balancer.look(seconds):
                     cursor.reweigh()
                 with stopwatch.section("callbacks"):
                     stopped = observer.after(totals)

@@ -103,18 +103,19 @@ class Tuner:
         self._trial_cost = _COMPILE_SECONDS + 4 * program.build_seconds
         self._overhead = costs.avoidable_seconds(program.step.graphs.step)
 
-    def record(self, steps: int, seconds: float) -> None:
-        """Takes the time of one call. It is also where workers meet between calls."""
+    def record(self, steps: int, seconds: float) -> float:
+        """Takes the time of one call, and returns the slowest worker's, or 0 if it compiled. Workers meet here."""
         reports = self._job.exchange("the next steps", (seconds, self._trial_cost, self._overhead, self._cold))
         seconds, self._trial_cost, self._overhead, cold = np.max(reports, axis=0).tolist()
         self._cold = False
         if cold or not self._timed:
-            return
+            return 0.0 if cold else seconds
         self._spent, self._steps = self._spent + seconds, self._steps + steps
         self._step_seconds = seconds / steps
         if self._options.steps_per_call is None:
             wanted = _CALL_SECONDS / self._step_seconds
             self.steps_per_call = int(np.clip(wanted, 1, 8 * self.steps_per_call))
+        return seconds
 
     def wants_trial(self) -> bool:
         """Whether what trials can be expected to save on the rest of the job exceeds their cost."""
