@@ -13,11 +13,12 @@ if TYPE_CHECKING:
     from tfpar.backends.joining import init
     from tfpar.diagnostics.explaining import explain
     from tfpar.diagnostics.explanation import Explanation
+    from tfpar.engine.creation import sharded
     from tfpar.training.fitting import fit
     from tfpar.training.inference import evaluate, predict
     from tfpar.training.loop import Loop
     from tfpar.training.report import Report
-    from tfpar.training.saving import save
+    from tfpar.training.saving import load, save
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,8 +34,10 @@ __all__ = [
     "explain",
     "fit",
     "init",
+    "load",
     "predict",
     "save",
+    "sharded",
 ]
 
 # Imported on first use, so that the command line does not wait for TensorFlow.
@@ -45,6 +48,8 @@ _HOMES = {
     "evaluate": "tfpar.training.inference",
     "predict": "tfpar.training.inference",
     "save": "tfpar.training.saving",
+    "load": "tfpar.training.saving",
+    "sharded": "tfpar.engine.creation",
     "Loop": "tfpar.training.loop",
     "Report": "tfpar.training.report",
     "explain": "tfpar.diagnostics.explaining",

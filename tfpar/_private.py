@@ -14,6 +14,7 @@ import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.backend.tensorflow.trainer import TFEpochIterator
 from keras.src.random import seed_generator
+from keras.src.saving import saving_lib
 from tensorflow.python.data.util import structure
 from tensorflow.python.distribute import collective_all_reduce_strategy, distribute_lib
 from tensorflow.python.eager import cancellation, context
@@ -155,6 +156,27 @@ def create_eagerly(**arguments: Any) -> tf.Variable:
         return resource_variable_ops.default_variable_creator_v2(None, **arguments)
 
 
+def variable_without_value(**arguments: Any) -> tf.Variable:
+    """It takes no memory until it is assigned. `tf.Variable` insists on a first value."""
+    variable = resource_variable_ops.UninitializedVariable(**arguments)
+    variable.__class__ = PlainVariable
+    return variable
+
+
+PlainVariable = resource_variable_ops.ResourceVariable  # what `tf.Variable` makes
+
+
+class GuardedVariable(resource_variable_ops.ResourceVariable):
+    """Every way of reading a whole variable leads through this one method."""
+
+    def before_use(self) -> None:
+        raise NotImplementedError
+
+    def _read_variable_op(self, *args: Any, **kwargs: Any) -> tf.Tensor:
+        self.before_use()
+        return super()._read_variable_op(*args, **kwargs)
+
+
 def replace_input(op: tf.Operation, position: int, tensor: tf.Tensor) -> None:
     """Rewires a traced op, so that it can take a tensor that is traced after it."""
     op._update_input(position, tensor)
@@ -174,6 +196,36 @@ def global_seed_generator() -> keras.random.SeedGenerator:
 def keras_globals() -> dict[str, Any]:
     """Holds that generator and the counts behind automatic names, which `explain` must put back."""
     return vars(global_state.GLOBAL_STATE_TRACKER)
+
+
+def variable_owner() -> Any:
+    """The layer, optimizer or metric that is creating a variable; None for a weight whose creation was put off."""
+    scopes = global_state.get_global_attribute("name_scope_stack")
+    return scopes[-1].caller if scopes else None
+
+
+def is_finding_shapes() -> bool:
+    """Whether Keras is calling a layer only to build it, in a graph that never runs."""
+    return global_state.get_global_attribute("symbolic_scope") is not None
+
+
+def model_from_config(text: bytes, custom_objects: Any, compile: bool, safe_mode: bool) -> keras.Model:
+    """The first half of `load_model`, whose second half reads all weights into memory at once."""
+    return saving_lib._model_from_config(text, custom_objects, compile, safe_mode)
+
+
+def load_weights(model: keras.Model, weights: Any, assets: Any, wrap: Callable[[Any], Any]) -> None:
+    """The second half, from two archives. A layer gets `wrap(dataset)` for each array of the HDF5 file, if not None."""
+
+    class Store(saving_lib.H5IOStore):
+        def __getitem__(self, key: str) -> Any:
+            wrapped = wrap(saving_lib.safe_get_h5_dataset(self._h5_entry_group, key))
+            return super().__getitem__(key) if wrapped is None else wrapped
+
+    with contextlib.ExitStack() as stack:
+        store = stack.enter_context(contextlib.closing(Store("model.weights.h5", weights, "r")))
+        files = assets and stack.enter_context(contextlib.closing(saving_lib.DiskIOStore("assets", assets, "r")))
+        saving_lib._load_state(model, store, files, "", visited_saveables=set())
 
 
 def output_loss_trackers(model: keras.Model) -> list[Any]:

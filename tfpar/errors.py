@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 OUT_OF_MEMORY_ADVICE = (
     'To train in less memory with the same result, pass micro_batch_size="auto" (or a number of rows) or '
-    "recompute=True. `tfpar plan` shows what needs the memory."
+    'recompute=True. If the weights are what is large, pass shard="all" or shard=[layers], and build the model in '
+    "`with tfpar.sharded():`. `tfpar plan` shows what needs the memory."
 )
 
 

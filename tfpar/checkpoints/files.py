@@ -8,7 +8,8 @@ import json
 import math
 import os
 import re
-import struct
+import secrets
+import shutil
 import time
 import warnings
 import zipfile
@@ -20,11 +21,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfpar import _archives
 from tfpar.checkpoints import migrations
 
-FORMAT = 2
+FORMAT = 3
 KEEP = 3
 _NAME = re.compile(r"checkpoint-(\d+)\.zip")
+_PARTS = re.compile(r"checkpoint-(\d+)-[0-9a-f]+\.parts")
 _LOCK_SECONDS = 3  # a job that was just killed may not have let go yet
 _READ_AT_ONCE_BYTES = 2**12
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError, OSError)
@@ -48,11 +51,36 @@ class StoredArray:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self._read(0, self.shape), dtype)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        start, stop, _ = rows.indices(self.shape[0])
+        return self._read(start * self.nbytes // self.shape[0], (max(0, stop - start), *self.shape[1:]))
+
+    def _read(self, offset: int, shape: tuple[int, ...]) -> np.ndarray:
         # Members are not compressed, and reading the archive's index again for each would take quadratic time.
         with open(self.path, "rb") as file:
-            file.seek(self.member.header_offset + 26)
-            file.seek(sum(struct.unpack("<HH", file.read(4))), os.SEEK_CUR)  # past the name and the extra field
-            return np.asarray(np.fromfile(file, np.uint8, self.nbytes).view(self.dtype).reshape(self.shape), dtype)
+            file.seek(_archives.start_of(self.member, file) + offset)
+            return np.fromfile(file, np.uint8, math.prod(shape) * self.dtype.itemsize).view(self.dtype).reshape(shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class JoinedArray:
+    """A variable that was saved in parts. It can be read whole, or some rows at a time."""
+
+    axis: int
+    parts: list[Any]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[:], dtype)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        if self.axis:
+            return np.concatenate([part[rows] for part in self.parts], self.axis)
+        firsts = np.cumsum([0, *(part.shape[0] for part in self.parts)]).tolist()
+        start, stop, _ = rows.indices(firsts.pop())
+        pairs = zip(self.parts, firsts, strict=True)
+        return np.concatenate([part[max(0, start - first) : max(0, stop - first)] for part, first in pairs])
 
 
 def write(path: Path, contents: dict[str, Any]) -> None:
@@ -72,7 +100,11 @@ def write(path: Path, contents: dict[str, Any]) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
+    _sync(path.parent)
+
+
+def _sync(path: Path) -> None:
+    folder = os.open(path, os.O_RDONLY)
     try:
         os.fsync(folder)
     finally:
@@ -87,7 +119,14 @@ def read(path: Path) -> dict[str, Any]:
             raise NewerFormat(manifest["format"])
         if damaged := archive.testzip():
             raise zipfile.BadZipFile(f"{damaged} has a wrong CRC-32")
-        return migrations.upgraded(_decode(manifest["contents"], archive), manifest["format"])
+        contents = migrations.upgraded(_decode(manifest["contents"], archive), manifest["format"])
+    if listed := contents.get("engine", {}).get("parts"):
+        if not _PARTS.fullmatch(listed["folder"]):
+            raise ValueError(f"{listed['folder']!r} is no name for a folder of parts")
+        workers = [read(path.parent / listed["folder"] / f"{rank}.zip")["parts"] for rank in range(listed["workers"])]
+        for index, axis in listed["axes"].items():
+            contents["engine"]["variables"][index] = JoinedArray(axis, [part for own in workers for part in own[index]])
+    return contents
 
 
 class Folder:
@@ -129,13 +168,31 @@ class Folder:
             raise ValueError(f"Every checkpoint in {self.path} is damaged. Restore one, or remove them to start again.")
         return None
 
+    def new_parts(self) -> str:
+        """Makes the folder for the parts of the next checkpoint. No worker of an earlier job knows its name."""
+        self._remove_unlisted_parts()
+        name = f"checkpoint-{self._next_number():06d}-{secrets.token_hex(4)}.parts"
+        (self.path / name).mkdir()
+        _sync(self.path)
+        return name
+
     def add(self, contents: dict[str, Any]) -> None:
         """Old checkpoints go only once the new one is safe."""
-        existing = self._numbered()
-        write(self.path / f"checkpoint-{existing[-1][0] + 1 if existing else 1:06d}.zip", contents)
+        self._remove_unlisted_parts(but=(contents.get("engine", {}).get("parts") or {}).get("folder"))
+        write(self.path / f"checkpoint-{self._next_number():06d}.zip", contents)
         whole = [path for _, path in self._numbered() if path not in self._damaged]
         for path in (*whole[:-KEEP], *self._damaged, *self.path.glob("checkpoint-*.partial")):
             path.unlink(missing_ok=True)
+        self._remove_unlisted_parts()
+
+    def _remove_unlisted_parts(self, but: str | None = None) -> None:
+        numbers = {number for number, _ in self._numbered()}
+        for path in self.path.iterdir():
+            if (match := _PARTS.fullmatch(path.name)) and int(match[1]) not in numbers and path.name != but:
+                shutil.rmtree(path, ignore_errors=True)
+
+    def _next_number(self) -> int:
+        return max((number for number, _ in self._numbered()), default=0) + 1
 
     def _numbered(self) -> list[tuple[int, Path]]:
         return sorted((int(match[1]), path) for path in self.path.iterdir() if (match := _NAME.fullmatch(path.name)))

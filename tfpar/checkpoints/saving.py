@@ -13,7 +13,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfpar.checkpoints import snapshots
+from tfpar.checkpoints import in_parts, snapshots
 from tfpar.checkpoints.files import Folder, StoredArray
 from tfpar.checkpoints.rates import LearningRates
 from tfpar.data.fingerprints import EXAMPLES, ORDER, Fingerprint
@@ -41,7 +41,7 @@ class _NotFinite(Exception):
 
 
 class Checkpoints(Observer):
-    """One folder's checkpoints. Only the chief touches the folder.
+    """One folder's checkpoints. Only the chief touches the folder, except for variables in parts.
 
     `progress` is set by the caller, and gives what it needs to go on: History, epoch, results and so on.
     """
@@ -56,6 +56,7 @@ class Checkpoints(Observer):
         self._rates: LearningRates | None = None
         self._writer = concurrent.futures.ThreadPoolExecutor(1, "tfpar-checkpoints")
         self._writing: concurrent.futures.Future[None] | None = None
+        self._is_shared = False  # known to be seen by every worker
         self._steps = self._seen = self._signal = 0
         self._saved_at, self._cost = time.monotonic(), 0.0
 
@@ -68,6 +69,9 @@ class Checkpoints(Observer):
             stack.callback(self._rates.remember)
             if self.job.is_chief:
                 stack.enter_context(self._folder.held())
+            if not self._is_shared and in_parts.may_have_parts(self._runner):
+                in_parts.require_shared(self.job, self.path)
+                self._is_shared = True
             stack.callback(self._finish_writing)
             if threading.current_thread() is threading.main_thread():
                 for number in signal.SIGTERM, signal.SIGINT:
@@ -167,29 +171,33 @@ class Checkpoints(Observer):
         """A point at which all workers can save. They do if the chief wants to, or if any has had a signal."""
         wishes = self.job.exchange("a checkpoint", (wanted, self._signal))
         number = max(number for _, number in wishes)
-        if wishes[0][0] or number:
-            self._save(totals)
+        has_begun = (wishes[0][0] or number) and self._save(totals)
         if number:
             self._signal = 0
-            saved = self.job.broadcast(self._finish_writing())
+            saved = self.job.broadcast(self._finish_writing() and has_begun)
             outcome = f"saved step {self._steps}" if saved else "could not save"
             message = f"Stopped by {signal.Signals(number).name}, and {outcome} in {self.path}."
             if self.job.is_chief:
                 print(f"\n{message} Run the same command to go on.", flush=True)
             raise Interrupted(128 + number)
 
-    def _save(self, totals: Totals | None) -> None:
+    def _save(self, totals: Totals | None) -> bool:
+        """False if some worker could not write its parts."""
         started = time.monotonic()
         self._finish_writing()
         if totals is None:  # a callback may just have compiled the model again
             self._runner.build(self._stream.source)
         engine, progress = snapshots.take(self._runner, totals), self.progress(totals)
         order = self._stream.source.own_order() if self._stream.position.offset else {}
-        if self.job.is_chief:
+        watched = snapshots.watched(self._runner)
+        listed, problem = in_parts.write(self._runner, self._folder, watched)
+        if problem and self.job.is_chief:
+            self._warn_of(problem)
+        elif self.job.is_chief:
             contents = {
                 "kind": self._kind,
                 "steps": self._steps,
-                "engine": engine,
+                "engine": engine | {"parts": listed},
                 "progress": progress,
                 "position": dataclasses.asdict(self._stream.position),
                 "data": self._data(),
@@ -197,9 +205,10 @@ class Checkpoints(Observer):
                 "run": self._fingerprint.facts | self._fingerprint.hints,
                 "learning rates": self._rates.given if self._rates else [],
             }
-            self._writing = self._writer.submit(self._write, contents, snapshots.watched(self._runner))
+            self._writing = self._writer.submit(self._write, contents, watched)
         self._saved_at = time.monotonic()
         self._cost = self._saved_at - started
+        return not problem
 
     def _write(self, contents: dict[str, Any], watched: dict[int, str]) -> None:
         if name := snapshots.first_not_finite(contents["engine"], watched):
@@ -213,13 +222,15 @@ class Checkpoints(Observer):
             if writing:
                 writing.result()
         except (OSError, _NotFinite) as error:
-            warnings.warn(
-                f"A checkpoint could not be written to {self.path}: {error}. The earlier ones are whole.",
-                stacklevel=2,
-            )
+            self._warn_of(error)
             return False
         self._cost += time.monotonic() - started
         return True
+
+    def _warn_of(self, problem: object) -> None:
+        warnings.warn(
+            f"A checkpoint could not be written to {self.path}: {problem}. The earlier ones are whole.", stacklevel=2
+        )
 
     def _data(self) -> dict[str, Any]:
         source = self._stream.source

@@ -10,6 +10,7 @@ import numpy as np
 
 from tfpar.backends.communicator import Communicator
 from tfpar.backends.streaming import broadcast_arrays
+from tfpar.checkpoints import in_parts
 from tfpar.engine import derived
 from tfpar.engine.inventory import is_finite, storage
 from tfpar.engine.results import Totals
@@ -31,7 +32,9 @@ def take(runner: Runner, totals: Totals | None) -> dict[str, Any]:
     }
     return {
         "model": describe(runner),
-        "variables": [None if index in partial else state.read([index])[0] for index in range(count)],
+        "variables": [
+            None if index in partial or state.is_in_parts(index) else state.read([index])[0] for index in range(count)
+        ],
         "terms": partial,
         "totals": totals and {name: getattr(totals, name) for name in ("steps", "rows", "sums")},
         "xla": runner.tuner.form.xla if runner.tuner.has_chosen else None,
@@ -43,9 +46,12 @@ def take(runner: Runner, totals: Totals | None) -> dict[str, Any]:
 def restore(runner: Runner, snapshot: dict[str, Any]) -> None:
     """Sets every variable, reading one at a time. A partial one gets the sum of its terms."""
     state, terms = runner.state, snapshot["terms"]
+    in_parts.restore(runner, snapshot)
     if runner.job.is_chief:
         with derived.following(state.inventory):
             for index, value in enumerate(snapshot["variables"]):
+                if state.is_in_parts(index):
+                    continue
                 state.write([index], [functools.reduce(np.add, map(np.asarray, terms.get(index, [value])))])
     state.agree()
 
@@ -73,7 +79,8 @@ def watched(runner: Runner) -> dict[int, str]:
 
 def first_not_finite(snapshot: dict[str, Any], names: dict[int, str]) -> str | None:
     for index, name in names.items():
-        if not all(map(is_finite, snapshot["terms"].get(index, [snapshot["variables"][index]]))):
+        values = snapshot["terms"].get(index, [snapshot["variables"][index]])
+        if not all(is_finite(each) for each in values if each is not None):
             return name
     return None
 

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from tfpar.data.shares import checksum
+from tfpar.engine import parts
 from tfpar.engine.inventory import Inventory, variables_of
 
 # Counts the changes. A graph that was traced before one may hold the old values as constants.
@@ -18,7 +19,7 @@ generation = 0
 def following(inventory: Inventory) -> Iterator[None]:
     """Layers whose variables are overwritten in the block then do what they do when Keras has loaded them."""
     global generation
-    layers = [each for each in inventory.layers if hasattr(each, "finalize_state") or _loads_itself(each)]
+    layers = [each for each in filter(derives, inventory.layers) if not any(map(parts.is_in_parts, variables_of(each)))]
     before = [checksum(variables_of(layer)) for layer in layers]
     yield
     changed = [layer for layer, old in zip(layers, before, strict=True) if checksum(variables_of(layer)) != old]
@@ -34,6 +35,10 @@ def following(inventory: Inventory) -> Iterator[None]:
             for mode in "train", "test", "predict":
                 if getattr(model, f"{mode}_function") is not None:
                     getattr(model, f"make_{mode}_function")(force=True)
+
+
+def derives(layer: keras.Layer) -> bool:
+    return hasattr(layer, "finalize_state") or _loads_itself(layer)
 
 
 def _loads_itself(layer: keras.Layer) -> bool:

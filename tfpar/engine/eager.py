@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tfpar.backends.communicator import Communicator
 from tfpar.data.shares import Shares, join
+from tfpar.engine import parts
 from tfpar.engine.inventory import Inventory
 from tfpar.engine.results import Logs, as_vector
 from tfpar.engine.state import State
@@ -22,11 +23,13 @@ class EagerStep:
     def __init__(self, job: Communicator, work: Work, state: State) -> None:
         self._job, self._work, self._state = job, work, state
         self._logs, self._is_scalar = Logs(None), list[bool]()
+        self._variables = [(each, None) for each in _reachable_variables(work)]
         if job.num_workers > 1:
             state.track(_reachable_variables(work))
 
     def __call__(self, shares: Shares) -> Any:
         job = self._job
+        parts.arrange(job, self._variables)
         batches = [share for worker in job.exchange("the batch", shares.batches) for share in worker]
         created: list[tf.Variable] = []
         with job.inside_step(), _noting_new_variables(created.append):
@@ -49,8 +52,9 @@ class EagerStep:
         return self._logs.pack([next(remaining) if is_scalar else None for is_scalar in self._is_scalar])
 
 
-def build(work: Work, batch: Any) -> None:
+def build(job: Communicator, work: Work, batch: Any) -> None:
     """Makes the variables that the step makes on first use: runs it once, then puts every value back."""
+    parts.arrange(job, [(each, None) for each in _reachable_variables(work)])
     values: list[tuple[tf.Variable, np.ndarray]] = [(each, each.numpy()) for each in _reachable_variables(work)]
     try:
         with _noting_new_variables(lambda variable: values.append((variable, variable.numpy()))):

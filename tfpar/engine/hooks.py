@@ -55,7 +55,7 @@ def tagging_layer(layer: keras.Layer, calls: dict[str, keras.Layer]) -> Hook:
     return wrapping(layer, "call", call)
 
 
-def layers_named(layers: list[keras.Layer], names: Sequence[str]) -> list[keras.Layer]:
+def layers_named(layers: list[keras.Layer], names: Sequence[str], option: str) -> list[keras.Layer]:
     """A name is a layer's own, or that of the attribute that holds it."""
     known: dict[str, list[keras.Layer]] = {}
     for layer in layers:
@@ -67,5 +67,5 @@ def layers_named(layers: list[keras.Layer], names: Sequence[str]) -> list[keras.
     for name in names:
         if name not in known:
             nearest = ", ".join(difflib.get_close_matches(name, known, 5, cutoff=0))
-            raise ValueError(f"recompute names {name!r}, but the model has no such layer. The nearest: {nearest}.")
+            raise ValueError(f"{option} names {name!r}, but the model has no such layer. The nearest: {nearest}.")
     return [layer for name in names for layer in known[name]]

@@ -4,6 +4,8 @@ import weakref
 
 import tensorflow as tf
 
+from tfpar import _private
+
 # By the id of the original. Training and evaluation share the copies, which live as long as it does.
 _copies: dict[int, list[tf.Variable]] = {}
 
@@ -14,7 +16,11 @@ def replicas_of(variable: tf.Variable, devices: list[str]) -> list[tf.Variable]:
         copies = []
         for device in devices[1:]:
             with tf.device(device):
-                copies.append(tf.Variable(variable.read_value(), trainable=False))
+                copies.append(
+                    _private.variable_without_value(shape=variable.shape, dtype=variable.dtype, trainable=False)
+                )
+                if not isinstance(variable, _private.GuardedVariable):  # one in parts has no value to copy
+                    copies[-1].assign(variable.read_value())
         _copies[id(variable)] = copies
         weakref.finalize(variable, _copies.pop, id(variable))
     return [variable, *_copies.get(id(variable), ())]

@@ -31,9 +31,11 @@ class Options:
     micro_batch_size: int | str | None = None
     batch_norm: str = "global"
     shares: Any = None  # becomes None, "auto", or a tuple of weights
+    shard: Any = None  # becomes None, "optimizer", "all", or a tuple of layers' names
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "recompute", _layer_names(self.recompute))
+        object.__setattr__(self, "recompute", _recompute(self.recompute))
+        object.__setattr__(self, "shard", _shard(self.shard))
         object.__setattr__(self, "shares", weights.read_option(self.shares))
         if self.profile not in (True, False):
             raise ValueError(f"profile is {self.profile!r}. Pass True, and then call `report.save(folder)`.")
@@ -50,10 +52,20 @@ class Options:
         return self.micro_batch_size == "auto"
 
 
-def _layer_names(recompute: Any) -> bool | tuple[str, ...]:
-    if recompute is None or isinstance(recompute, bool):
-        return bool(recompute)
-    layers = list(recompute) if isinstance(recompute, Iterable) and not isinstance(recompute, str) else [recompute]
+def _recompute(value: Any) -> bool | tuple[str, ...]:
+    return bool(value) if value is None or isinstance(value, bool) else _layer_names("recompute", value, "True")
+
+
+def _shard(value: Any) -> str | tuple[str, ...] | None:
+    if value is None or value is False or (isinstance(value, str) and value in ("optimizer", "all")):
+        return value or None
+    if isinstance(value, str):
+        raise ValueError(f'shard is {value!r}. Pass "optimizer" or "all"; or for a layer of that name, [{value!r}].')
+    return _layer_names("shard", value, '"optimizer", "all"') or None
+
+
+def _layer_names(option: str, value: Any, others: str) -> tuple[str, ...]:
+    layers = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     if not all(isinstance(each, str | keras.Layer) for each in layers):
-        raise ValueError(f"recompute is {recompute!r}. Pass True, or a list of layers or of their names.")
+        raise ValueError(f"{option} is {value!r}. Pass {others}, or a list of layers or of their names.")
     return tuple(each if isinstance(each, str) else each.name for each in layers)

@@ -13,7 +13,7 @@ import tensorflow as tf
 from tfpar.backends.communicator import Communicator
 from tfpar.data.source import NO_BATCHES, Cursor, Source
 from tfpar.data.stream import Stream
-from tfpar.engine import derived, eager, memory
+from tfpar.engine import derived, eager, memory, parts
 from tfpar.engine.balancing import Balancer
 from tfpar.engine.inventory import Inventory, is_finite
 from tfpar.engine.observers import Observer
@@ -81,7 +81,10 @@ class Runner:
                     self._take_on(self._current_work())
                 self._trace(source)
         if self._needs_variables and not self.began_finite:
-            self.began_finite = [is_finite(entry.variable.numpy()) for entry in self.state.inventory.entries]
+            self.began_finite = [
+                self.state.is_in_parts(index) or is_finite(entry.variable.value())
+                for index, entry in enumerate(self.state.inventory.entries)
+            ]
 
     def run(self, stream: Stream, observer: Observer, planned: int | None, totals: Totals | None = None) -> Totals:
         """One epoch. `planned` is how many more epochs may follow, which decides whether tuning repays.
@@ -155,9 +158,11 @@ class Runner:
         if options.compression and options.compression not in job.backend.compressed_types:
             choices = " or ".join(map(repr, job.backend.compressed_types))
             raise ValueError(f"The {job.name!r} backend cannot sum {options.compression}. Pass compression={choices}.")
-        if options.run_eagerly and (options.recompute or options.micro_batch_size):
-            warnings.warn("recompute and micro_batch_size have no effect on a step that runs eagerly.", stacklevel=2)
-            options = dataclasses.replace(options, recompute=False, micro_batch_size=None)
+        if options.run_eagerly and (options.recompute or options.micro_batch_size or options.shard):
+            warnings.warn(
+                "shard, recompute and micro_batch_size have no effect on a step that runs eagerly.", stacklevel=2
+            )
+            options = dataclasses.replace(options, recompute=False, micro_batch_size=None, shard=None)
         self.work = dataclasses.replace(work, options=options)
         self.tuner = Tuner(job, self.work)
 
@@ -167,7 +172,7 @@ class Runner:
         first_rows = tf.Variable(0.0, trainable=False, name="first_batch_rows")
         self._programs = Programs(job, work, first_rows)
         if work.options.run_eagerly and self._needs_variables:
-            eager.build(work, source.sample())
+            eager.build(job, work, source.sample())
         used = [] if work.options.run_eagerly else self._programs.first_trace(source, self._spec).variables
         state = State(job, Inventory((*work.roots, first_rows), used))
         self._eager = eager.EagerStep(job, work, state) if work.options.run_eagerly else None
@@ -255,7 +260,11 @@ class Runner:
             self.stopwatch.retraces += 0 < types < len(self._programs)
             self.tuner.note_new(program)
             self.state.agree(indices=self.state.track(program.step.division.variables))
-        self.state.keep_partial(program.step.division.partial)
+        division = program.step.division
+        if division.divided.axes:  # a variable that is about to be divided must not hold a term
+            self.state.keep_partial([each for each in division.partial if self.state.is_partial(each)])
+        parts.arrange(self.job, division.axes)
+        self.state.keep_partial(division.partial)
         self._program = program
         return program
 

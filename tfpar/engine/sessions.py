@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from tfpar.backends.communicator import Communicator
+from tfpar.engine import parts
 from tfpar.engine.state import State
 from tfpar.errors import WorkerError
 
@@ -20,6 +21,7 @@ def session(job: Communicator, topic: str) -> Iterator[None]:
     try:
         with job.together(topic):
             yield
+            parts.settle(job)
     except BaseException as error:
         broken = open_passes[outer:]
         del open_passes[outer:]
@@ -33,6 +35,7 @@ def _repair(job: Communicator, broken: list[State], bystander: bool) -> None:
     # A worker that failed in the middle of a step may hold half an update.
     reports = job.exchange("repair", (len(broken), bystander))
     source = next((rank for rank, (_, bystander) in enumerate(reports) if bystander), 0)
+    parts.settle(job, after_failure=True)
     for state in broken[: min(count for count, _ in reports)][::-1]:
         state.keep_partial([])
         state.agree(source)

@@ -17,7 +17,7 @@ from tfpar.backends import devices
 from tfpar.backends.communicator import Communicator
 from tfpar.backends.streaming import broadcast_arrays
 from tfpar.data.shares import Replicas, checksum
-from tfpar.engine import derived, mirrors
+from tfpar.engine import derived, mirrors, parts
 from tfpar.engine.inventory import Entry, Inventory, storage
 
 Values = list[Any]  # one array for each variable of a selection
@@ -52,6 +52,16 @@ class State:
         self._add(Entry(each.name, each) for each in variables)
         return list(range(known, len(self._entries)))
 
+    def is_in_parts(self, index: int) -> bool:
+        return parts.is_in_parts(self._entries[index].variable)
+
+    def is_partial(self, variable: tf.Variable) -> bool:
+        return self._index_of[id(variable)] in self.partial
+
+    def held(self, index: int) -> list[tf.Variable]:
+        """Where each local replica has its copy of a variable, or its part."""
+        return parts.own(self._entries[index].variable) if self.is_in_parts(index) else self._copies[index]
+
     def read(self, indices: Iterable[int], local: int = 0) -> Values:
         return [self._copies[index][local].numpy() for index in indices]
 
@@ -76,7 +86,7 @@ class State:
 
     def agree(self, source: int = 0, indices: Sequence[int] | None = None) -> None:
         """Gives every replica the values of worker `source`."""
-        indices = self._whole if indices is None else indices
+        indices = self._whole if indices is None else [index for index in indices if not self.is_in_parts(index)]
         if self._job.num_workers > 1 and (differing := self._differing(indices, locals_too=False)):
             sizes = [_bytes(self._entries[index].variable) for index in differing]
             values = broadcast_arrays(self._job, sizes, lambda place: self.read([differing[place]])[0], source)
@@ -149,13 +159,12 @@ class State:
     @contextlib.contextmanager
     def undoing(self) -> Iterator[None]:
         """Puts every value back after the block."""
-        everything = range(len(self._entries))
-        saved = [self.read(everything, local) for local in range(len(self._replicas.local))]
+        saved = [(each, each.numpy()) for index in range(len(self._entries)) for each in self.held(index)]
         try:
             yield
         finally:
-            for local, values in enumerate(saved):
-                self.write(everything, values, local)
+            for variable, value in saved:
+                variable.assign(value)
 
     def refuse_drift(self, steps: int) -> None:
         """Raises if variables differ by more than unlike processors' rounding over `steps` explains."""
@@ -184,7 +193,7 @@ class State:
     @property
     def _whole(self) -> list[int]:
         partial = set(self.partial)
-        return [index for index in range(len(self._entries)) if index not in partial]
+        return [index for index in range(len(self._entries)) if index not in partial and not self.is_in_parts(index)]
 
     def _add(self, entries: Iterable[Entry]) -> None:
         for entry in entries:

@@ -15,7 +15,7 @@ from tfpar import _private
 from tfpar.backends import devices
 from tfpar.backends.communicator import Communicator
 from tfpar.data.shares import Replicas, Shares, row_leaves
-from tfpar.engine import hooks, mirrors
+from tfpar.engine import hooks, parts, wishes
 from tfpar.engine.components import Components
 from tfpar.engine.results import as_vector
 from tfpar.engine.stopwatch import CollectiveLog
@@ -61,12 +61,19 @@ class Division:
             recompute=options.recompute if isinstance(options.recompute, bool) else self._tags_of(options.recompute),
             compression=options.compression and tf.as_dtype(options.compression),
             layer_name=self.layer_name,
+            wishes=wishes.for_step(options.shard, trace, job.get("replicas", 1)),
+            regathers=options.shard != "optimizer",
             **job,
         )
         self.divided = pipeline.divide(trace.function, inputs, settings)
         handles = set(map(id, self.divided.partial))
         self.partial = [each for each in self.variables if id(each.handle) in handles]
         self.variables += self._generators
+        self.axes = [(each, self.divided.axes.get(id(each.handle))) for each in self.variables]
+
+    @property
+    def bytes_in_parts(self) -> int:
+        return sum(each.shape.num_elements() * each.dtype.size for each, axis in self.axes if axis is not None)
 
     def layer_name(self, tags: Sequence[str]) -> str | None:
         """The layers around an op, as in "encoder/attention/query". A step's only model is left out."""
@@ -90,7 +97,7 @@ class Division:
         )
 
     def _tags_of(self, names: Sequence[str]) -> set[str]:
-        layers = set(map(id, hooks.layers_named(self.trace.inventory.layers, names)))
+        layers = set(map(id, hooks.layers_named(self.trace.inventory.layers, names, "recompute")))
         return {tag for tag, layer in self.trace.calls.items() if id(layer) in layers}
 
     def _generator(self, _: int, seed: int, seed2: int) -> tf.Tensor:
@@ -127,7 +134,7 @@ class DistributedStep:
             exchange=job.exchange if job.num_workers > 1 else None,
         )
         self.graphs = self.division.divided
-        self._copies = {id(each.handle): mirrors.replicas_of(each, backend.devices) for each in self.division.variables}
+        self._copies = {id(each.handle): parts.local_variables(job, each, axis) for each, axis in self.division.axes}
         is_timed = (work.options.profile or work.options.shares == "auto") and job.num_replicas > 1
         self.timings = [CollectiveLog() for _ in backend.devices if is_timed]
         self._read: Any = None

@@ -10,9 +10,9 @@ import keras
 import tensorflow as tf
 
 from tfpar import _private
-from tfpar.engine import batch_norm, hooks, output_losses
+from tfpar.engine import batch_norm, creation, hooks, output_losses, parts
 from tfpar.engine.components import Components
-from tfpar.engine.inventory import Inventory
+from tfpar.engine.inventory import Inventory, storage
 from tfpar.engine.options import Options
 from tfpar.engine.results import Logs
 
@@ -37,6 +37,8 @@ class Trace:
     def __init__(self, work: Work, components: Components, replicas: int, first_rows: tf.Variable) -> None:
         self._work, self._components, self._first_rows = work, components, first_rows
         self._is_divided = replicas > 1 or bool(work.options.micro_batch_size)
+        self._replicas = replicas
+        self._reference: Any = None  # the weight for which an optimizer is making a variable
         self.logs = Logs(None)
         self.calls: dict[str, keras.Layer] = {}  # by tag
         self.inventory = Inventory(work.roots)
@@ -66,7 +68,24 @@ class Trace:
         self._has_made_variables = True
         if tf.is_symbolic_tensor(arguments["initial_value"]):
             return create(**arguments)
+        if (
+            self._reference is not None
+            and (slot := self._slot_in_parts(storage(self._reference), arguments)) is not None
+        ):
+            return slot
         return _private.create_eagerly(**arguments)
+
+    def _slot_in_parts(self, weight: tf.Variable, arguments: dict[str, Any]) -> tf.Variable | None:
+        """An optimizer's state is not made whole only to be divided."""
+        is_wanted = parts.is_lasting(weight) or (self._work.options.shard and self._replicas > 1)
+        return creation.put_off(arguments, parts.job_of(weight)) if is_wanted and parts.is_large(weight) else None
+
+    def _noting_reference(self, add: Callable[..., Any], reference_variable: Any, *args: Any, **kwargs: Any) -> Any:
+        self._reference = reference_variable
+        try:
+            return add(reference_variable, *args, **kwargs)
+        finally:
+            self._reference = None
 
     def _run(self, tensors: Sequence[tf.Tensor]) -> Any:
         options, layers, batch = self._work.options, self.inventory.layers, self._components.assemble(tensors)
@@ -74,8 +93,12 @@ class Trace:
             batch_norm.fusing(layers, self._is_divided, options.batch_norm, bool(options.micro_batch_size)),
             (hooks.tagging_layer(layer, self.calls) for layer in layers),
             map(hooks.tagging_optimizer, self.inventory.optimizers),
+            (
+                hooks.wrapping(optimizer, "add_variable_from_reference", self._noting_reference)
+                for optimizer in self.inventory.optimizers
+            ),
             output_losses.weighting_like_keras(layers, batch, self._first_rows),
-            [_private.fresh_traces()],
+            [_private.fresh_traces(), parts.tracing()],
         )
         with contextlib.ExitStack() as stack:
             for hook in wanted:

@@ -31,6 +31,7 @@ _MARGIN = 0.97  # a candidate must beat noise
 _HOPELESS = 1.5
 _MOST_STRANDS = 4  # each adds a copy of the graph to compile
 _FEWEST_ROWS_IN_A_STRAND = 8
+_MOST_BYTES_IN_PARTS = 64 << 20  # on one replica
 
 
 class Tuner:
@@ -187,6 +188,8 @@ class Tuner:
         if costs.has_lasting_effects(graph):  # a trial's steps are undone, but these would stay
             return []
         optimizer = [Form("optimizer")] * step.graphs.trains
+        if step.division.bytes_in_parts > _MOST_BYTES_IN_PARTS * self._job.num_replicas:
+            return []  # undoing a trial takes a copy of every variable
         if not step.has_fixed_shapes or self._options.recompute:  # XLA compiles again for each new shape
             return optimizer
         strands = min(

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tfpar.graph import lengths, ops
 from tfpar.graph.ir import Effect, Graph, Node, Origin, Value
+from tfpar.graph.layouts import WeightRows
 from tfpar.graph.lengths import Derived, Length, Share, Symbol
 
 _INDEX = Value(tf.int32, [])
@@ -151,7 +152,8 @@ class Builder:
             return [start + first, last - first, first]
 
         def make() -> list[Value]:
-            inputs, outputs = [self.counts(rows), self.replica, *self.pieces], [_INDEX.like() for _ in range(3)]
+            pieces = () if isinstance(rows, WeightRows) else self.pieces
+            inputs, outputs = [self.counts(rows), self.replica, *pieces], [_INDEX.like() for _ in range(3)]
             return self.add(Node("Dims", inputs, outputs, origin=self.origin, function=locate)).outputs
 
         return self.once(("span", rows), lengths.depth_of([rows]), make, is_cheap=True)

@@ -22,10 +22,7 @@ class _Unknown(Exception):
 
 def is_followed(value: Value) -> bool:
     """Whether it is small enough, and of a type, to be a shape, an index or a choice between them."""
-    dims = value.dims
-    if value.dtype not in _TYPES or dims is None or not all(isinstance(each, int) for each in dims):
-        return False
-    return value.size <= MOST_ELEMENTS
+    return value.dtype in _TYPES and value.has_fixed_dims and value.size <= MOST_ELEMENTS
 
 
 def compute(node: Node) -> list[Any]:

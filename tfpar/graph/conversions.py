@@ -1,5 +1,6 @@
 """Changes of layout. These are the only places where replicas talk."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,20 +9,23 @@ import tensorflow as tf
 from tfpar.graph import ops, shapes
 from tfpar.graph.building import Builder
 from tfpar.graph.ir import Value
-from tfpar.graph.layouts import Layout, Partial, Segment, Sharded
+from tfpar.graph.layouts import Layout, Partial, Sharded, weight_rows
 from tfpar.graph.lengths import Length
+from tfpar.graph.rules.base import ELSEWHERE
+from tfpar.graph.transfers import Cut
 
 
 def local_like(value: Value, layout: Layout) -> Value:
     """A new value for what a replica holds of `value`."""
-    local = Value(value.dtype, shapes.static_shape(value, layout.axis if isinstance(layout, Sharded) else None))
-    local.dims = value.dims
+    axis, own = (layout.axis, layout.length) if isinstance(layout, Sharded) else (None, None)
+    local = Value(value.dtype, shapes.static_shape(value, axis, own if isinstance(own, int) and own else None))
+    local.dims, local.is_share = value.dims, axis is not None
     return local
 
 
-def all_reduce(builder: Builder, value: Value, term: Value, layout: Partial) -> Value:
+def all_reduce(builder: Builder, value: Value, term: Value, layout: Partial, **attrs: Any) -> Value:
     return builder.collective(
-        "AllReduce", [term], value, op=layout.op, bytes=value.bytes, source=value.node or term.node
+        "AllReduce", [term], value, op=layout.op, bytes=value.bytes, source=value.node or term.node, **attrs
     )
 
 
@@ -38,8 +42,12 @@ def as_term(builder: Builder, value: Value, whole: Value, layout: Partial) -> Va
 
 def all_gather(builder: Builder, value: Value, share: Value, layout: Sharded) -> Value:
     axis, (first, *others) = layout.axis, layout.segments
+    rows = weight_rows(layout)
+    gather = functools.partial(builder.collective, "AllGather", is_of_replicas=rows is not None)
+    if cut := cut_of(value, layout):
+        return gather([share], value, bytes=value.bytes, cuts=[cut], is_weight=rows is not None and not rows.stays)
     if axis == 0 and not others and first.outer == first.inner == 1:
-        return builder.collective("AllGather", [share, builder.counts(first.rows)], value, bytes=value.bytes)
+        return gather([share, builder.counts(first.rows)], value, bytes=value.bytes)
 
     def rows_first(tensor: tf.Tensor, place: tf.Tensor) -> tf.Tensor:
         return tf.transpose(_segment(tensor, axis, place), [1, 0, 2])
@@ -53,16 +61,42 @@ def all_gather(builder: Builder, value: Value, share: Value, layout: Sharded) ->
         place = builder.dims([offset, segment.outer, segment.own_rows, segment.inner])
         block = builder.call("Rearrange", rows_first, [share, place], Value(value.dtype, [None] * 3))
         size = value.bytes // len(layout.segments)
-        blocks.append(builder.collective("AllGather", [block, builder.counts(segment.rows)], block, bytes=size))
+        blocks.append(gather([block, builder.counts(segment.rows)], block, bytes=size))
         offset += segment.length
     totals = builder.dims([segment.total for segment in layout.segments])
     return builder.call("Rearrange", join, [builder.dims(_sized(value, axis)), totals, *blocks], value)
 
 
 def reduce_scatter(builder: Builder, value: Value, term: Value, layout: Sharded) -> Value:
-    """Only for whole rows on the first axis."""
+    """Only for a layout that `is_plain`, or that has a `cut_of`."""
+    attrs = {"op": "sum", "bytes": value.bytes, "source": value.node or term.node}
+    if cut := cut_of(value, layout):
+        return builder.collective("ReduceScatter", [term], local_like(value, layout), cuts=[cut], **attrs)
     counts = builder.counts(layout.segments[0].rows)
-    return builder.collective("ReduceScatter", [term, counts], local_like(value, layout), bytes=value.bytes)
+    return builder.collective("ReduceScatter", [term, counts], local_like(value, layout), **attrs)
+
+
+def cut_of(value: Value, layout: Sharded) -> Cut | None:
+    """How a weight, or a tensor like one, is divided, if the shape of every part is known before the step runs."""
+    rows = weight_rows(layout)
+    if rows is None or not layout.is_contiguous or not value.dtype.is_floating or not value.has_fixed_dims:
+        return None
+    if value.dims[layout.axis] != layout.total:
+        return None
+    return Cut(value.dims, layout.axis, [count * (value.dims[layout.axis] // rows) for count in rows.counts])
+
+
+def within_part(builder: Builder, indices: Value, layout: Sharded) -> Value:
+    """Indices of a weight's rows, counted within this replica's part. Those that are out of range stay so."""
+
+    def renumber(tensor: tf.Tensor, place: tf.Tensor) -> tf.Tensor:
+        start, length, total = tf.unstack(place, 3)
+        own = tf.where((tensor >= start) & (tensor < start + length), tensor - start, tf.cast(ELSEWHERE, tensor.dtype))
+        return tf.where(tensor < 0, tensor + ELSEWHERE, tf.where(tensor < total, own, tensor))
+
+    (segment,) = layout.segments
+    place = builder.dims([segment.start * segment.inner, segment.length, segment.total], indices.dtype)
+    return builder.call("Renumber", renumber, [indices, place], indices)
 
 
 def take_share(builder: Builder, value: Value, whole: Value, layout: Sharded) -> Value:
@@ -95,7 +129,7 @@ def with_matching_lengths(builder: Builder, share: Value, totals: Sequence[Lengt
 
 
 def is_plain(layout: Sharded) -> bool:
-    return layout.axis == 0 and layout.segments == (Segment(1, layout.total, 1),)
+    return layout.axis == 0 and layout.is_contiguous and layout.segments[0].inner == 1
 
 
 def _sized(value: Value, axis: int) -> list[Length]:

@@ -1,30 +1,40 @@
 """Finds the sums that are worth putting off, and the variables that may hold one term of a sum between steps."""
 
 import dataclasses
+from collections.abc import Collection
 
 import tensorflow as tf
 
 from tfpar.graph import effects, rules
+from tfpar.graph.effects import ASSIGNMENTS
 from tfpar.graph.ir import Graph, Node, Value, descendants, joined_values, uses
 from tfpar.graph.rules.linear import is_additive, term_groups
 
 SHAPE_OPS = frozenset({"Shape", "ShapeN", "Size", "Rank"})
-ASSIGNMENTS = frozenset({"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"})
 
 
 @dataclasses.dataclass
 class Deferral:
     summed: set[Value]  # some use needs the sum at once, so all uses take it
     variables: set[Value]  # handles of the variables that stay partial
+    scattered: Collection[Value] = ()  # values that are wanted in parts, such as the gradient of a weight in parts
+
+    def leads_to_scatter(self, node: Node) -> bool:
+        return _leads_into(self.scattered, node)
 
 
-def find_deferral(graph: Graph, may_be_partial: set[Value]) -> Deferral:
+def _leads_into(values: Collection[Value], node: Node) -> bool:
+    """A sum before such a node would be an all-reduce, and one after it a reduce-scatter."""
+    return node.output in values and not any(value in values for value in node.inputs)
+
+
+def find_deferral(graph: Graph, may_be_partial: set[Value], scattered: Collection[Value] = ()) -> Deferral:
     """`may_be_partial` has the handles of the variables that the caller is able to keep partial."""
     from_batch = descendants(graph, graph.params, lambda node: node.type not in SHAPE_OPS)
     candidates = _accumulators(graph, may_be_partial, from_batch)
     reads = [node.output for node in graph.walk() if node.type == "ReadVariableOp" and node.inputs[0] in candidates]
     varying = descendants(graph, [*graph.params, *reads], lambda node: node.type not in SHAPE_OPS)
-    summed = _summed(graph, candidates, varying)
+    summed = _summed(graph, candidates, varying, scattered)
     if candidates:
         sources = [value for node in graph.walk() if _contracts(node, from_batch) for value in node.outputs]
         terms = descendants(
@@ -33,8 +43,8 @@ def find_deferral(graph: Graph, may_be_partial: set[Value]) -> Deferral:
         fed = {node.inputs[0] for node in graph.walk() if node.type in ASSIGNMENTS and node.inputs[1] in terms}
         if not candidates <= fed:
             candidates &= fed
-            summed = _summed(graph, candidates, varying)
-    return Deferral(summed, candidates)
+            summed = _summed(graph, candidates, varying, scattered)
+    return Deferral(summed, candidates, scattered)
 
 
 def _contracts(node: Node, from_batch: set[Value]) -> bool:
@@ -81,7 +91,7 @@ def _accumulators(graph: Graph, handles: set[Value], from_batch: set[Value]) -> 
     return set(filter(is_accumulator, handles))
 
 
-def _summed(graph: Graph, variables: set[Value], varying: set[Value]) -> set[Value]:
+def _summed(graph: Graph, variables: set[Value], varying: set[Value], scattered: Collection[Value]) -> set[Value]:
     summed = set(graph.results)
     later: dict[Value, float] = {}  # the elements sent on a value's account, if its sum is put off
 
@@ -93,9 +103,8 @@ def _summed(graph: Graph, variables: set[Value], varying: set[Value]) -> set[Val
         if node.type in ASSIGNMENTS:
             return [1] if node.inputs[0] in variables else []
         groups = term_groups(node)
-        if not groups or (node.output in summed and not is_additive(node)):
-            return []
-        if node.output in summed and sum(value in varying for value in node.inputs) < 2:
+        is_due = groups and node.output in summed and not _leads_into(scattered, node)
+        if is_due and (not is_additive(node) or sum(value in varying for value in node.inputs) < 2):
             return []
         kept = []
         for group in groups:

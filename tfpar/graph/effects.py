@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tfpar.graph.ir import Effect, Node, Value
 
+ASSIGNMENTS = frozenset({"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"})
 _CHECKS = {"Assert", "CheckNumerics", "CheckNumericsV2"}
 _READS = re.compile(r"ReadVariableOp|ResourceGather|VariableShape|VarIsInitialized|LookupTable(Find|Size|Export)")
 _WRITES = re.compile(

@@ -129,6 +129,10 @@ class _Emitter:
         peers, site = self._replica.peers, f"{self._name}/{self._sites[node]}"
 
         def make() -> list[tf.Tensor]:
+            if cuts := node.attr("cuts"):
+                move = transfers.gather_parts if node.type == "AllGather" else transfers.scatter_parts
+                with tf.control_dependencies(inputs[len(cuts) :]):  # see `weight_traffic.py`
+                    return move(peers, list(map(tf.identity, inputs[: len(cuts)])), cuts, site)
             if gathers := node.attr("gathers"):
                 counts = dict(zip(gathers, inputs[len(node.outputs) :], strict=True))
                 return transfers.sum_and_gather(peers, inputs[: len(node.outputs)], counts, site)

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tfpar.graph import ops
 from tfpar.graph.ir import Graph, Node
-from tfpar.graph.layouts import Sharded
+from tfpar.graph.layouts import Sharded, WeightRows
 from tfpar.graph.lengths import Length
 from tfpar.graph.rules.base import Dims, Plan
 
@@ -46,7 +46,7 @@ class _Padded:
 def function_for(node: Node, plan: Plan, batch_rows: Collection[Length]) -> Any:
     """What runs in the node's place on a share of any size; None for the op itself."""
     rows = [segment.rows for each in plan.inputs if isinstance(each, Sharded) for segment in each.segments]
-    if plan.needs_rows and rows:
+    if plan.needs_rows and not all(isinstance(each, WeightRows) and all(each.counts) for each in rows):
         return _Padded(node, plan, all(each in batch_rows for each in rows))
     return plan.function or node.function
 

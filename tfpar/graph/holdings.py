@@ -10,7 +10,7 @@ from tfpar.graph.building import Builder
 from tfpar.graph.ir import Effect, Node, Value
 from tfpar.graph.layouts import REPLICATED, Layout, Own, Partial, Replicated, Sharded
 from tfpar.graph.lengths import Length, Symbol
-from tfpar.graph.rules.base import Dims, Plan
+from tfpar.graph.rules.base import Dims, Plan, WithinPart
 from tfpar.graph.rules.pointwise import POINTWISE
 
 _MOST_STEPS_UPSTREAM = 60
@@ -46,12 +46,7 @@ class Holdings:
     def run(self, node: Node, plan: Plan) -> list[Value]:
         """Adds the node to the replica's graph, as `plan` divides it."""
         builder = self.builder
-        inputs = [
-            builder.dims(wanted.lengths, value.dtype, value.dims)
-            if isinstance(wanted, Dims)
-            else self.get(value, wanted)
-            for value, wanted in zip(node.inputs, plan.inputs, strict=True)
-        ]
+        inputs = [self._input(value, wanted) for value, wanted in zip(node.inputs, plan.inputs, strict=True)]
         if len(plan.broadcast) > 1:
             index = next(index for index, wanted in enumerate(plan.inputs) if isinstance(wanted, Sharded))
             inputs[index] = conversions.with_matching_lengths(builder, inputs[index], plan.broadcast, broadcasts=True)
@@ -64,6 +59,15 @@ class Holdings:
         for value, layout in zip(outputs, plan.outputs, strict=True):
             value.is_uniform = isinstance(layout, Replicated)
         return outputs
+
+    def _input(self, value: Value, wanted: Layout | Dims | WithinPart) -> Value:
+        builder = self.builder
+        if isinstance(wanted, Dims):
+            return builder.dims(wanted.lengths, value.dtype, value.dims)
+        if isinstance(wanted, WithinPart):
+            whole, layout = self.get(value), wanted.layout
+            return builder.once((whole, wanted), whole.depth, lambda: conversions.within_part(builder, whole, layout))
+        return self.get(value, wanted)
 
     def _convert(self, value: Value, held: Held, layout: Layout) -> Value:
         builder = self.builder
@@ -103,10 +107,9 @@ class Holdings:
         return all(map(is_at_hand, node.inputs))
 
     def _is_worth_scattering(self, value: Value, held: Held, layout: Sharded) -> bool:
-        if held.layout != Partial() or self.builder.in_pieces or self.builder.made((held.local, REPLICATED)):
+        if held.layout != Partial() or self.builder.made((held.local, REPLICATED)):
             return False
-        fits = conversions.is_plain(layout) and value.dims is not None and value.dims[0] == layout.total
-        return fits and value.dtype.is_floating and value.bytes >= _LEAST_TO_SCATTER
+        return bool(conversions.cut_of(value, layout)) or (not self.builder.in_pieces and can_scatter(value, layout))
 
     def _computed_as_share(self, value: Value, layout: Sharded) -> Value | None:
         """Runs the value's node again for a share, so that the whole is never made unless something else needs it."""
@@ -137,6 +140,12 @@ class Holdings:
         length = self.builder.call("Dims", lambda tensor: tf.shape(tensor)[index], [local], scalar)
         length.is_uniform = True
         return length
+
+
+def can_scatter(value: Value, layout: Sharded) -> bool:
+    """Whether a reduce-scatter can give the sum in this layout, and is worth a collective of its own."""
+    fits = conversions.is_plain(layout) and bool(value.dims) and value.dims[0] == layout.total
+    return fits and value.dtype.is_floating and value.bytes >= _LEAST_TO_SCATTER
 
 
 def whole_plan(node: Node) -> Plan:

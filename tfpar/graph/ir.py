@@ -48,7 +48,7 @@ class Facts(NamedTuple):
 class Value:
     """A tensor. In a replica's graph `shape` is that of the share, and `dims` are those of the whole."""
 
-    __slots__ = ("content", "depth", "dims", "dtype", "element", "is_uniform", "node", "shape")
+    __slots__ = ("content", "depth", "dims", "dtype", "element", "is_share", "is_uniform", "node", "shape")
 
     def __init__(self, dtype: tf.DType, shape: Any = None) -> None:
         self.dtype, self.shape = dtype, shape if isinstance(shape, tf.TensorShape) else tf.TensorShape(shape)
@@ -58,6 +58,7 @@ class Value:
         self.element: Any = None
         self.depth = 0  # how many loops and branches are around its definition
         self.is_uniform = True  # whether all replicas hold the same
+        self.is_share = False  # whether each holds only some of its indices
 
     @property
     def facts(self) -> Facts:
@@ -66,6 +67,10 @@ class Value:
     @property
     def rank(self) -> int:
         return len(self.dims)
+
+    @property
+    def has_fixed_dims(self) -> bool:
+        return self.dims is not None and all(isinstance(length, int) for length in self.dims)
 
     @property
     def size(self) -> int:
@@ -88,7 +93,7 @@ class Value:
 
     def like(self) -> "Value":
         copy = Value(self.dtype, self.shape if self.dims is None or self.shape.rank is not None else [None] * self.rank)
-        copy.dims, copy.depth, copy.is_uniform = self.dims, self.depth, self.is_uniform
+        copy.dims, copy.depth, copy.is_uniform, copy.is_share = self.dims, self.depth, self.is_uniform, self.is_share
         return copy
 
 

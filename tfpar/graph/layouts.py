@@ -29,6 +29,40 @@ class Own:
     segments: tuple["Segment", ...]  # of that share
 
 
+class WeightRows(int):
+    """The length of a weight's axis. It is divided evenly among the replicas, and never among micro-batches.
+
+    A batch of the same length may be divided otherwise, so it equals no plain number. With `stays`, ops work on the
+    parts, as in a model-parallel layer. Without, the weight is gathered where it meets the batch.
+    """
+
+    replicas: int
+    stays: bool
+
+    def __new__(cls, rows: int, replicas: int, stays: bool) -> "WeightRows":
+        self = super().__new__(cls, rows)
+        self.replicas, self.stays = replicas, stays
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, WeightRows) and (int(self), self.stays) == (int(other), other.stays)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash((int(self), self.stays))
+
+    @property
+    def counts(self) -> list[int]:
+        return even_counts(int(self), self.replicas)
+
+
+def even_counts(rows: int, replicas: int) -> list[int]:
+    """The rows of each replica's part: the larger ones first, as `ops.even_counts` has them."""
+    return [(rows + later) // replicas for later in reversed(range(replicas))]
+
+
 class Segment(NamedTuple):
     """A stretch of an axis that is `[outer, rows, inner]` flattened. Each replica holds a range of the rows.
 
@@ -45,6 +79,8 @@ class Segment(NamedTuple):
 
     @property
     def own_rows(self) -> Length:
+        if isinstance(self.rows, WeightRows) and not self.rows % self.rows.replicas:
+            return self.rows // self.rows.replicas
         return lengths.length_of(Share(self.rows))
 
     @property
@@ -150,3 +186,9 @@ class Sharded:
 
 Layout: TypeAlias = Replicated | Partial | Own | Sharded
 REPLICATED = Replicated()
+
+
+def weight_rows(layout: object) -> WeightRows | None:
+    """What the layout divides, if that is an axis of a weight."""
+    rows = layout.segments[0].rows if isinstance(layout, Sharded) and layout.segments else None
+    return rows if isinstance(rows, WeightRows) else None

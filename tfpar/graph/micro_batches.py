@@ -52,6 +52,11 @@ def in_pieces(graph: Graph, limits: tf.Tensor) -> None:
     pruning.prune(graph)
 
 
+def joins_pieces(node: Node) -> bool:
+    """Whether it is a collective that needs every piece's value."""
+    return node.type in ("AllReduce", "AllGather", "ReduceScatter") and not node.attr("is_of_replicas")
+
+
 def _refusal(node: Node, reason: str) -> ValueError:
     return ValueError(
         f"This step cannot be split into micro-batches, because {reason} (see {node.origin.name or node.type}). Remove "
@@ -67,7 +72,7 @@ def _count(limits: tf.Tensor, counts: tf.Tensor, replica: tf.Tensor) -> list[tf.
 
 def _separate(graph: Graph, piece: Value, replica: Value) -> set[Node]:
     """Finds the nodes that run for each piece, and puts a "Collect" wherever the others use their values."""
-    inner, of_piece = {piece.node}, {piece}
+    inner, of_piece, varying = {piece.node}, {piece}, {piece}
     outside: dict[Any, Any] = {}  # for a value that all pieces compute alike: the same, outside the loop
     pending, graph.nodes = graph.nodes[::-1], []
 
@@ -79,8 +84,8 @@ def _separate(graph: Graph, piece: Value, replica: Value) -> set[Node]:
     while pending:
         node = pending.pop()
         used = [value for value in node.operands() if value in of_piece]
-        is_inner = any(not value.is_uniform for value in used)
-        if node.type in ("AllReduce", "AllGather") and not node.attr("is_of_replicas"):
+        is_inner = not varying.isdisjoint(used)
+        if joins_pieces(node):
             more = [outside.get(node.inputs[1], node.inputs[1]), replica] if node.type == "AllGather" else []
             node.inputs = [collect(node.inputs[0], node.attr("op", "join"), node.origin, *more), *more[:1]]
         elif is_inner and node not in moved:
@@ -92,6 +97,7 @@ def _separate(graph: Graph, piece: Value, replica: Value) -> set[Node]:
             of_piece.update(node.outputs)
             graph.nodes.append(node)
             if is_inner:
+                varying.update(value for value in node.outputs if not value.is_uniform)
                 outside.update({v: collect(v, "last", node.origin) for v in node.outputs if v.is_uniform})
             else:
                 graph.nodes.append(copy_node(node, outside))

@@ -6,26 +6,35 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfpar.graph import conversions, lengths, ops, planning, pruning
+from tfpar.graph import conversions, decompositions, lengths, ops, planning, pruning
 from tfpar.graph.deferral import SHAPE_OPS, Deferral
 from tfpar.graph.holdings import Held, Holdings, is_repeatable, whole_plan
-from tfpar.graph.ir import Effect, Graph, Node, Value, communicates, joined_values
-from tfpar.graph.layouts import REPLICATED, Layout, Partial, Sharded
+from tfpar.graph.ir import COLLECTIVES, Effect, Graph, Node, Value, joined_values
+from tfpar.graph.layouts import REPLICATED, Layout, Partial, Sharded, weight_rows
 from tfpar.graph.rules.containers import EMPTY, element_dims
 from tfpar.graph.rules.random import DRAWS
+from tfpar.graph.sharding import Sharding
 
 MEASURED = -1  # in the place of a group: each replica knows only its own number of rows
 
 
-def partition(graph: Graph, groups: Sequence[int | None], replicas: int, in_pieces: bool, deferral: Deferral) -> Graph:
-    """The graph that each replica runs. Its results are whole.
+def partition(
+    graph: Graph,
+    groups: Sequence[int | None],
+    replicas: int,
+    in_pieces: bool,
+    deferral: Deferral,
+    sharding: Sharding | None = None,
+    results: Layout = REPLICATED,
+) -> Graph:
+    """The graph that each replica runs. Its results have the layout `results`.
 
     It takes a share of each parameter that has a group, and then a matrix of each group's rows on each replica.
     """
     banned: set[Node] = set()
     while True:
-        partitioner = _Partitioner(replicas, in_pieces, deferral, banned)
-        local = partitioner.divide(graph, groups)
+        partitioner = _Partitioner(replicas, in_pieces, deferral, sharding, banned)
+        local = partitioner.divide(graph, groups, results)
         pruning.prune(local)
         stuck = [node for node in local.walk() if node.type == "Stuck"]
         # Pieces take turns, so a loop or branch with a collective inside must run whole.
@@ -56,27 +65,34 @@ def _sharing_containers(graph: Graph, start: Value) -> set[Node]:
     return nodes
 
 
+def _needs_whole_rows(node: Node) -> bool:
+    return node.type in COLLECTIVES and not node.attr("is_of_replicas")
+
+
 def _is_proved(value: Value) -> bool:
     return value.content is not None and lengths.follow_from_shapes(value.content.flat)
 
 
 class _Partitioner:
-    def __init__(self, replicas: int, in_pieces: bool, deferral: Deferral, banned: set[Node]) -> None:
+    def __init__(
+        self, replicas: int, in_pieces: bool, deferral: Deferral, sharding: Sharding | None, banned: set[Node]
+    ) -> None:
+        self._sharding = sharding
         self._holdings = Holdings(replicas, in_pieces, banned)
         self._builder, self._held, self._deferral = self._holdings.builder, self._holdings.held, deferral
         self._of_rows: set[Value] = set()  # whole values that come from a draw or from gathered rows
 
-    def divide(self, graph: Graph, groups: Sequence[int | None]) -> Graph:
+    def divide(self, graph: Graph, groups: Sequence[int | None], results: Layout) -> Graph:
         local, counts = self._builder.graph, Value(tf.int32, [None, self._builder.replicas])
         local.params = [*(self._take(*pair, counts) for pair in zip(graph.params, groups, strict=True)), counts]
         self._visit(graph)
         self._builder.origin = dataclasses.replace(self._builder.origin, name="the step's result", tags=(), op=None)
-        local.results = [self._holdings.get(value) for value in graph.results]
+        local.results = [self._holdings.get(value, results) for value in graph.results]
         return local
 
     def communicating(self, graph: Graph, local: Graph) -> list[Node]:
-        """The loops and branches of `graph` that have a collective inside in `local`."""
-        found = {node for node in local.nodes if node.bodies and communicates(node)}
+        """The loops and branches of `graph` that have a collective of pieces inside in `local`."""
+        found = {node for node in local.nodes if node.bodies and any(map(_needs_whole_rows, node.walk()))}
         return [node for node in graph.nodes if self._holdings.checks.get(node) in found]
 
     def _take(self, param: Value, group: int | None, counts: Value) -> Value:
@@ -139,12 +155,22 @@ class _Partitioner:
             self._held[value] = Held(REPLICATED, self._builder.dims(value.content.flat, value.dtype, value.dims))
 
     def _visit_op(self, node: Node) -> None:
-        holdings, layouts = self._holdings, [self._held[value].layout for value in node.inputs]
+        holdings, layouts, sharding = (
+            self._holdings,
+            [self._held[value].layout for value in node.inputs],
+            self._sharding,
+        )
+        plan = (sharding and sharding.on_variable(node)) or planning.on_terms(node, layouts, self._deferral)
+        if plan is None and sharding and node not in holdings.banned:
+            if steps := decompositions.decomposed(node, layouts, self._builder.depth):
+                self._visit(steps)
+                self._held.update(zip(node.outputs, map(self._held.__getitem__, steps.results), strict=True))
+                return
+            layouts = sharding.as_planned(node, layouts, self._builder.input_rows)
         is_divided = any(isinstance(layout, Sharded) for layout in layouts)
-        plan = planning.on_terms(node, layouts, self._deferral)
         if plan is None and node not in holdings.banned:
             if is_divided:
-                plan = planning.on_shares(node, layouts)
+                plan = sharding.on_shares(node, layouts) if sharding else planning.on_shares(node, layouts)
             elif self._builder.input_rows and node.inputs and node.outputs and node.effect <= Effect.READ:
                 data = node.inputs[-1 if node.effect or "Backprop" in node.type else 0]
                 if data in self._of_rows or not node.output.shape.is_fully_defined():
@@ -161,8 +187,18 @@ class _Partitioner:
         if node.effect is Effect.ONCE and self._builder.replicas > 1:
             outputs = [self._builder.collective("Broadcast", [each], each, bytes=each.bytes) for each in outputs]
         self._held.update(zip(node.outputs, map(Held, plan.outputs, outputs), strict=True))
+        if self._builder.in_pieces and any(map(weight_rows, plan.inputs)):
+            self._sum_among_replicas(node)
         if node.type == "TensorListPopBack":  # a loop keeps each pass's shapes for its gradient; XLA needs them fixed
             self._hold_lengths(filter(_is_proved, node.outputs))
+
+    def _sum_among_replicas(self, node: Node) -> None:
+        """A weight's part gives the same term in every piece, so that must not be taken for one of the piece's own."""
+        for value in node.outputs:
+            layout, term = self._held[value]
+            if isinstance(layout, Partial):
+                total = conversions.all_reduce(self._builder, value, term, layout, is_of_replicas=True)
+                self._held[value] = Held(REPLICATED, total)
 
     def _visit_branches(self, node: Node) -> None:
         """The selector is whole, so all replicas take the same branch."""

@@ -26,12 +26,15 @@ from tfpar.graph import (
     speedups,
     strands,
     tags,
+    weight_layouts,
     xla,
 )
 from tfpar.graph.deferral import Deferral, find_deferral
 from tfpar.graph.ir import Facts, Graph, Value
 from tfpar.graph.lengths import UNKNOWN_LENGTH, Symbol, length_of
 from tfpar.graph.partitioning import MEASURED, partition
+from tfpar.graph.sharding import stays
+from tfpar.graph.weight_layouts import Wish
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +58,8 @@ class Settings:
     recompute: bool | Collection[str] = False
     compression: tf.DType | None = None
     can_overlap: bool = False
+    wishes: Mapping[int, Wish] = dataclasses.field(default_factory=dict)  # for variables, by the id of their handle
+    regathers: bool = False  # whether the backward pass gathers the weights in parts again
     shares_process: bool = False  # whether several replicas run in one
     rank: int = 0
     exchange: ranks.Exchange | None = None  # with the other workers, if there are any
@@ -77,6 +82,8 @@ class Divided:
     readings: Graph
     results: list[Result]
     partial: list[tf.Tensor]  # the handles of the variables of which each replica holds a term
+    axes: dict[int, int]  # along which variables are in parts, by the id of their handle
+    staying: set[int]  # those of them on whose parts the ops work
     has_recomputed: bool
     shares_process: bool
 
@@ -105,24 +112,25 @@ def divide(function: Any, inputs: Sequence[Input], settings: Settings) -> Divide
     tags.remove_from_texts(graph)
     if settings.exchange:
         ranks.reconcile(graph, settings.rank, settings.exchange, settings.layer_name or (lambda tags: None))
-    later, results = _sort_results(graph, settings.returns)
+    wishes = {handle: settings.wishes[id(handle.node.attrs["tensor"])] for handle in _handles(graph, settings.wishes)}
+    later, results = _sort_results(graph, settings.returns, set(wishes))
     in_pieces = settings.piece_limits is not None
     is_divided = settings.replicas > 1 or in_pieces or settings.strands > 1
     if is_divided:
         _prepare(graph, settings)
-    _infer(graph, inputs)
+    if wishes:
+        weight_layouts.with_plain_reads(graph, wishes)
+    infer(graph, inputs)
     rewrites.with_known_broadcasts(graph)
-    deferral = Deferral(set(), set())
+    deferral, sharding = Deferral(set(), set()), None
     if is_divided:
         rewrites.with_dense_updates(graph, lambda handle: getattr(settings.variables.get(id(handle)), "shape", None))
-        deferral = find_deferral(
-            graph,
-            _handles(
-                graph, settings.variables if settings.keeps_partial and not in_pieces and settings.strands == 1 else ()
-            ),
-        )
+        sharding = weight_layouts.choose(graph, wishes, settings.replicas) if wishes else None
+        keeps_partial = settings.keeps_partial and not in_pieces and settings.strands == 1
+        whole = _handles(graph, settings.variables) - set(sharding.variables if sharding else ())
+        deferral = find_deferral(graph, whole if keeps_partial else set(), sharding.homes if sharding else ())
     groups = [each.group if is_divided else None for each in inputs]
-    step = partition(graph, groups, settings.replicas * settings.strands, in_pieces, deferral)
+    step = partition(graph, groups, settings.replicas * settings.strands, in_pieces, deferral, sharding)
     if settings.strands > 1:
         step = strands.fold(step, groups, settings.strands)
     speedups.speed_up(step, settings.is_on_cpu)
@@ -130,15 +138,22 @@ def divide(function: Any, inputs: Sequence[Input], settings: Settings) -> Divide
         micro_batches.in_pieces(step, settings.piece_limits)
     blocks = None if isinstance(settings.recompute, bool) else settings.recompute
     has_recomputed = bool(settings.recompute) and recompute.recompute(step, blocks)
-    scheduling.schedule(step, settings.compression, settings.can_overlap)
+    scheduling.schedule(step, settings.compression, settings.can_overlap, settings.regathers and not in_pieces)
     partial = [node.attrs["tensor"] for node in graph.nodes if node.outputs and node.output in deferral.variables]
     later = _divide_readings(later, partial, settings.replicas)
-    return Divided(step, later, results, partial, has_recomputed, settings.shares_process)
+    layouts = {
+        id(handle.node.attrs["tensor"]): each for handle, each in (sharding.variables if sharding else {}).items()
+    }
+    axes = {key: layout.axis for key, layout in layouts.items()}
+    staying = {key for key, layout in layouts.items() if stays(layout)}
+    return Divided(step, later, results, partial, axes, staying, has_recomputed, settings.shares_process)
 
 
-def _sort_results(graph: Graph, returns: str) -> tuple[Graph, list[Result]]:
+def _sort_results(graph: Graph, returns: str, in_parts: set[Value]) -> tuple[Graph, list[Result]]:
     """Leaves those in `graph` that every step must give, and returns the graph of the readings."""
-    later, is_reading = readings.split_readings(graph) if returns == "logs" else (Graph(), [False] * len(graph.results))
+    later, is_reading = Graph(), [False] * len(graph.results)
+    if returns == "logs":  # by the time that logs are wanted, a variable in parts may have been made whole
+        later, is_reading = readings.split_readings(graph, in_parts)
     is_kept = [returns == "outputs" or value.shape.rank == 0 for value in graph.results]
     if not all(is_kept):
         graph.results = list(itertools.compress(graph.results, is_kept))
@@ -156,7 +171,7 @@ def _prepare(graph: Graph, settings: Settings) -> None:
     pruning.prune(graph)
 
 
-def _infer(graph: Graph, inputs: Sequence[Input]) -> None:
+def infer(graph: Graph, inputs: Sequence[Input]) -> None:
     rows: dict[int | None, Any] = {}
     for param, each in zip(graph.params, inputs, strict=True):
         dims: Any = None if param.shape.rank is None else param.shape.as_list()

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from tfpar.graph import lengths, rules
-from tfpar.graph.deferral import ASSIGNMENTS, Deferral
+from tfpar.graph.deferral import Deferral
+from tfpar.graph.effects import ASSIGNMENTS
 from tfpar.graph.ir import Effect, Node
 from tfpar.graph.layouts import REPLICATED, Layout, Partial, Segment, Sharded
 from tfpar.graph.lengths import Length
@@ -45,7 +46,9 @@ def on_terms(node: Node, layouts: Sequence[Layout], deferral: Deferral) -> Plan 
     if not terms or any(isinstance(layout, Sharded) for layout in layouts):
         return None
     for group in term_groups(node):
-        if len(terms.intersection(group)) >= 1 + (node.output in deferral.summed):
+        if len(terms.intersection(group)) >= 1 + (
+            node.output in deferral.summed and not deferral.leads_to_scatter(node)
+        ):
             return Plan.of(node, dict.fromkeys(group, Partial()), Partial())
     return None
 

@@ -4,9 +4,12 @@ from tfpar.graph import effects, pruning
 from tfpar.graph.ir import Effect, Graph, Value
 
 
-def split_readings(graph: Graph) -> tuple[Graph, list[bool]]:
-    """The graph of those results, which are removed from `graph`; and for each former result, whether it moved."""
-    changed: set[Value] = set()  # by the nodes from here on
+def split_readings(graph: Graph, left_in: set[Value]) -> tuple[Graph, list[bool]]:
+    """The graph of those results, which are removed from `graph`; and for each former result, whether it moved.
+
+    What reads one of the variables `left_in` stays.
+    """
+    changed = set(left_in)  # and by the nodes from here on
     sources = list(graph.params)
     for node in reversed(graph.nodes):
         accessed = list(effects.accesses(node))

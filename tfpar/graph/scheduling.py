@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfpar.graph import ordering, transfers
+from tfpar.graph import ordering, transfers, weight_traffic
 from tfpar.graph.ir import Graph, Node, communicates
 
 _BUCKET_BYTES = 25 << 20
@@ -14,8 +14,11 @@ _OVERLAPPING_BUCKETS = 8  # nothing hides the last one
 _MOST_BYTES_TO_JOIN_A_SUM = 512 << 10
 
 
-def schedule(graph: Graph, compression: tf.DType | None, can_overlap: bool) -> None:
+def schedule(graph: Graph, compression: tf.DType | None, can_overlap: bool, regathers: bool = False) -> None:
     for each in graph.graphs():
+        if any(node.attr("cuts") for node in each.nodes):
+            each.nodes = _as_soon_as_ready(each.nodes, "ReduceScatter")
+            weight_traffic.arrange(each, regathers, can_overlap)
         if any(node.type == "AllReduce" for node in each.nodes):
             _merge(each, compression, can_overlap)
     for node in graph.walk():
@@ -24,7 +27,7 @@ def schedule(graph: Graph, compression: tf.DType | None, can_overlap: bool) -> N
 
 
 def _merge(graph: Graph, compression: tf.DType | None, can_overlap: bool) -> None:
-    before = ordering.predecessors(_as_soon_as_ready(graph.nodes))
+    before = ordering.predecessors(_as_soon_as_ready(graph.nodes, "AllReduce"))
     rounds_after: dict[Node, int] = dict.fromkeys(before, 0)
     for node in reversed(before):
         for earlier in before[node]:
@@ -64,11 +67,13 @@ def _is_gradient(node: Node) -> bool:
     return is_backward and term.dtype == tf.float32 and term.shape.rank != 0
 
 
-def _as_soon_as_ready(nodes: list[Node]) -> list[Node]:
+def _as_soon_as_ready(nodes: list[Node], kind: str) -> list[Node]:
     position: dict[Any, int] = {node: index for index, node in enumerate(nodes)}
 
     def place(node: Node) -> tuple[int, int]:
-        return (position.get(node.inputs[0].node, -1), 1) if node.type == "AllReduce" else (position[node], 0)
+        if node.type != kind:
+            return position[node], 0
+        return max(position.get(value.node, -1) for value in node.inputs), 1
 
     return sorted(nodes, key=place)
 

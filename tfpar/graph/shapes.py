@@ -108,9 +108,9 @@ def _are_equal(first: Any, second: Any) -> bool:
     return first.dims == second.dims and same_content and _are_equal(first.element, second.element)
 
 
-def static_shape(value: Value, sharded_axis: int | None) -> tf.TensorShape:
-    """The static shape of a share."""
+def static_shape(value: Value, sharded_axis: int | None, own: int | None = None) -> tf.TensorShape:
+    """The static shape of a share. `own` is its length, if that is the same on all replicas."""
     shape = value.shape if value.shape.rank is not None else value.like().shape
     if sharded_axis is None or value.dtype == tf.variant or shape.rank is None:
         return shape
-    return tf.TensorShape([None if axis == sharded_axis else length for axis, length in enumerate(shape)])
+    return tf.TensorShape([own if axis == sharded_axis else length for axis, length in enumerate(shape)])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
@@ -25,6 +25,17 @@ class Collectives(Protocol):
     def reduce_scatter(self, values: tf.Tensor, lengths: tf.Tensor, site: str) -> tf.Tensor: ...
 
     def broadcast(self, values: tf.Tensor, root: int, site: str) -> tf.Tensor: ...
+
+
+class Cut(NamedTuple):
+    """A tensor of this shape, of whose `axis` each replica holds so many indices."""
+
+    shape: tuple[int, ...]
+    axis: int
+    counts: list[int]
+
+    def part(self, rank: int) -> list[int]:
+        return [self.counts[rank] if axis == self.axis else length for axis, length in enumerate(self.shape)]
 
 
 def wire_type(dtype: tf.DType) -> tf.DType:
@@ -87,6 +98,38 @@ def reduce_scatter(peers: Collectives, term: tf.Tensor, counts: tf.Tensor, site:
     row = tf.shape(term)[1:]
     own = peers.reduce_scatter(_flat(term), counts * tf.reduce_prod(row), site)
     return _unflat(own, term.dtype, tf.concat([counts[peers.rank : peers.rank + 1], row], 0))
+
+
+def gather_parts(peers: Collectives, parts: Sequence[tf.Tensor], cuts: Sequence[Cut], site: str) -> list[tf.Tensor]:
+    """Joins the parts of several tensors, in one message."""
+    sizes = _part_sizes(cuts, peers.size)
+    joined = peers.all_gather(tf.concat(list(map(_flat, parts)), 0), tf.constant(list(map(sum, sizes))), site)
+    if len(cuts) == 1 and cuts[0].axis == 0:
+        return [_unflat(joined, parts[0].dtype, list(cuts[0].shape))]
+    pieces = tf.split(joined, [size for row in sizes for size in row])
+    return [
+        tf.concat(
+            [_unflat(piece, part.dtype, cut.part(rank)) for rank, piece in enumerate(pieces[index :: len(cuts)])],
+            cut.axis,
+        )
+        for index, (part, cut) in enumerate(zip(parts, cuts, strict=True))
+    ]
+
+
+def scatter_parts(peers: Collectives, terms: Sequence[tf.Tensor], cuts: Sequence[Cut], site: str) -> list[tf.Tensor]:
+    """This replica's parts of several sums, in one message."""
+    sizes = _part_sizes(cuts, peers.size)
+    if len(cuts) == 1 and cuts[0].axis == 0:
+        joined = _flat(terms[0])
+    else:
+        pieces = [tf.split(term, cut.counts, cut.axis) for term, cut in zip(terms, cuts, strict=True)]
+        joined = tf.concat([_flat(each[rank]) for rank in range(peers.size) for each in pieces], 0)
+    own = tf.split(peers.reduce_scatter(joined, tf.constant(list(map(sum, sizes))), site), sizes[peers.rank])
+    return [_unflat(piece, term.dtype, cut.part(peers.rank)) for piece, term, cut in zip(own, terms, cuts, strict=True)]
+
+
+def _part_sizes(cuts: Sequence[Cut], replicas: int) -> list[list[int]]:
+    return [[math.prod(cut.part(rank)) for cut in cuts] for rank in range(replicas)]
 
 
 def broadcast(peers: Collectives, tensor: tf.Tensor, site: str) -> tf.Tensor:

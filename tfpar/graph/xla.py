@@ -32,7 +32,7 @@ def compile_stretches(graph: Graph, mode: str) -> None:
 
     def is_wanted(node: Node) -> bool:
         if mode == "optimizer" and tags.OPTIMIZER in node.origin.tags:
-            return all(value.shape.is_fully_defined() for value in (*node.inputs, *node.outputs))
+            return all(v.shape.is_fully_defined() or v.has_fixed_dims for v in (*node.inputs, *node.outputs))
         return mode in ("model", "elementwise") and node not in kernels
 
     def is_compiled(node: Node) -> bool:

@@ -2,13 +2,17 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+import functools
+import warnings
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
 
 from tfpar import _private
 from tfpar.backends.communicator import Communicator
+from tfpar.engine import parts
+from tfpar.engine.inventory import storage
 from tfpar.engine.observers import Observer
 from tfpar.engine.results import Totals
 from tfpar.engine.runner import Runner
@@ -31,6 +35,29 @@ _BATCH_HOOKS = {
     "test": ("on_test_batch_begin", "on_test_batch_end"),
     "predict": ("on_predict_batch_begin", "on_predict_batch_end"),
 }
+_OTHER_HOOKS = [f"on_{what}_{when}" for what in ("train", "epoch", "test", "predict") for when in ("begin", "end")]
+# Keras's callbacks that use no weights; those that do with these settings; and those that always do.
+_BLIND = tuple(
+    getattr(keras.callbacks, name)
+    for name in (
+        "CSVLogger",
+        "History",
+        "LearningRateScheduler",
+        "ProgbarLogger",
+        "ReduceLROnPlateau",
+        "RemoteMonitor",
+        "TerminateOnNaN",
+    )
+)
+_MAY_COPY_WEIGHTS = {
+    keras.callbacks.EarlyStopping: ["restore_best_weights"],
+    keras.callbacks.TensorBoard: ["histogram_freq", "embeddings_freq"],
+}
+_ALWAYS_COPY_WEIGHTS = (
+    keras.callbacks.BackupAndRestore,
+    keras.callbacks.ModelCheckpoint,
+    keras.callbacks.SwapEMAWeights,
+)
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
 
 
@@ -58,8 +85,13 @@ class Callbacks:
         )
         self.members = list({id(each): each for each in (*self.members, *self.list.callbacks)}.values())
         needs = {mode: max(_need(each, mode) for each in self.list.callbacks) for mode in _BATCH_HOOKS}
-        everyones = job.exchange("the callbacks", needs)
+        looks = [(type(each).__name__, hook) for each in self.members for hook in _hooks_that_look(each)]
+        everyones, everyones_looks = zip(*job.exchange("the callbacks", (needs, looks)), strict=True)
         self._needs = {mode: max(each[mode] for each in everyones) for mode in needs}
+        for hook, name in {hook: name for each in everyones_looks for name, hook in each}.items():
+            setattr(self.list, hook, functools.partial(_with_whole_model, job, name, hook, getattr(self.list, hook)))
+        if history and any(map(parts.is_lasting, map(storage, model.weights))):
+            _refuse_copies_of_weights(self.members)
 
     def every_batch(self, mode: str) -> bool:
         return self._needs[mode] == _EVERY_BATCH
@@ -124,6 +156,42 @@ class BatchHooks(Observer):
         return self._callbacks.stopped(self._mode)
 
 
+def _hooks_that_look(callback: Any) -> list[str]:
+    """Those in which it may use the model's variables."""
+    if type(callback) is keras.callbacks.CallbackList or isinstance(callback, _Synchronous):
+        return []
+    if type(callback) in _BLIND or (type(callback) in _MAY_COPY_WEIGHTS and not _copies_weights(callback)):
+        return []
+    found = [
+        hook for mode, hooks in _BATCH_HOOKS.items() if _need(callback, mode) == _EVERY_BATCH for hook in hooks[:2]
+    ]
+    return found + [hook for hook in _OTHER_HOOKS if not _inherits(callback, keras.callbacks.Callback, [hook])]
+
+
+def _copies_weights(callback: Any) -> bool:
+    settings = (name for kind, names in _MAY_COPY_WEIGHTS.items() if isinstance(callback, kind) for name in names)
+    return any(getattr(callback, name) for name in settings)
+
+
+def _refuse_copies_of_weights(callbacks: list[Any]) -> None:
+    for callback in callbacks:
+        if _copies_weights(callback) or isinstance(callback, _ALWAYS_COPY_WEIGHTS):
+            raise ValueError(
+                f"{type(callback).__name__} would take whole weights, but this model exists only in parts. Pass "
+                "checkpoint_dir instead, or call tfpar.save(model, path) from a callback of your own."
+            )
+
+
+def _with_whole_model(job: Communicator, callback: str, name: str, hook: Any, *args: Any, **kwargs: Any) -> Any:
+    if parts.settle(job) and "train_batch" in name and job.is_chief:
+        warnings.warn(
+            f"{callback} may look at the model after every batch, so the variables in parts are gathered for each "
+            "step. That is exact, but slow. Let it act once an epoch, or build the model in tfpar.sharded().",
+            stacklevel=1,
+        )
+    return hook(*args, **kwargs)
+
+
 def _members(job: Communicator, callbacks: Any) -> list[Any]:
     given = callbacks.callbacks if isinstance(callbacks, keras.callbacks.CallbackList) else callbacks
     own = (each for each in keras.tree.flatten(given or []) if not isinstance(each, _Synchronous))
@@ -146,12 +214,15 @@ class _Synchronous(keras.callbacks.Callback):
 _NEVER, _NOW_AND_THEN, _EVERY_BATCH = range(3)
 
 
+def _inherits(callback: Any, base: type, hooks: Iterable[str]) -> bool:
+    return all(getattr(getattr(callback, name), "__func__", None) is getattr(base, name) for name in hooks)
+
+
 def _need(callback: keras.callbacks.Callback, mode: str) -> int:
     """How often a callback must see the batches of `mode`."""
 
     def inherits(base: type) -> bool:
-        hooks = _BATCH_HOOKS[mode]
-        return all(getattr(getattr(callback, name), "__func__", None) is getattr(base, name) for name in hooks)
+        return _inherits(callback, base, _BATCH_HOOKS[mode])
 
     if isinstance(callback, _Synchronous) or inherits(keras.callbacks.Callback):
         return _NEVER

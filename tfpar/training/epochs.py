@@ -11,6 +11,7 @@ from tfpar import _private
 from tfpar.checkpoints.saving import Watching
 from tfpar.data.source import NO_BATCHES
 from tfpar.data.stream import Stream
+from tfpar.engine import parts
 from tfpar.engine.observers import Observers
 from tfpar.engine.results import Totals
 from tfpar.engine.runner import Runner
@@ -62,6 +63,8 @@ class Epochs:
                     self.checkpoints.offer(None, wanted=not goes_on or self._epoch == epochs - 1)
             if not goes_on:
                 break
+        with runner.stopwatch.section("start-up"):
+            parts.settle(runner.job)
         if isinstance(model.optimizer, keras.Optimizer) and model.optimizer.built and epochs > 0:
             model.optimizer.finalize_variable_values(model.trainable_weights)
         with runner.stopwatch.section("callbacks"):

@@ -51,6 +51,7 @@ def fit(
     micro_batch_size: int | str | None = None,
     batch_norm: str = "global",
     shares: Sequence[float] | str | None = None,
+    shard: str | Sequence[str | keras.Layer] | None = None,
     reduction: str = "mean",
     run_eagerly: bool = False,
     xla: str = "auto",
@@ -77,6 +78,7 @@ def fit(
             micro_batch_size,
             batch_norm,
             shares,
+            shard,
         )
         require_folder(checkpoint_dir, checkpoint_every)
         require_count("epochs", epochs, least=0)
@@ -100,6 +102,8 @@ def fit(
             parts = zip(("x", "y", "sample_weight"), keras.utils.unpack_x_y_sample_weight(held_out), strict=True)
             arguments = dict(parts, batch_size=validation_batch_size or batch_size, steps=validation_steps)
             fewer = dataclasses.replace(options, steps_per_call=None, compression=None, profile=False, recompute=False)
+            if options.shard == "optimizer":  # or every step would gather the same weights
+                fewer = dataclasses.replace(fewer, shard=None)
             validation = Validation(job, model, arguments, fewer)
         job.require_same(
             "the arguments",

@@ -46,6 +46,9 @@ class Loop:
             saves two all-reduces a layer, and gives another result than one device.
         shares: For unlike devices: a weight for each replica, in proportion to which it gets rows of each batch. "auto"
             measures their speeds. The result is that of equal shares.
+        shard: Saves memory by giving each replica a part of the large variables. "optimizer" divides the optimizer's
+            state and the update. "all" also gathers each weight only while it is used. A list of layers, or of their
+            names, makes those model-parallel. The result is that of one device.
         reduction: Has no effect. The step itself shows how it combines its rows.
         run_eagerly: Runs the step without tracing it, for debugging.
         xla: What XLA compiles: "model" (the whole step), "elementwise" (all but convolutions and large products),
@@ -66,6 +69,7 @@ class Loop:
         micro_batch_size: int | str | None = None,
         batch_norm: str = "global",
         shares: Sequence[float] | str | None = None,
+        shard: str | Sequence[str | keras.Layer] | None = None,
         reduction: str = "mean",
         run_eagerly: bool = False,
         xla: str = "auto",
@@ -82,7 +86,17 @@ class Loop:
             step = step.python_function
         eager = run_eagerly or tf.config.functions_run_eagerly()
         options = Options(
-            reduction, eager, xla, steps_per_call, compression, profile, recompute, micro_batch_size, batch_norm, shares
+            reduction,
+            eager,
+            xla,
+            steps_per_call,
+            compression,
+            profile,
+            recompute,
+            micro_batch_size,
+            batch_norm,
+            shares,
+            shard,
         )
         self._job = communicator()
         work = Work(step if eager else _private.with_autograph(step), roots, options, "means")

@@ -8,6 +8,8 @@ from tfpar.graph.ir import Node, Value
 from tfpar.graph.layouts import REPLICATED, Layout, Sharded
 from tfpar.graph.lengths import Length
 
+ELSEWHERE = -1  # in the place of the index of a row that another replica has
+
 
 @dataclasses.dataclass(frozen=True)
 class Dims:
@@ -20,11 +22,18 @@ class Dims:
         return cls((*lengths[:position], length, *lengths[position + 1 :]))
 
 
+@dataclasses.dataclass(frozen=True)
+class WithinPart:
+    """Takes the place of indices into a weight in this layout: all of them, counted within the replica's part."""
+
+    layout: Sharded
+
+
 @dataclasses.dataclass
 class Plan:
     """One way to run a node on shares."""
 
-    inputs: list[Layout | Dims]
+    inputs: list[Layout | Dims | WithinPart]
     outputs: list[Layout]
     function: Callable[..., Any] | None = None  # replaces the op; takes the inputs, and then `lengths`
     lengths: Sequence[Length] = ()

@@ -9,6 +9,7 @@ from tfpar.graph import lengths, ops
 from tfpar.graph.ir import Node, Value
 from tfpar.graph.layouts import Segment, Sharded
 from tfpar.graph.lengths import Length
+from tfpar.graph.rules import parts
 from tfpar.graph.rules.base import Dims, Plan, Rule, axis_in, rule
 from tfpar.graph.rules.signatures import ShapeOf, Signature, define, labels_of
 
@@ -28,7 +29,8 @@ def gather(node: Node) -> Rule | None:
     shared += indices.rank * (shared < 0)
     picked = _named("index", indices.rank - shared)
     output = [*labels[:axis], *picked, *labels[axis + 1 :]]
-    return Signature([labels, labels[:shared] + picked], [output], whole=[axis], needs_rows=bool(shared))
+    general = Signature([labels, labels[:shared] + picked], [output], whole=[axis], needs_rows=bool(shared))
+    return general if axis or shared else parts.Lookup(**vars(general))
 
 
 @rule("ResourceGather")
@@ -129,7 +131,7 @@ def by_segment(node: Node) -> Rule:
     labels, known = labels_of(data.rank), count.lengths()
     inputs, output = [labels, labels[: segments.rank]], ["segment", *labels[segments.rank :]]
     combine = _SEGMENTS_COMBINED_BY[node.type]
-    general = Signature(inputs, [output], combine, ["segment"], {"segment": known and known[0]}, is_optional=True)
+    general = parts.Segments(inputs, [output], combine, ["segment"], {"segment": known and known[0]}, is_optional=True)
     return _row_by_row(node, general, 1) if combine == "sum" and known and segments.rank else general
 
 

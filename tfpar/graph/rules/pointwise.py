@@ -69,7 +69,7 @@ def ensure_shape(node: Node) -> Rule | None:
 
 @rule("BiasAdd BiasAddV1")
 def bias_add(node: Node) -> Rule | None:
-    return parse(node, "bC..., C -> bC..." if node.attr("data_format") == "NCHW" else "...C, C -> ...C")
+    return parse(node, "bC..., C -> bC..." if node.attr("data_format") == "NCHW" else "...c, c -> ...c")
 
 
 @rule("Bitcast")

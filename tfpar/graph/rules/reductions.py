@@ -71,7 +71,7 @@ def reverse_sequence(node: Node) -> Rule:
 
 @rule("BiasAddGrad")
 def bias_gradient(node: Node) -> Rule | None:
-    return parse(node, "bC... -> C" if node.attr("data_format") == "NCHW" else "...C -> C", combine="sum")
+    return parse(node, "bC... -> C" if node.attr("data_format") == "NCHW" else "...c -> c", combine="sum")
 
 
 @rule("L2Loss NonFiniteSum")

@@ -13,7 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfpar.graph import effects, ops, ordering, tags
-from tfpar.graph.deferral import ASSIGNMENTS
+from tfpar.graph.effects import ASSIGNMENTS
 from tfpar.graph.ir import Effect, Graph, Node, Value, copy_node
 from tfpar.graph.rules.pointwise import POINTWISE
 from tfpar.graph.speedups import adam

@@ -1,0 +1,53 @@
+"""Computes some rows of a weight's initial value, without the others."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tfpar.graph import emitting, pipeline, pruning, ranks, reading
+from tfpar.graph.deferral import Deferral
+from tfpar.graph.ir import COLLECTIVES, Graph
+from tfpar.graph.layouts import Sharded
+from tfpar.graph.partitioning import partition
+from tfpar.graph.rules.random import DRAWS
+
+# The rows before the wanted ones, those, and the rows after them are the shares of three replicas.
+_MIDDLE: Any = types.SimpleNamespace(rank=1, size=3)
+
+
+def by_rows(
+    initializer: Callable[[], tf.Tensor], shape: tf.TensorShape, rank: int = 0, exchange: ranks.Exchange | None = None
+) -> Callable[[int, int], tf.Tensor] | None:
+    """A function of the first row and the row after the last. None if the initializer needs all rows, or has state.
+
+    With `exchange`, every worker uses the chief's seed. Without, one that draws random numbers gives None.
+    """
+    rows = tf.TensorSpec([shape[0], 0])
+    graph = reading.read(tf.function(lambda _: initializer(), autograph=False).get_concrete_function(rows))
+    pruning.prune(graph)
+    if len(graph.results) != 1 or graph.results[0].shape != shape or _divided(graph.copy(), shape) is None:
+        return None
+    if exchange:
+        ranks.reconcile(graph, rank, exchange, lambda _: None)
+    elif any(node.type in DRAWS for node in graph.walk()):
+        return None
+    local = _divided(graph, shape)
+
+    @functools.partial(tf.function, input_signature=[tf.TensorSpec([1, 3], tf.int32)], autograph=False)
+    def share(counts: tf.Tensor) -> tf.Tensor:
+        assert local
+        return emitting.emit(local, [tf.zeros([counts[0, 1], 0]), counts], emitting.Replica(_MIDDLE), "initial")[0]
+
+    return lambda start, stop: share([[start, stop - start, shape[0] - stop]])
+
+
+def _divided(graph: Graph, shape: tf.TensorShape) -> Graph | None:
+    if any(node.effect for node in graph.walk()):
+        return None
+    pipeline.infer(graph, [pipeline.Input(0)])
+    local = partition(graph, [0], _MIDDLE.size, False, Deferral(set(), set()), results=Sharded.rows(shape[0]))
+    is_whole = (v.is_uniform and v.size >= shape.num_elements() for node in local.walk() for v in node.outputs)
+    return None if any(is_whole) or any(node.type in COLLECTIVES for node in local.walk()) else local
