@@ -13,6 +13,7 @@ from tfpar import _private
 from tfpar.backends.collective_ops import local_collectives
 from tfpar.graph import emitting, ordering, pipeline
 from tfpar.graph.ir import COLLECTIVES, communicates
+from tfpar.graph.weight_layouts import Use, Wish
 
 MOST_REPLICAS = 3
 
@@ -25,7 +26,8 @@ def claim_devices():
 class Simulation:
     """`function` takes arrays. Those in `rows` are divided along their first axis, and have equally many rows.
 
-    `shapes` replaces their static shapes. `settings` are those of `pipeline.Settings`.
+    `shapes` replaces their static shapes. `settings` are those of `pipeline.Settings`. With `use`, every trainable
+    variable is in parts for that use, along `axis` unless the use decides it, and an optimizer's variables follow.
     """
 
     def __init__(self, function, arrays, replicas=3, rows=None, shapes=None, xla="off", piece_rows=None, **settings):
@@ -39,6 +41,17 @@ class Simulation:
         self._variables = {id(each.handle): each for each in self.whole.variables}
         self._generators = []
         self._limits = piece_rows and tf.Variable([piece_rows, 2**30])
+        if use := settings.pop("use", None):
+            axis, floats = (
+                settings.pop("axis", 0),
+                [v for v in self.whole.variables if v.shape.rank and v.dtype.is_floating],
+            )
+            settings["wishes"] = {
+                id(v.handle): Wish(
+                    tuple(v.shape), v.dtype, *((use, axis % v.shape.rank) if v.trainable else (Use.FOLLOWS, None))
+                )
+                for v in floats
+            }
         settings = {"shares_process": True, "generator": self._generator} | settings
         limits = self._limits.handle if piece_rows else None
         settings = pipeline.Settings(replicas, variables=self._variables, piece_limits=limits, **settings)
@@ -73,7 +86,7 @@ class Simulation:
         partial = set(map(id, self.divided.partial))
         for key, variable in self._variables.items():
             for rank, copy in enumerate(self._copies[key]):
-                copy.assign(tf.zeros_like(variable) if rank and key in partial else variable)
+                copy.assign(tf.zeros_like(variable) if rank and key in partial else self._held(variable, rank))
         starts = np.cumsum([0, *counts])
         shares = [
             [a[starts[r] : starts[r + 1]] if i in self._rows else a for i, a in enumerate(arrays)]
@@ -83,6 +96,8 @@ class Simulation:
         results = self._run(tf.nest.map_structure(tf.constant, shares))
 
         def final(key, rank):
+            if key in self.divided.axes:
+                return tf.concat(self._copies[key], self.divided.axes[key])
             return tf.add_n(self._copies[key]) if key in partial else self._copies[key][rank].read_value()
 
         return [[*own, *(final(key, rank) for key in self._variables)] for rank, own in enumerate(results)]
@@ -110,7 +125,12 @@ class Simulation:
     @functools.cached_property
     def _copies(self):
         variables = [*self._variables.values(), *self._generators]
-        return {id(each.handle): [_copy(each, device) for device in self._devices] for each in variables}
+        places = list(enumerate(self._devices))
+        return {id(v.handle): [_copy(self._held(v, rank), device) for rank, device in places] for v in variables}
+
+    def _held(self, variable, rank):
+        axis = self.divided.axes.get(id(variable.handle))
+        return variable.numpy() if axis is None else np.array_split(variable.numpy(), len(self._devices), axis)[rank]
 
     @functools.cached_property
     def _run(self):
@@ -134,9 +154,9 @@ class Simulation:
         return tf.function(on_replicas, autograph=False).get_concrete_function([shares] * len(self._devices))
 
 
-def _copy(variable, device):
+def _copy(value, device):
     with tf.device(device):
-        return tf.Variable(variable.numpy())
+        return tf.Variable(value)
 
 
 def assert_close(got, wanted, tolerance):

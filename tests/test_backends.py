@@ -15,6 +15,7 @@ import numpy as np
 import parity
 import promises
 import pytest
+import shard_promises  # noqa: F401 - it adds checks
 import share_promises  # noqa: F401 - it adds checks
 import step_promises  # noqa: F401 - it adds checks
 import worker_promises  # noqa: F401 - it adds checks

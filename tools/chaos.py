@@ -28,7 +28,7 @@ FAULTS = ("SIGKILL", "SIGTERM", "mid-write")
 LIMIT_SECONDS = 120
 
 
-def train(folder: Path) -> None:
+def train(folder: Path, shard: str | None) -> None:
     """The job: shuffling, dropout, BatchNorm, validation, and callbacks with a memory."""
     import keras
     import numpy as np
@@ -42,7 +42,8 @@ def train(folder: Path) -> None:
     tf.config.experimental.enable_op_determinism()
     x = np.random.default_rng(0).normal(size=(2605, 200)).astype("float32")
     stack = [keras.layers.Dense(400, "relu"), keras.layers.BatchNormalization(), keras.layers.Dropout(0.3)]
-    model = keras.Sequential([keras.Input((200,)), *stack, keras.layers.Dense(1)])
+    with tfpar.sharded() if shard == "built" else contextlib.nullcontext():
+        model = keras.Sequential([keras.Input((200,)), *stack, keras.layers.Dense(1)])
     model.compile("adam", "mse", metrics=["mae"])
     plateau = keras.callbacks.ReduceLROnPlateau(patience=2, min_delta=9)
     history = tfpar.fit(
@@ -55,12 +56,16 @@ def train(folder: Path) -> None:
         verbose=0,
         checkpoint_dir=folder / "checkpoints",
         checkpoint_every=7,
+        shard=None if shard == "built" else shard,
     )
+    if shard == "built":
+        tfpar.save(model, folder / "model.keras")
+        model = tfpar.load(folder / "model.keras")
     weights = [zlib.crc32(weight.tobytes()) for weight in model.get_weights()]
     (folder / f"result{job.rank}").write_text(json.dumps([weights, history.epoch, history.history]))
 
 
-def start(backend: str, folder: Path, fault: str | None, generator: random.Random) -> str | None:
+def start(backend: str, shard: str | None, folder: Path, fault: str | None, generator: random.Random) -> str | None:
     """Runs the job once. Returns the fault that hit it, or None if it finished first."""
     command = [
         sys.executable,
@@ -74,6 +79,7 @@ def start(backend: str, folder: Path, fault: str | None, generator: random.Rando
         __file__,
         "--job",
         str(folder),
+        *(["--shard", shard] if shard else []),
     ]
     deadline = time.monotonic() + LIMIT_SECONDS
     with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as launcher:
@@ -90,7 +96,7 @@ def start(backend: str, folder: Path, fault: str | None, generator: random.Rando
         hit = None
         target = newest(folder) + generator.randint(1, 4)
         if fault and until(lambda: newest(folder) >= target, 0.005):
-            rank = 0 if fault == "mid-write" else generator.randrange(2)
+            rank = 0 if fault == "mid-write" and not shard else generator.randrange(2)
             victim = int((folder / f"pid{rank}").read_text())
             time.sleep(generator.uniform(0, 0.05))
             if fault != "mid-write" or until(lambda: is_writing(folder), 0.0002):
@@ -111,7 +117,8 @@ def newest(folder: Path) -> int:
 
 
 def is_writing(folder: Path) -> bool:
-    return (folder / "checkpoints" / f"checkpoint-{newest(folder) + 1:06d}.partial").exists()
+    """The next checkpoint's own file is begun, or the folder of its parts."""
+    return any(folder.glob(f"checkpoints/checkpoint-{newest(folder) + 1:06d}*.part*"))
 
 
 def results(folder: Path) -> list[str]:
@@ -122,20 +129,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--kills", type=int, default=50, help="in all, divided among the backends")
     parser.add_argument("--backends", nargs="+", default=["multiworker", "horovod"])
+    parser.add_argument("--shard", choices=["optimizer", "all", "built"], help="built: in tfpar.sharded()")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--job", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.job:
-        return train(options.job)
+        return train(options.job, options.shard)
     generator, faults = random.Random(options.seed), itertools.cycle(FAULTS)
     for backend in options.backends:
         wanted, hits, jobs = -(-options.kills // len(options.backends)), Counter[str](), 0
         with tempfile.TemporaryDirectory() as root:
-            start(backend, Path(root), None, generator)
+            start(backend, options.shard, Path(root), None, generator)
             expected = results(Path(root))[:1] * 2
             while hits.total() < wanted:
                 folder, jobs = Path(tempfile.mkdtemp(dir=root)), jobs + 1
-                while hit := start(backend, folder, next(faults) if hits.total() < wanted else None, generator):
+                while hit := start(
+                    backend, options.shard, folder, next(faults) if hits.total() < wanted else None, generator
+                ):
                     hits[hit] += 1
                 if results(folder) != expected:
                     sys.exit(f"{backend}: wrong result after {dict(hits)}:\n{results(folder)}\n{expected}")

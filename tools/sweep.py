@@ -24,11 +24,13 @@ import keras  # noqa: E402
 from keras_cases import CASES, ROWS  # noqa: E402
 
 from tfpar.graph import costs  # noqa: E402
+from tfpar.graph.weight_layouts import Use  # noqa: E402
 
 
 def findings(make: Any, options: argparse.Namespace) -> list[str]:
     step = make()
-    simulation = step.divided(options.fixed_rows, options.xla)
+    in_parts = {"use": Use[options.parts.upper()], "axis": options.axis, "regathers": True} if options.parts else {}
+    simulation = step.divided(options.fixed_rows, options.xla, piece_rows=options.micro_batch_size, **in_parts)
     transfers = [each for each in costs.list_costs(simulation.divided.step) if each.kind != "whole"]
     found = []
     for place, in_branch in ("", False), (" in a branch", True):
@@ -52,6 +54,9 @@ def main() -> None:
     parser.add_argument("--exact", action="store_true", help="also run each step, and compare it with one device")
     parser.add_argument("--xla", choices=["off", "optimizer", "model"], default="off", help="for --exact")
     parser.add_argument("--fixed-rows", action="store_true", help="trace for one batch size")
+    parser.add_argument("--micro-batch-size", type=int, help="run each share in pieces")
+    parser.add_argument("--parts", choices=["gathered", "stays"], help="keep every weight in parts, for this use")
+    parser.add_argument("--axis", type=int, default=0, help="along which --parts divides, where the use leaves it open")
     parser.add_argument("--verbose", action="store_true", help="list every tensor that is sent")
     options = parser.parse_args()
     warnings.simplefilter("ignore", UserWarning)  # of Keras, about masks and weights that the cases leave unused

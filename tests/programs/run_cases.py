@@ -13,6 +13,7 @@ import loops
 import methods
 import parity
 import promises
+import shard_promises  # noqa: F401 - it adds checks
 import share_promises  # noqa: F401 - it adds checks
 import step_promises  # noqa: F401 - it adds checks
 import worker_promises  # noqa: F401 - it adds checks

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from tfpar.cluster import hosts, placement
 from tfpar.cluster.commands import Launch
 from tfpar.cluster.preflight import Ssh
+from tfpar.diagnostics import capacities
 from tfpar.errors import SetupError
 
 
@@ -51,3 +52,15 @@ def read_job(
     return Launch(
         backend, replicas, program, timeout, Ssh(options.ssh_port, options.ssh_identity_file), exported
     ), listed
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    def checked(text: str) -> str:
+        try:
+            capacities.parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+        return text
+
+    names = ", ".join(capacities.GIGABYTES)
+    parser.add_argument("--device", type=checked, help=f"its memory, as in 24GB, or one of {names} (default: here)")

@@ -5,7 +5,7 @@ import json
 import os
 
 from tfpar.backends import imports
-from tfpar.cli.arguments import count
+from tfpar.cli.arguments import add_device, count
 from tfpar.errors import SetupError
 
 
@@ -16,6 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--lengths", type=count(1), nargs="+", default=[], help="of input axes that have none")
     parser.add_argument("--batch-norm", choices=("global", "local"), default="global", help="as for tfpar.fit")
     parser.add_argument("--compression", choices=("float16", "bfloat16"), help="as for tfpar.fit")
+    parser.add_argument("--shard", nargs="+", metavar="WHAT", help="optimizer, all, or the names of layers")
+    add_device(parser)
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 
@@ -26,17 +28,22 @@ def run(options: argparse.Namespace) -> int:
     from tfpar.diagnostics import explaining, model_files
 
     init("single")
-    model = model_files.load(options.model)
+    model = model_files.load(options.model, with_values=False)
     if not model.trainable_weights:
         raise SetupError(f"{options.model} has no trainable weights, so there is no training step to explain.")
-    explanation = explaining.explain(
-        model_files.stand_in_loop(model, model_files.optimizer_for(model)),
-        model_files.repeated(model_files.example(model, options.lengths), options.batch_size),
-        batch_size=options.batch_size,
-        replicas=options.replicas,
-        batch_norm=options.batch_norm,
-        compression=options.compression,
-    )
+    try:
+        explanation = explaining.explain(
+            model_files.stand_in_loop(model, model_files.optimizer_for(model)),
+            model_files.repeated(model_files.example(model, options.lengths), options.batch_size),
+            batch_size=options.batch_size,
+            replicas=options.replicas,
+            batch_norm=options.batch_norm,
+            compression=options.compression,
+            shard=options.shard[0] if options.shard in (["optimizer"], ["all"]) else options.shard,
+            device=options.device,
+        )
+    except ValueError as error:
+        raise SetupError(str(error)) from error
     if options.json:
         print(json.dumps(explanation.as_dict(), indent=2))
     else:

@@ -4,24 +4,22 @@ import argparse
 import json
 import math
 import os
-import re
 from pathlib import Path
 
 from tfpar.backends import imports
-from tfpar.cli.arguments import count
+from tfpar.cli.arguments import add_device, count
 from tfpar.cluster import cores
-from tfpar.diagnostics import doctor, plan_views, scaling
+from tfpar.diagnostics import capacities, doctor, plan_views, scaling
 from tfpar.errors import SetupError
-
-_GIGABYTES = {"T4": 16, "V100": 16, "L4": 24, "A10": 24, "L40S": 48, "A100": 40, "H100": 80, "H200": 141}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a .keras file, or a keras.applications name")
     parser.add_argument("--batch-size", type=count(1), required=True, metavar="B", help="the batch of one device")
     parser.add_argument("--divide-batch", action="store_true", help="B is the global batch, which workers share")
+    add_device(parser)
     parser.add_argument(
-        "--device", type=_capacity, help=f"its memory, as in 24GB, or one of {', '.join(_GIGABYTES)} (default: here)"
+        "-n", "--replicas", type=count(2), default=8, metavar="N", help="to compare shard= on (default: 8)"
     )
     parser.add_argument("--step-ms", type=_positive, help="one step's time on that device (default: measured here)")
     parser.add_argument("--link", type=Path, metavar="FILE", help="adds the links that `tfpar doctor --json` measured")
@@ -45,7 +43,8 @@ def run(options: argparse.Namespace) -> int:
     plan = plans.make(
         options.model,
         options.batch_size,
-        capacity=options.device,
+        capacity=options.device and capacities.parse(options.device),
+        replicas=options.replicas,
         links=measured | scaling.LINKS,
         divided=options.divide_batch,
         step_seconds=options.step_ms and options.step_ms / 1000,
@@ -54,15 +53,6 @@ def run(options: argparse.Namespace) -> int:
     plan_views.draw(plan, options.plot)
     print(json.dumps(plan, indent=2) if options.json else f"{plan_views.as_text(plan)}\nThe plot is {options.plot}")
     return 0
-
-
-def _capacity(text: str) -> float:
-    if text.upper() in _GIGABYTES:
-        return _GIGABYTES[text.upper()] * 1e9
-    size = re.fullmatch(r"(\d+\.?\d*) *(?:([MG])(I?)B?)?", text.strip().upper())
-    if not size or not float(size[1]):
-        raise argparse.ArgumentTypeError(f"{text!r} is no size such as 24GB, and none of {', '.join(_GIGABYTES)}")
-    return float(size[1]) * (1024 if size[3] else 1000) ** (2 if size[2] == "M" else 3)
 
 
 def _positive(text: str) -> float:

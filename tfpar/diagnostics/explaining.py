@@ -2,13 +2,16 @@
 
 import collections
 import dataclasses
+import functools
+import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tfpar.backends import devices
 from tfpar.backends.communicator import Communicator
 from tfpar.backends.single import Single
 from tfpar.cluster.placement import Placement
@@ -16,8 +19,10 @@ from tfpar.data import inspection, pipelines
 from tfpar.data.inputs import as_source
 from tfpar.data.shares import count_rows, has_rows, row_leaves, spec_of
 from tfpar.data.source import NO_BATCHES, Source, require_count
+from tfpar.diagnostics import capacities, choices
 from tfpar.diagnostics.explanation import Entry, Explanation
 from tfpar.diagnostics.undoing import Snapshot, keeping_random_state
+from tfpar.engine import memory, parts
 from tfpar.engine.components import Components
 from tfpar.engine.options import Options
 from tfpar.engine.step import Division, PieceSize
@@ -26,6 +31,8 @@ from tfpar.graph import costs
 from tfpar.graph.lengths import UNKNOWN_LENGTH
 from tfpar.training import model_steps, models
 from tfpar.training.loop import Loop, work_of
+
+_LEAST_TO_COMPARE = 10e6  # bytes of variables; comparing divides the step four more times
 
 
 def explain(
@@ -40,6 +47,8 @@ def explain(
     batch_norm: str | None = None,
     compression: str | None = None,
     micro_batch_size: int | str | None = None,
+    shard: str | Sequence[str | keras.Layer] | None = None,
+    device: str | None = None,
 ) -> Explanation:
     """What one step would sum, gather and compute whole on `replicas`. It runs no step, and needs no cluster.
 
@@ -48,22 +57,30 @@ def explain(
         x, y, batch_size, sample_weight, class_weight: As for `fit`. A Loop's data is `x`, as for `Loop.run`.
             An iterator loses its first batch.
         replicas: How many to explain it for, whatever job this process is in.
-        batch_norm, compression, micro_batch_size: As for `fit`. By default, a Loop's own.
+        batch_norm, compression, micro_batch_size, shard: As for `fit`. By default, a Loop's own.
+        device: Its memory, as in "24GB", or a GPU's name. The result names the cheapest `shard` that fits it. By
+            default it is what is free here.
     """
     require_count("replicas", 0 if replicas is None else replicas)
-    given = {"batch_norm": batch_norm, "compression": compression, "micro_batch_size": micro_batch_size}
+    given = {"batch_norm": batch_norm, "compression": compression, "micro_batch_size": micro_batch_size, "shard": shard}
+    capacity = None if device is None else capacities.parse(str(device))
     work = _work(model, class_weight, {name: value for name, value in given.items() if value is not None})
     data = _data(model, x, y, sample_weight)
     with keeping_random_state():
         alone = Communicator(Single(Placement()))  # so that one worker of a job can call this without the others
         source = as_source(alone, data, batch_size, None, shuffle=False, ordered=True)
         before, can_undo = Snapshot(work.roots), True
+        unsettled = parts.unsettled()
         try:
             first_rows = tf.Variable(0.0, trainable=False)
-            trace, components, rows = _trace(work, data, source, replicas, first_rows)
+            frugal = dataclasses.replace(work.options, shard="all")  # so that the optimizer's state takes no memory
+            trace, components, rows = _trace(
+                dataclasses.replace(work, options=frugal), data, source, replicas, first_rows
+            )
             can_undo = _can_undo(trace, first_rows)
-            return _explanation(work, trace, components, rows, int(replicas))
+            return _explanation(work, trace, components, rows, int(replicas), capacity)
         finally:
+            parts.settle_new(alone, keeps=not can_undo, but=unsettled)
             if can_undo:
                 before.restore()
 
@@ -138,15 +155,22 @@ def _can_undo(trace: Trace, plain: tf.Variable) -> bool:
     Such a function refuses to make them again. Its variables have a type of their own.
     """
     listed = {id(plain), *(id(entry.variable) for entry in trace.inventory.entries)}
-    return all(id(each) in listed and type(each) is type(plain) for each in trace.variables)
+    return all(
+        id(each) in listed and (type(each) is type(plain) or parts.is_in_parts(each)) for each in trace.variables
+    )
 
 
-def _explanation(work: Work, trace: Trace, components: Components, rows: int, replicas: int) -> Explanation:
+def _explanation(
+    work: Work, trace: Trace, components: Components, rows: int, replicas: int, capacity: float | None
+) -> Explanation:
     if replicas == 1:
         return Explanation(1, rows, 0, (), 0, None, None)
     specs, inputs = components.inputs(rows)
     piece_size = PieceSize(1) if work.options.micro_batch_size else None  # the graph is the same for any size
-    division = Division(work, trace, inputs, piece_size, replicas=replicas)
+    divide = functools.cache(lambda shard: Division(work, trace, inputs, piece_size, replicas=replicas, shard=shard))
+    division = divide(work.options.shard)
+    compares = capacity or work.options.shard or choices.whole_bytes(trace.variables) >= _LEAST_TO_COMPARE
+    free = memory.free(devices.default()) if compares and not capacity else math.inf
     found = costs.list_costs(division.divided.step)
     is_open = any(not spec.shape[1:].is_fully_defined() for spec in specs)
     return Explanation(
@@ -157,6 +181,8 @@ def _explanation(work: Work, trace: Trace, components: Components, rows: int, re
         deferred_bytes=sum(each.shape.num_elements() * each.dtype.size for each in division.partial),
         assumed_length=UNKNOWN_LENGTH if is_open else None,
         warning=division.costly_fallback(),
+        choices=choices.compare(divide, work.options.shard, replicas) if compares else (),
+        capacity=capacity or (free if free < math.inf else None),
     )
 
 

@@ -1,14 +1,17 @@
 """What `explain` returns: a step's costs by layer, as data and as a table."""
 
 import dataclasses
+import math
 from typing import Any
 
+from tfpar.diagnostics.capacities import USABLE
 from tfpar.diagnostics.tables import size_text, table
 
 FORMAT = 1
 _TITLES = {"sum": "Summed", "gather": "Gathered", "broadcast": "Broadcast", "whole": "Computed whole"}
 _MOST_ROWS = 8
 _MOST_OPS = 3
+_NEARLY = 1.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +26,21 @@ class Entry:
     bytes: int
 
 
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """What one replica holds and sends with one value of `shard`, in bytes. `step` is an estimate of its peak."""
+
+    shard: str | list[str] | None
+    weights: int
+    optimizer: int
+    step: int
+    sent: int
+
+    @property
+    def memory(self) -> int:
+        return self.weights + self.optimizer + self.step
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation:
     """Bytes are those of whole tensors, for one global batch. Print it for a table."""
@@ -34,6 +52,14 @@ class Explanation:
     deferred_bytes: int  # of metrics and accumulators, which are summed only when they are read
     assumed_length: int | None  # of the axes whose length the data's type leaves open, if there are any
     warning: str | None  # the one that training would give
+    choices: tuple[Choice, ...] = ()  # none for a small model
+    capacity: float | None = None  # the memory of the device that they are judged for
+
+    @property
+    def cheapest(self) -> Choice | None:
+        """The choice that sends least among those that fit; and of those that send about as much, the first."""
+        fitting = [each for each in self.choices if each.memory <= USABLE * (self.capacity or math.inf)]
+        return next((each for each in fitting if each.sent <= _NEARLY * min(other.sent for other in fitting)), None)
 
     @property
     def summed_bytes(self) -> int:
@@ -57,7 +83,11 @@ class Explanation:
             name: getattr(self, name) for name in ("summed_bytes", "gathered_bytes", "broadcast_bytes", "whole_bytes")
         }
         entries = [dataclasses.asdict(entry) | {"ops": list(entry.ops)} for entry in self.entries]
-        return {"format": FORMAT, **totals, **dataclasses.asdict(self), "entries": entries}
+        choices = [
+            dataclasses.asdict(each) | {"memory": each.memory, "is_cheapest": each is self.cheapest}
+            for each in self.choices
+        ]
+        return {"format": FORMAT, **totals, **dataclasses.asdict(self), "entries": entries, "choices": choices}
 
     def __repr__(self) -> str:
         rows = []
@@ -79,10 +109,35 @@ class Explanation:
             lines.append("What is in a loop is counted for one iteration.")
         if self.assumed_length:
             lines.append(f"Axes whose length the data leaves open are counted as {self.assumed_length} long.")
-        return "\n".join([*lines, *filter(None, [self.warning])])
+        advice = choices_as_lines(self.as_dict()) if self.choices else []
+        return "\n".join([*lines, *filter(None, [self.warning]), *advice])
 
     def _total(self, kind: str) -> int:
         return sum(entry.bytes for entry in self.entries if entry.kind == kind)
+
+
+def choices_as_lines(explained: dict[str, Any]) -> list[str]:
+    """From the result of `as_dict`."""
+    choices, capacity, columns = (
+        explained["choices"],
+        explained["capacity"],
+        ("weights", "optimizer", "step", "memory", "sent"),
+    )
+    rows = [[_option(each["shard"], _MOST_OPS), *(size_text(each[name]) for name in columns)] for each in choices]
+    lines = [f"\nEstimated for each of {explained['replicas']} replicas", *table([["", *columns], *rows])]
+    device = f"a device of {size_text(capacity)}" if capacity else "any device"
+    best = next((each for each in choices if each["is_cheapest"]), None)
+    if best is None:
+        return [*lines, f"None fits {device}. Add replicas, or use recompute or micro_batch_size if the step is large."]
+    lines.append(f"The cheapest that fits {device} is {_option(best['shard'], None)}.")
+    if capacity and choices[0]["weights"] + choices[0]["optimizer"] > USABLE * capacity:
+        lines.append("The model does not fit whole, so build it in `with tfpar.sharded():`.")
+    return lines
+
+
+def _option(shard: Any, most_names: int | None) -> str:
+    is_cut = isinstance(shard, list) and len(shard[:most_names]) < len(shard)
+    return f"shard={shard[:most_names]!r}".removesuffix("]") + ", ...]" if is_cut else f"shard={shard!r}"
 
 
 def _row(entry: Entry) -> list[str]:

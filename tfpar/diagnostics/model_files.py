@@ -13,11 +13,15 @@ import numpy as np
 import tensorflow as tf
 
 from tfpar.errors import SetupError
+from tfpar.training import large_files
 from tfpar.training.loop import Loop
 
 
-def load(name: str) -> keras.Model:
-    """A .keras file, in safe mode, or a keras.applications model without its weights."""
+def load(name: str, with_values: bool = True) -> keras.Model:
+    """A .keras file, in safe mode, or a keras.applications model without its weights.
+
+    Without values, a file's weights take no memory, and the model can only be traced.
+    """
     known = {key.lower(): each for key, each in vars(keras.applications).items() if inspect.isfunction(each)}
     path = Path(name).absolute()  # so that Keras takes no name for an address to download from
     if not path.is_file():
@@ -33,7 +37,7 @@ def load(name: str) -> keras.Model:
         )
     try:
         with warnings.catch_warnings(action="ignore"):  # about the optimizer's values, which do not matter here
-            return keras.saving.load_model(path, safe_mode=True)
+            return keras.saving.load_model(path, safe_mode=True) if with_values else large_files.read(None, path)
     except Exception as error:  # Keras raises many types for a file that it cannot rebuild
         cause = str(error).strip().splitlines()[0][:300] if str(error).strip() else type(error).__name__
         raise SetupError(

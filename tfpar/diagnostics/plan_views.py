@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from tfpar.diagnostics.explanation import choices_as_lines
 from tfpar.diagnostics.scaling import METHODS
 from tfpar.diagnostics.tables import size_text, table
 
@@ -26,6 +27,7 @@ def as_text(plan: Plan) -> str:
         f"{plan['measured_on']}.",
         f"\nPredicted memory of one device, at a batch of {plan['batch_size']}",
         *table([[*headings, f"largest batch in {size_text(plan['capacity'])}"], *memory]),
+        *choices_as_lines(plan["sharding"]),
     ]
     for method in METHODS:
         curves = [curve for curve in plan["scaling"] if curve["method"] == method]

@@ -1,18 +1,19 @@
 """Puts measurements of one step together into a plan: memory for each device, and speed for many."""
 
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tfpar.backends import devices
 from tfpar.backends.joining import init
-from tfpar.diagnostics import footprint, model_files, scaling
+from tfpar.diagnostics import capacities, explaining, footprint, model_files, scaling
 from tfpar.diagnostics.samples import Samples
 from tfpar.engine import memory
 from tfpar.errors import SetupError
 
 FORMAT = 1
-_USABLE = 0.9  # of a device's memory; the rest goes to its runtime and to gaps
+_TOO_LARGE = "is too large to run steps of here. `tfpar explain` compares the values of shard= without running any."
 
 
 def make(
@@ -20,6 +21,7 @@ def make(
     batch_size: int,
     *,
     capacity: float | None,
+    replicas: int,
     links: Mapping[str, scaling.Link],
     divided: bool,
     step_seconds: float | None,
@@ -30,10 +32,20 @@ def make(
     capacity = capacity or memory.free(devices.default())
     if capacity == float("inf"):
         raise SetupError("nvidia-smi does not tell this GPU's memory. Give it, as in --device 24GB.")
+    if os.path.isfile(name) and 2 * os.path.getsize(name) > memory.free(devices.default()):
+        raise SetupError(f"{name} {_TOO_LARGE}")
     model = model_files.load(name)
     if not model.trainable_weights:
         raise SetupError(f"{name} has no trainable weights, so there is no training to plan.")
-    bench = footprint.Bench(model, model_files.example(model, open_lengths))
+    example = model_files.example(model, open_lengths)
+    bench, rows = footprint.Bench(model, example), batch_size * (1 if divided else replicas)
+    loop, batch = model_files.stand_in_loop(model, bench.optimizer), model_files.repeated(example, rows)
+    explained = explaining.explain(
+        loop, batch, batch_size=rows, replicas=replicas, device=f"{capacity / 1e6:f}MB"
+    ).as_dict()
+    needed = explained["choices"][0]["weights"] * 2 + explained["choices"][0]["optimizer"]
+    if needed > memory.free(devices.default()):
+        raise SetupError(f"{name} {_TOO_LARGE}")
     prints = {"plain": bench.footprint(batch_size), "recompute": bench.footprint(batch_size, recompute=True)}
     timed = min(batch_size, prints["plain"].step.rows[-1])
     sizes = sorted({timed, max(1, timed // 2), *((1, max(1, timed // 8)) if divided else ())})
@@ -61,10 +73,11 @@ def make(
             key: each.breakdown(batch_size)
             | {
                 "total": sum(each.breakdown(batch_size).values()),
-                "largest_batch": each.largest_batch(_USABLE * capacity),
+                "largest_batch": each.largest_batch(capacities.USABLE * capacity),
             }
             for key, each in prints.items()
         },
+        "sharding": {key: explained[key] for key in ("replicas", "capacity", "choices")},
         "scaling": [
             dataclasses.asdict(scaling.predict(key, link, method, size, batches, compute.at))
             for method in scaling.METHODS

@@ -48,7 +48,7 @@ def creating(make: Callable[[Arguments], tf.Variable]) -> contextlib.AbstractCon
     return tf.variable_creator_scope(creator)
 
 
-def unread(job: Communicator, arguments: Arguments) -> tf.Variable:
+def unread(job: Communicator | None, arguments: Arguments) -> tf.Variable:
     """A variable that is expected to get its value from a file, so that its initializer is not even looked at."""
     rows = functools.cache(lambda: _by_rows(arguments) or _whole(arguments))
     return _without_memory(arguments, lambda start, stop: rows()(start, stop), job)

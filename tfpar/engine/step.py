@@ -49,6 +49,7 @@ class Division:
         self, work: Work, trace: Trace, inputs: Sequence[pipeline.Input], piece_size: PieceSize | None, **job: Any
     ) -> None:
         options, self.trace = work.options, trace
+        shard = job.pop("shard", options.shard)
         self.variables = trace.variables
         self._models = [each for each in work.roots if isinstance(each, keras.Model)]
         self._generators: list[tf.Variable] = []
@@ -61,8 +62,8 @@ class Division:
             recompute=options.recompute if isinstance(options.recompute, bool) else self._tags_of(options.recompute),
             compression=options.compression and tf.as_dtype(options.compression),
             layer_name=self.layer_name,
-            wishes=wishes.for_step(options.shard, trace, job.get("replicas", 1)),
-            regathers=options.shard != "optimizer",
+            wishes=wishes.for_step(shard, trace, job.get("replicas", 1)),
+            regathers=shard != "optimizer",
             **job,
         )
         self.divided = pipeline.divide(trace.function, inputs, settings)

@@ -9,6 +9,8 @@ from tfpar.engine.inventory import storage, variables_of
 from tfpar.engine.tracing import Trace
 from tfpar.graph.weight_layouts import Use, Wish
 
+CHEAPEST = object()  # as `shard`: every large weight is used in the way that sends less
+
 
 def for_step(shard: Any, trace: Trace, replicas: int) -> dict[int, Wish]:
     """By the id of the handle. A variable that exists only in parts has one whatever `shard` is."""
@@ -23,7 +25,9 @@ def for_step(shard: Any, trace: Trace, replicas: int) -> dict[int, Wish]:
         key, is_lasting = id(variable), parts.is_lasting(variable)
         if not parts.can_be_in_parts(variable) or (key in needed_whole and not is_lasting):
             return None
-        is_wanted = is_lasting or (parts.is_large(variable) and (isinstance(shard, str) or key in named))
+        is_wanted = is_lasting or (
+            parts.is_large(variable) and (isinstance(shard, str) or shard is CHEAPEST or key in named)
+        )
         if key in of_optimizers:
             use = Use.FOLLOWS
         elif key in named:

@@ -47,6 +47,14 @@ def list_costs(graph: Graph) -> list[Cost]:
     return found
 
 
+def sent_bytes(graph: Graph, replicas: int) -> int:
+    """What each replica sends in a step, around a ring. An all-reduce goes round twice."""
+    collectives = (node for node in graph.walk() if node.type in COLLECTIVES)
+    members = ((node, member) for node in collectives for member in node.attr("members") or [node])
+    total = sum(_transfer(node, member, None, 0).bytes * (1 + (node.type == "AllReduce")) for node, member in members)
+    return total * (replicas - 1) // replicas
+
+
 def costly_gather(graph: Graph) -> Cost | None:
     """The largest gather for an op that runs whole, if such gathers outweigh what a step must send anyway."""
     everything = list_costs(graph)
@@ -111,7 +119,7 @@ def _transfer(node: Node, member: Node, inside: str | None, message: int) -> Cos
     if dtype.is_floating or dtype.is_integer or dtype.is_bool:
         sent_as = node.attr("sent_as") if member.type == "AllReduce" else wire_type(dtype)
         size = size // dtype.size * sent_as.size
-    is_gradient = _phase(origin) == "optimizer" or (_phase(origin) == "backward" and member.type == "AllReduce")
+    is_gradient = _phase(origin) == "optimizer" or (_phase(origin) == "backward" and _KINDS[member.type] == "sum")
     marks = _nearest_tags(member.inputs[0]) if is_gradient and not _marks_layer(origin) else origin.tags
     return _cost(_KINDS[member.type], size, origin, marks, inside, message)
 

@@ -130,9 +130,9 @@ class _Emitter:
 
         def make() -> list[tf.Tensor]:
             if cuts := node.attr("cuts"):
-                move = transfers.gather_parts if node.type == "AllGather" else transfers.scatter_parts
-                with tf.control_dependencies(inputs[len(cuts) :]):  # see `weight_traffic.py`
-                    return move(peers, list(map(tf.identity, inputs[: len(cuts)])), cuts, site)
+                if node.type == "ReduceScatter":
+                    return transfers.scatter_parts(peers, inputs, cuts, site)
+                return transfers.gather_parts(peers, inputs[: len(cuts)], cuts, site, after=inputs[len(cuts) :])
             if gathers := node.attr("gathers"):
                 counts = dict(zip(gathers, inputs[len(node.outputs) :], strict=True))
                 return transfers.sum_and_gather(peers, inputs[: len(node.outputs)], counts, site)

@@ -46,7 +46,10 @@ class _Padded:
 def function_for(node: Node, plan: Plan, batch_rows: Collection[Length]) -> Any:
     """What runs in the node's place on a share of any size; None for the op itself."""
     rows = [segment.rows for each in plan.inputs if isinstance(each, Sharded) for segment in each.segments]
-    if plan.needs_rows and not all(isinstance(each, WeightRows) and all(each.counts) for each in rows):
+    may_be_empty = [each for each in rows if not isinstance(each, WeightRows) or not all(each.counts)]
+    # oneDNN aborts on a product with a bias and an empty weight.
+    is_empty_product = "MatMul" in node.type and any(isinstance(each, WeightRows) for each in may_be_empty)
+    if may_be_empty and (plan.needs_rows or is_empty_product):
         return _Padded(node, plan, all(each in batch_rows for each in rows))
     return plan.function or node.function
 

@@ -100,10 +100,14 @@ def reduce_scatter(peers: Collectives, term: tf.Tensor, counts: tf.Tensor, site:
     return _unflat(own, term.dtype, tf.concat([counts[peers.rank : peers.rank + 1], row], 0))
 
 
-def gather_parts(peers: Collectives, parts: Sequence[tf.Tensor], cuts: Sequence[Cut], site: str) -> list[tf.Tensor]:
-    """Joins the parts of several tensors, in one message."""
-    sizes = _part_sizes(cuts, peers.size)
-    joined = peers.all_gather(tf.concat(list(map(_flat, parts)), 0), tf.constant(list(map(sum, sizes))), site)
+def gather_parts(
+    peers: Collectives, parts: Sequence[tf.Tensor], cuts: Sequence[Cut], site: str, after: Sequence[tf.Tensor]
+) -> list[tf.Tensor]:
+    """Joins the parts of several tensors, in one message, once the tensors `after` have been computed."""
+    sizes, zeros = _part_sizes(cuts, peers.size), list(map(_zero_from, after))
+    with tf.control_dependencies(zeros):
+        own = tf.concat([_flat(tf.identity(part)) for part in parts], 0)
+    joined = peers.all_gather(own, sum(zeros, tf.constant(list(map(sum, sizes)))), site)
     if len(cuts) == 1 and cuts[0].axis == 0:
         return [_unflat(joined, parts[0].dtype, list(cuts[0].shape))]
     pieces = tf.split(joined, [size for row in sizes for size in row])
@@ -126,6 +130,11 @@ def scatter_parts(peers: Collectives, terms: Sequence[tf.Tensor], cuts: Sequence
         joined = tf.concat([_flat(each[rank]) for rank in range(peers.size) for each in pieces], 0)
     own = tf.split(peers.reduce_scatter(joined, tf.constant(list(map(sum, sizes))), site), sizes[peers.rank])
     return [_unflat(piece, term.dtype, cut.part(peers.rank)) for piece, term, cut in zip(own, terms, cuts, strict=True)]
+
+
+def _zero_from(tensor: tf.Tensor) -> tf.Tensor:
+    """A mere control dependency lets oneDNN fuse the tensor's op with a later one, which would wait for itself."""
+    return tf.size(tf.where(tf.math.is_nan(tf.reshape(tensor, [-1])[:1]))) // 2
 
 
 def _part_sizes(cuts: Sequence[Cut], replicas: int) -> list[list[int]]:

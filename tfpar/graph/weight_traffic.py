@@ -73,7 +73,8 @@ def _gather_just_in_time(graph: Graph, ahead: int) -> None:
     for index, node in enumerate(graph.nodes):
         if node.type == "ReduceScatter" and node.attr("cuts"):
             signs[bisect.bisect(gathers, index)]["scattered"] = node.output
-        elif node.outputs and any(value.node and value.node.attr("is_weight") for value in node.operands()):
-            signs[bisect.bisect(gathers, index)]["used"] = node.output
+        elif any(value.node and value.node.attr("is_weight") for value in node.operands()):
+            for value in (value for value in node.outputs[:1] if value.dtype.is_floating):
+                signs[bisect.bisect(gathers, index)]["used"] = value
     for index, earlier in zip(gathers[ahead:], signs, strict=False):
         graph.nodes[index].inputs += earlier.values()

@@ -106,10 +106,13 @@ class _Unread:
         return getattr(np.asarray(self), name)
 
 
-def read(job: Communicator, path: Path, custom_objects: Any, compile: bool, safe_mode: bool) -> keras.Model:
+def read(
+    job: Communicator | None, path: Path, custom_objects: Any = None, compile: bool = True, safe_mode: bool = True
+) -> keras.Model:
+    """Without a job, the variables that would be in parts get no values."""
     with contextlib.ExitStack() as stack:
         archive, file = stack.enter_context(zipfile.ZipFile(path)), stack.enter_context(open(path, "rb"))
-        if not {_WEIGHTS, "config.json"} <= set(archive.namelist()) or (job.is_chief and archive.testzip()):
+        if not {_WEIGHTS, "config.json"} <= set(archive.namelist()) or (job and job.is_chief and archive.testzip()):
             raise ValueError(f"{path} is damaged, or is no Keras model. Write it again with tfpar.save.")
         with creation.creating(functools.partial(creation.unread, job)):
             model = _private.model_from_config(archive.read("config.json"), custom_objects, compile, safe_mode)
@@ -132,7 +135,8 @@ def read(job: Communicator, path: Path, custom_objects: Any, compile: bool, safe
     return model
 
 
-def _assign(job: Communicator, variable: keras.Variable, assign: Any, value: Any) -> Any:
-    if not isinstance(value, _Unread) or value.shape != tuple(variable.shape):
-        return assign(value)
-    return parts.fill(job, storage(variable), None, value.rows)
+def _assign(job: Communicator | None, variable: keras.Variable, assign: Any, value: Any) -> None:
+    if job and isinstance(value, _Unread) and value.shape == tuple(variable.shape):
+        parts.fill(job, storage(variable), None, value.rows)
+    elif job:
+        assign(value)

@@ -1,0 +1,104 @@
+"""Checks of `shard=`, of models in parts and of their files, for every worker of a job."""
+
+import warnings
+
+import keras
+import numpy as np
+import pytest
+import resumable
+import tensorflow as tf
+from keras import callbacks, layers, optimizers
+from promises import check, shared_folder
+
+import tfpar
+from tfpar.engine import parts
+
+_generator = np.random.default_rng(0)
+X, Y = _generator.integers(601, size=(11, 2), dtype="int32"), _generator.integers(503, size=11, dtype="int32")
+FIT = {"x": X, "y": Y, "batch_size": 8, "epochs": 2, "shuffle": False, "verbose": 0}
+
+
+def classifier(seed=1, optimizer=None):
+    keras.utils.set_random_seed(seed)
+    stack = [layers.Embedding(601, 7, name="table"), layers.Flatten(), layers.Dense(13, "tanh")]
+    model = keras.Sequential([keras.Input((2,), dtype="int32"), *stack, layers.Dense(503, name="head")])
+    optimizer = optimizer or optimizers.SGD(0.5, 0.9, global_clipnorm=1, use_ema=True)
+    model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
+    return model
+
+
+def assert_same(model, oracle):
+    pairs = zip(*([*each.weights, *each.optimizer.variables] for each in (model, oracle)), strict=True)
+    for got, wanted in pairs:
+        np.testing.assert_allclose(got.numpy(), wanted.numpy(), rtol=0, atol=2e-5, err_msg=got.path)
+
+
+@check(replicas=2)
+def a_run_in_parts_goes_on_with_another_shard_after_a_crash(job):
+    oracle, model, folder = classifier(), classifier(), shared_folder("parts")
+    seen, held = {id(oracle): [], id(model): []}, []
+
+    def looking(model):
+        return callbacks.LambdaCallback(on_epoch_end=lambda *_: seen[id(model)].append(model.get_weights()[-2]))
+
+    class Schedule:  # Keras's scheduler is known not to look at the weights
+        def __call__(self, epoch, rate):
+            held.append([part.shape[1] for part in parts.own(crashing.layers[-1].kernel.value)])
+            return resumable.crash() if epoch else rate
+
+    expected = oracle.fit(**FIT | {"epochs": 3}, validation_data=(X, Y), callbacks=[looking(oracle)]).history
+    crashing, scheduler = classifier(), callbacks.LearningRateScheduler(Schedule())
+    options = {"checkpoint_dir": folder, "checkpoint_every": 2, "validation_data": (X, Y)}
+    with pytest.raises(resumable.Crash):
+        tfpar.fit(crashing, **FIT, **options, shard=["head", "table"], callbacks=[scheduler])
+    assert sum(map(sum, job.all_gather(held[1]))) == 503
+    np.testing.assert_allclose(crashing.get_weights()[-2], seen[id(oracle)][0], atol=2e-5)  # whole again
+    assert len(list(folder.glob("*.parts/*.zip"))) == job.num_workers
+    actual = tfpar.fit(model, **FIT | {"epochs": 3}, **options, shard="all", callbacks=[looking(model)]).history
+    assert_same(model, oracle)
+    np.testing.assert_allclose(seen[id(model)], seen[id(oracle)], atol=2e-5)
+    for name, values in expected.items():
+        np.testing.assert_allclose(actual[name], values, atol=1e-4, err_msg=name)
+
+
+@check(replicas=2)
+def a_model_in_parts_trains_and_is_saved_and_loaded(job):
+    oracle, path = classifier(), shared_folder("large/model.keras")
+    with tfpar.sharded():
+        model = classifier(seed=1 + job.rank)  # the chief's initial values count
+    for use in model.get_weights, lambda: model(X), lambda: model.predict(X, verbose=0):
+        with pytest.raises(ValueError, match="is in parts"):
+            use()
+    with pytest.raises(ValueError, match="EarlyStopping would take whole weights"):
+        tfpar.fit(model, **FIT, callbacks=[callbacks.EarlyStopping("loss", restore_best_weights=True)])
+    oracle.fit(**FIT)
+    tfpar.fit(model, **FIT)
+    tfpar.save(model, path)
+    assert_same(tfpar.load(path), oracle)
+    loaded = tfpar.load(path, shard=True)
+    assert parts.is_in_parts(loaded.optimizer.variables[-2].value)
+    for each in loaded, oracle:
+        each.layers[0].set_weights([np.cos(np.arange(601 * 7, dtype="float32")).reshape(601, 7)])
+    np.testing.assert_allclose(tfpar.predict(loaded, X, verbose=0), oracle(X), atol=2e-5)
+
+
+@check(replicas=2)
+def a_loop_divides_its_optimizer(job):
+    def trained(run):
+        model = classifier(optimizer=optimizers.Adam(0.01, epsilon=1e-3))
+
+        def step(batch):
+            with tf.GradientTape() as tape:
+                loss = model.loss(batch[1], model(batch[0]))
+            model.optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+
+        run(step, model)
+        return model
+
+    def in_a_loop(step, model):
+        loop = tfpar.Loop(step, [model], shard="optimizer", micro_batch_size=2)
+        for _ in range(2):
+            loop.run((X, Y), 11)
+
+    with warnings.catch_warnings(action="ignore"):
+        assert_same(trained(in_a_loop), trained(lambda step, _: [step((X, Y)) for _ in range(2)]))

@@ -1,0 +1,47 @@
+"""The memory and the traffic of a step with each value of `shard`."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from tfpar.diagnostics.explanation import Choice
+from tfpar.engine import parts, wishes
+from tfpar.engine.inventory import storage
+from tfpar.engine.step import Division
+from tfpar.graph import costs, liveness
+
+Divide = Callable[[Any], Division]  # takes a value of `shard`
+
+
+def compare(divide: Divide, given: Any, replicas: int) -> tuple[Choice, ...]:
+    """Model-parallel layers are offered where moving their activations sends less than moving their weights."""
+    layers = given if isinstance(given, tuple) else _staying_layers(divide(wishes.CHEAPEST))
+    return tuple(
+        _choice(shard, divide(shard), replicas) for shard in (None, "optimizer", *filter(None, [layers]), "all")
+    )
+
+
+def whole_bytes(variables: Iterable[tf.Variable]) -> int:
+    return sum((each.shape.num_elements() or 0) * each.dtype.size for each in variables)
+
+
+def _staying_layers(division: Division) -> tuple[str, ...]:
+    staying = {
+        id(each) for each in division.variables if id(each.handle) in division.divided.staying and parts.is_large(each)
+    }
+    owners = {id(storage(each)): layer for layer in division.trace.inventory.layers for each in layer.weights}
+    return tuple(
+        dict.fromkeys(layer.name for key, layer in owners.items() if key in staying)
+    )  # inner layers come later
+
+
+def _choice(shard: Any, division: Division, replicas: int) -> Choice:
+    of_optimizers = {id(storage(v)) for optimizer in division.trace.inventory.optimizers for v in optimizer.variables}
+    held = [0, 0]
+    for variable, axis in division.axes:
+        share = 1 if axis is None else math.ceil(variable.shape[axis] / replicas) / variable.shape[axis]
+        held[id(variable) in of_optimizers] += round(share * whole_bytes([variable]))
+    step, name = division.divided.step, list(shard) if isinstance(shard, tuple) else shard
+    return Choice(name, held[0], held[1], liveness.peak_bytes(step, replicas), costs.sent_bytes(step, replicas))
