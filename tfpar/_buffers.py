@@ -24,7 +24,7 @@ def zeros(shape: Iterable[int], dtype: Any) -> np.ndarray:
     return empty(shape, dtype, np.zeros)
 
 
-def unwritten_tensor(shape: Iterable[int], dtype: tf.DType) -> tuple[tf.Tensor, np.ndarray]:
+def unwritten_tensor(shape: Iterable[int], dtype: Any) -> tuple[tf.Tensor, np.ndarray]:
     """A tensor that a variable can take over and update in place, and an array through which to fill it first."""
     with tf.device("/device:CPU:0"):
         tensor = tf.raw_ops.Empty(shape=list(shape), dtype=dtype)

@@ -110,7 +110,7 @@ def limit_job(folder: Path, phase: str, shard: Any) -> Any:
         print(f"Over the limit, at {peak() / 1e9:.2f} GB", flush=True)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    def die(batch: int, _: Any) -> None:
+    def die(batch: int, logs: Any) -> None:
         if phase == "killed" and batch == 4 and job.rank == 2:
             os.kill(os.getpid(), signal.SIGKILL)
 

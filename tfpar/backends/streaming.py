@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tfpar import _buffers
 from tfpar.backends.communicator import Communicator
 
 _MESSAGE_BYTES = 4 * 2**20
@@ -32,12 +33,16 @@ def _buckets(sizes: Sequence[int]) -> list[list[int]]:
     return buckets
 
 
-def _in_pieces(job: Communicator, array: Any, root: int) -> np.ndarray:
+def _in_pieces(job: Communicator, array: Any, root: int) -> Any:
+    """The other workers get a tensor, which a variable takes over without a copy."""
     shape, dtype = job.broadcast((array.shape, array.dtype) if job.rank == root else ((), None), root)
-    flat = array.reshape(-1) if job.rank == root else np.empty(shape, dtype).reshape(-1)
+    whole = array
+    if job.rank != root:
+        whole, array = [np.empty(shape, dtype)] * 2 if dtype.hasobject else _buffers.unwritten_tensor(shape, dtype)
+    flat = array.reshape(-1)
     step = _MESSAGE_BYTES // flat.itemsize
     for start in range(0, flat.size, step):
         piece = job.broadcast(flat[start : start + step], root)
         if job.rank != root:
             flat[start : start + step] = piece
-    return flat.reshape(shape)
+    return whole

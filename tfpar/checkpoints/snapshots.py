@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from tfpar.backends.communicator import Communicator
 from tfpar.backends.streaming import broadcast_arrays
@@ -66,7 +67,9 @@ def resume_pass(runner: Runner, snapshot: dict[str, Any]) -> Totals:
 
 def fetched(job: Communicator, arrays: Sequence[Any]) -> Iterator[np.ndarray]:
     """Arrays that may still be in the chief's file, on every worker."""
-    return broadcast_arrays(job, [each.nbytes for each in arrays], lambda index: np.asarray(arrays[index]), root=0)
+    sizes = [each.nbytes for each in arrays]
+    received = broadcast_arrays(job, sizes, lambda index: np.asarray(arrays[index]), root=0)
+    return (each.numpy() if tf.is_tensor(each) else each for each in received)
 
 
 def watched(runner: Runner) -> dict[int, str]:

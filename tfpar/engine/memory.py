@@ -1,6 +1,8 @@
 """Measures a step's memory, and finds the largest micro-batch that fits."""
 
 import contextlib
+import ctypes
+import mmap
 import resource
 import threading
 from collections.abc import Callable, Iterator
@@ -8,6 +10,8 @@ from collections.abc import Callable, Iterator
 import psutil
 import tensorflow as tf
 
+from tfpar import _buffers
+from tfpar.backends import devices
 from tfpar.backends.communicator import Communicator
 from tfpar.cluster import memory, probe
 from tfpar.errors import OUT_OF_MEMORY_ADVICE, WorkerError
@@ -15,6 +19,7 @@ from tfpar.errors import OUT_OF_MEMORY_ADVICE, WorkerError
 _HOST_SHARE = 0.7  # of free memory; the rest is for the input, and for the allocator's gaps
 _GPU_SHARE = 0.9
 _SAMPLE_SECONDS = 0.002
+_GAP_BYTES = 2 << 20
 
 
 def peak_of_process(devices: list[str]) -> int:
@@ -58,6 +63,22 @@ def _resident_growth(work: Callable[[], object]) -> int:
     finally:
         done.set()
     return peak - before
+
+
+def return_unused() -> None:
+    """Gives the system back the free memory of oneDNN's allocator, which keeps all that it has ever used.
+
+    Parts and whole variables seldom fit into each other's gaps, so a process would hold the memory of both. The gaps
+    are taken up by tensors, whose pages are then dropped.
+    """
+    try:
+        figures = tf.config.experimental.get_memory_info(devices.CPU)
+    except ValueError:  # the plain allocator returns large blocks by itself
+        return
+    count = (figures["peak"] - figures["current"]) // _GAP_BYTES
+    for _, array in [_buffers.unwritten_tensor([_GAP_BYTES], tf.uint8) for _ in range(count)]:
+        first_page = array.ctypes.data + -array.ctypes.data % mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(first_page), _GAP_BYTES - mmap.PAGESIZE, mmap.MADV_DONTNEED)
 
 
 @contextlib.contextmanager

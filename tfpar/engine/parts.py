@@ -19,13 +19,14 @@ import tensorflow as tf
 from tfpar import _buffers, _private
 from tfpar.backends.communicator import Communicator
 from tfpar.data.shares import Replicas
-from tfpar.engine import mirrors
+from tfpar.engine import memory, mirrors
 from tfpar.engine.inventory import storage
 from tfpar.graph.layouts import even_counts
 
 Rows = Callable[[int, int], Any]  # gives a value's rows from the first number up to the second
 LEAST_ELEMENTS = 4096  # of a variable that is worth dividing
 _BLOCK_BYTES = 4 << 20
+_WORTH_RETURNING_BYTES = 32 << 20
 _MOST_IMBALANCE = 1.125  # the largest part over an even one
 
 
@@ -214,6 +215,9 @@ def blocks(job: Communicator, variable: tf.Variable) -> Iterator[tuple[int, np.n
 
 
 def _move(job: Communicator, variable: tf.Variable, axis: int | None, former: int | None) -> None:
+    is_huge = job.backend.is_on_cpu and variable.shape.num_elements() * variable.dtype.size >= _WORTH_RETURNING_BYTES
+    if is_huge and not is_lasting(variable):
+        memory.return_unused()
     _store(job, variable, axis, _rows_of(job, variable, former), is_collective=former is not None)
 
 

@@ -89,7 +89,8 @@ class State:
         indices = self._whole if indices is None else [index for index in indices if not self.is_in_parts(index)]
         if self._job.num_workers > 1 and (differing := self._differing(indices, locals_too=False)):
             sizes = [_bytes(self._entries[index].variable) for index in differing]
-            values = broadcast_arrays(self._job, sizes, lambda place: self.read([differing[place]])[0], source)
+            variables = [self._entries[index].variable for index in differing]
+            values = broadcast_arrays(self._job, sizes, lambda place: np.asarray(variables[place].value()), source)
             with derived.following(self.inventory):
                 for index, value in zip(differing, values, strict=True):
                     if self._job.rank != source:

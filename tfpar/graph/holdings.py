@@ -8,11 +8,12 @@ import tensorflow as tf
 from tfpar.graph import conversions, empty_shares, rules
 from tfpar.graph.building import Builder
 from tfpar.graph.ir import Effect, Node, Value
-from tfpar.graph.layouts import REPLICATED, Layout, Own, Partial, Replicated, Sharded
+from tfpar.graph.layouts import REPLICATED, Layout, Own, Partial, Replicated, Sharded, weight_rows
 from tfpar.graph.lengths import Length, Symbol
 from tfpar.graph.rules.base import Dims, Plan, WithinPart
 from tfpar.graph.rules.pointwise import POINTWISE
 
+_WIDENING = {"OneHot", "BroadcastTo", "Tile", "Reshape", "Transpose", "EnsureShape", *POINTWISE}
 _MOST_STEPS_UPSTREAM = 60
 _LEAST_TO_SCATTER = 1 << 16  # bytes; a smaller sum is better sent along with others
 
@@ -35,6 +36,9 @@ class Holdings:
 
     def layout(self, value: Value) -> Layout:
         return self.held[value].layout
+
+    def is_gathered(self, value: Value) -> bool:
+        return self.builder.made((self.held[value].local, REPLICATED)) is not None
 
     def get(self, value: Value, layout: Layout = REPLICATED) -> Value:
         held = self.held[value]
@@ -72,7 +76,8 @@ class Holdings:
     def _convert(self, value: Value, held: Held, layout: Layout) -> Value:
         builder = self.builder
         is_whole = isinstance(held.layout, Replicated)
-        if is_whole and isinstance(layout, Sharded) and (share := self._computed_as_share(value, layout)):
+        may_repeat = value.node in self.repeatable if is_whole else self._is_blown_up(value, layout)
+        if may_repeat and isinstance(layout, Sharded) and (share := self._computed_as_share(value, layout)):
             return share
         if value.dtype in (tf.variant, tf.resource) or isinstance(layout, Own) or isinstance(held.layout, Own):
             attrs = {"value": value, "consumer": self.consumer}
@@ -99,22 +104,32 @@ class Holdings:
             return False
 
         def is_at_hand(value: Value) -> bool:
-            layout, local = self.held[value]
-            if layout == REPLICATED or self.builder.made((local, REPLICATED)):
+            layout = self.layout(value)
+            if layout == REPLICATED or self.is_gathered(value):
                 return True
             return isinstance(layout, Sharded) and self._follows_from_wholes(value.node, most_ops - 1)
 
         return all(map(is_at_hand, node.inputs))
 
+    def _is_blown_up(self, value: Value, layout: Layout, most_ops: int = 8) -> bool:
+        """Whether rows that are wanted by class, such as one-hot labels, follow from far less than they are."""
+        node, held = value.node, self.layout(value)
+        if weight_rows(layout) is None or not isinstance(held, Sharded) or weight_rows(held) is not None:
+            return False
+        if not most_ops or node is None or node.type not in _WIDENING or not node.output.dtype.is_numpy_compatible:
+            return False
+        large = (each for each in node.inputs if each.size >= value.size and self.layout(each) != REPLICATED)
+        return all(self._is_blown_up(each, layout, most_ops - 1) for each in large)
+
     def _is_worth_scattering(self, value: Value, held: Held, layout: Sharded) -> bool:
-        if held.layout != Partial() or self.builder.made((held.local, REPLICATED)):
+        if held.layout != Partial() or self.is_gathered(value):
             return False
         return bool(conversions.cut_of(value, layout)) or (not self.builder.in_pieces and can_scatter(value, layout))
 
     def _computed_as_share(self, value: Value, layout: Sharded) -> Value | None:
         """Runs the value's node again for a share, so that the whole is never made unless something else needs it."""
         node = value.node
-        if node not in self.repeatable or node in self.banned or self._steps_upstream >= _MOST_STEPS_UPSTREAM:
+        if node in self.banned or self._steps_upstream >= _MOST_STEPS_UPSTREAM:
             return None
         if value.dtype != tf.variant and (value.dims is None or value.dims[layout.axis] != layout.total):
             return None

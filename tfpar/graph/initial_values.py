@@ -26,7 +26,7 @@ def by_rows(
     With `exchange`, every worker uses the chief's seed. Without, one that draws random numbers gives None.
     """
     rows = tf.TensorSpec([shape[0], 0])
-    graph = reading.read(tf.function(lambda _: initializer(), autograph=False).get_concrete_function(rows))
+    graph = reading.read(tf.function(lambda unused: initializer(), autograph=False).get_concrete_function(rows))
     pruning.prune(graph)
     if len(graph.results) != 1 or graph.results[0].shape != shape or _divided(graph.copy(), shape) is None:
         return None
@@ -36,12 +36,16 @@ def by_rows(
         return None
     local = _divided(graph, shape)
 
-    @functools.partial(tf.function, input_signature=[tf.TensorSpec([1, 3], tf.int32)], autograph=False)
     def share(counts: tf.Tensor) -> tf.Tensor:
         assert local
         return emitting.emit(local, [tf.zeros([counts[0, 1], 0]), counts], emitting.Replica(_MIDDLE), "initial")[0]
 
-    return lambda start, stop: share([[start, stop - start, shape[0] - stop]])
+    @functools.cache
+    def traced() -> Any:
+        with tf.init_scope():
+            return tf.function(share, autograph=False).get_concrete_function(tf.TensorSpec([1, 3], tf.int32))
+
+    return lambda start, stop: traced()(tf.constant([[start, stop - start, shape[0] - stop]]))
 
 
 def _divided(graph: Graph, shape: tf.TensorShape) -> Graph | None:

@@ -170,7 +170,7 @@ class _Partitioner:
         is_divided = any(isinstance(layout, Sharded) for layout in layouts)
         if plan is None and node not in holdings.banned:
             if is_divided:
-                plan = sharding.on_shares(node, layouts) if sharding else planning.on_shares(node, layouts)
+                plan = sharding.on_shares(node, layouts, holdings) if sharding else planning.on_shares(node, layouts)
             elif self._builder.input_rows and node.inputs and node.outputs and node.effect <= Effect.READ:
                 data = node.inputs[-1 if node.effect or "Backprop" in node.type else 0]
                 if data in self._of_rows or not node.output.shape.is_fully_defined():

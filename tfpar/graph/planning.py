@@ -1,11 +1,11 @@
 """Chooses how to divide one op, given the layouts that its inputs have."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tfpar.graph import lengths, rules
 from tfpar.graph.deferral import Deferral
 from tfpar.graph.effects import ASSIGNMENTS
-from tfpar.graph.ir import Effect, Node
+from tfpar.graph.ir import Effect, Node, Value
 from tfpar.graph.layouts import REPLICATED, Layout, Partial, Segment, Sharded
 from tfpar.graph.lengths import Length
 from tfpar.graph.rules.base import Plan
@@ -15,8 +15,8 @@ COST_OF_A_GATHER = 1 << 14  # in elements sent. It is a collective of its own, w
 _LEAST_TO_DIVIDE = 1 << 13  # elements of an output that has nothing to do with the batch's length
 
 
-def on_shares(node: Node, layouts: Sequence[Layout]) -> Plan | None:
-    """The plan that sends least among those that keep an input as it is divided."""
+def on_shares(node: Node, layouts: Sequence[Layout], at_hand: Collection[Value] = ()) -> Plan | None:
+    """The plan that sends least among those that keep an input as it is divided. `at_hand` are gathered already."""
     rule = rules.find(node) if node.effect <= Effect.READ else None
     if rule is None:
         return None
@@ -24,7 +24,9 @@ def on_shares(node: Node, layouts: Sequence[Layout]) -> Plan | None:
     def sent(plan: Plan) -> int:
         triples = zip(node.inputs, layouts, plan.inputs, strict=True)
         gathered = sum(
-            v.size for v, held, wanted in triples if isinstance(held, Sharded) and not held.lines_up_with(wanted)
+            v.size
+            for v, held, wanted in triples
+            if isinstance(held, Sharded) and not held.lines_up_with(wanted) and v not in at_hand
         )
         pairs = zip(node.outputs, plan.outputs, strict=True)
         return gathered + sum(2 * value.size for value, layout in pairs if isinstance(layout, Partial))

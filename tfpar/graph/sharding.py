@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from tfpar.graph import planning, rules
-from tfpar.graph.holdings import can_scatter
+from tfpar.graph.holdings import Holdings, can_scatter
 from tfpar.graph.ir import Effect, Node, Value
 from tfpar.graph.layouts import REPLICATED, Layout, Partial, Sharded, WeightRows, weight_rows
 from tfpar.graph.lengths import Length
@@ -31,7 +31,7 @@ class Sharding:
             return [REPLICATED if _is_gathered(layout) else layout for layout in layouts]
         return layouts
 
-    def on_shares(self, node: Node, layouts: Sequence[Layout]) -> Plan | None:
+    def on_shares(self, node: Node, layouts: Sequence[Layout], holdings: Holdings) -> Plan | None:
         """A model-parallel weight stays where it is, whatever that takes of the other inputs."""
         rule = rules.find(node) if node.effect <= Effect.READ else None
         for index, layout in enumerate(layouts if rule else ()):
@@ -40,7 +40,8 @@ class Sharding:
                 plan = rule.from_input(node, index, layout)
                 if plan and not _mixes_rows(plan):
                     return plan
-        plan = planning.on_shares(node, layouts)
+        at_hand = [value for value in node.inputs if holdings.is_gathered(value)] if any(map(stays, layouts)) else []
+        plan = planning.on_shares(node, layouts, at_hand)
         return None if plan and _mixes_rows(plan) else plan
 
     def _preferred(self, value: Value, held: Layout, batch_rows: Sequence[Length]) -> Layout:

@@ -64,6 +64,15 @@ class Segments(Signature):
         return Plan.of(node, {1: WithinPart(layout), 2: Dims((layout.length,))}, layout)
 
 
+class Classes(Signature):
+    """One-hot labels for a divided head."""
+
+    def from_output(self, node: Node, index: int, layout: Sharded) -> Plan | None:
+        if self.outputs[0][layout.axis] != "new" or not _has_rows_in_parts(layout.on(0), node.inputs[0].dtype):
+            return super().from_output(node, index, layout)
+        return Plan.of(node, {0: WithinPart(layout), 1: Dims((layout.length,))}, layout)
+
+
 def _has_rows_in_parts(layout: Sharded, index_type: tf.DType) -> bool:
     is_of_rows = weight_rows(layout) is not None and layout.axis == 0 and layout.is_contiguous
     return is_of_rows and index_type in (tf.int32, tf.int64)

@@ -10,6 +10,7 @@ from tfpar.graph import lengths
 from tfpar.graph.ir import Node
 from tfpar.graph.layouts import Segment, Sharded
 from tfpar.graph.lengths import Length, product, quotient
+from tfpar.graph.rules import parts
 from tfpar.graph.rules.base import Dims, Plan, Rule, axes_in, axis_in, rule
 from tfpar.graph.rules.signatures import ShapeOf, Signature, labels_of, natural, without
 
@@ -95,7 +96,9 @@ def stack(node: Node) -> Rule:
 @rule("OneHot")
 def one_hot(node: Node) -> Rule:
     labels, depth = labels_of(node.inputs[0].rank), node.inputs[1].lengths()
-    return _with_new_axis([labels], node.attr("axis", -1) % (len(labels) + 1), depth and depth[0])
+    return parts.Classes(
+        **vars(_with_new_axis([labels], node.attr("axis", -1) % (len(labels) + 1), depth and depth[0]))
+    )
 
 
 def _with_new_axis(inputs: list[list[Any]], axis: int, length: Any) -> Rule:
