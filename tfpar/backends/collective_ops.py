@@ -115,7 +115,7 @@ class CollectiveOps(Collectives):
                 exact = self._group.is_exact((site, kind), length)
                 key, width = tf.where(exact, site_key + _EXACT, key), tf.where(exact, length, width)
         with tf.device(self._device):
-            padded = tf.pad(self._sendable(values), [[0, width - length]])  # no copy, if it adds nothing
+            padded = _padded(self._sendable(values), width)
             return tf.cast(self._reduce_padded(key, padded, op, [self._token.handle])[:length], values.dtype)
 
     def _all_gather(self, values: tf.Tensor, lengths: tf.Tensor, site: str) -> tf.Tensor:
@@ -181,6 +181,13 @@ class CollectiveOps(Collectives):
             total = tf.raw_ops.CollectiveReduceScatterV2(
                 input=shards, merge_op="Add", final_op="Id", ordering_token=[], **self._where(key)
             )
+        elif self.size == 2:  # they swap halves, which needs no barrier
+            halves, other = tf.split(values, lengths, num=2), 1 - self.rank
+            key, width = _rounded_up(key, tf.reduce_max(lengths))
+            both = tf.raw_ops.CollectiveGatherV2(
+                input=_padded(halves[other], width), ordering_token=[], **self._where(key)
+            )
+            total = halves[self.rank] + both[self._group.order.index(other) * width :][: lengths[self.rank]]
         else:  # that op has no implementation but NCCL's; this sends the same bytes
             total = tf.reduce_sum(self._exchange_shards(key, values, lengths), 0)
         return total[: lengths[self.rank]]
@@ -250,4 +257,4 @@ def _rounded_up(key: tf.Tensor, length: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor
 
 
 def _padded(values: tf.Tensor, width: tf.Tensor) -> tf.Tensor:
-    return tf.concat([values, tf.zeros([width - tf.size(values)], values.dtype)], 0)
+    return tf.pad(values, [[0, width - tf.size(values)]])  # no copy, if it adds nothing

@@ -108,6 +108,14 @@ class Communicator:
             )
         return list(values)
 
+    def exchange_bytes(self, topic: str, data: np.ndarray) -> list[np.ndarray]:
+        """`exchange` for a large vector of uint8."""
+        sizes = self.exchange(topic, len(data))
+        if self.num_workers == 1:
+            return [data]
+        with self._sending():
+            return self._mailbox.gather_bytes(data, sizes)
+
     @contextlib.contextmanager
     def _sending(self) -> Iterator[None]:
         """Surrounds each use of the mailbox. Inside `together`, that block deals with a failure."""

@@ -46,8 +46,11 @@ class HorovodOps(Collectives):
     def _reduce_scatter(self, values: tf.Tensor, lengths: tf.Tensor, site: str) -> tf.Tensor:
         width = tf.reduce_max(lengths)
         rows = tf.reshape(pad_shards(values, lengths, width, list(range(self.size))), [self.size, width])
-        shard = _checked(self._start(self._hvd.reducescatter, rows, site, op=self._hvd.Sum), self.size)
-        return shard[0, : lengths[self.rank]]
+        if "GPU" in self._device and values.dtype.is_floating:
+            shards = _checked(self._start(self._hvd.reducescatter, rows, site, op=self._hvd.Sum), self.size)
+        else:  # Gloo's reduce-scatter breaks the connection, or gives wrong numbers, from a few megabytes
+            shards = _checked(self._start(self._hvd.alltoall, self._after_barrier(rows, site), site), 1)
+        return tf.reduce_sum(shards, 0)[: lengths[self.rank]]
 
     def _broadcast(self, values: tf.Tensor, root: int, site: str) -> tf.Tensor:
         return _unmarked(self._start(self._hvd.broadcast, values, site, root_rank=root), 1)

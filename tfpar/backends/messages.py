@@ -1,7 +1,7 @@
 """Passes Python values and arrays between workers, over the backend's collectives."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,12 +53,18 @@ class Mailbox:
             results.append(np.concatenate([part for each in parts for part in each]).view(own.dtype)[: len(chunk)])
         return np.concatenate(results)
 
+    def gather_bytes(self, data: np.ndarray, sizes: Sequence[int]) -> list[np.ndarray]:
+        """Every worker's bytes, where all know how many those are. It saves `gather` its copies."""
+        chunks = self._gather_words(_words(data), -(-np.array(sizes, np.int64) // 4))
+        joined = (each[0] if len(each) == 1 else np.concatenate([np.zeros(0, np.int32), *each]) for each in chunks)
+        return [words.view(np.uint8)[:size] for words, size in zip(joined, sizes, strict=True)]
+
     def _gather_words(self, words: np.ndarray, lengths: np.ndarray) -> list[list[Any]]:
         """Each worker's words, in chunks."""
         collectives = self._backend.host_collectives()
         chunks: list[list[Any]] = [[] for _ in lengths]
         for start in range(0, lengths.max(), _CHUNK):
-            own, counts = words[start : start + _CHUNK], np.clip(lengths - start, 0, _CHUNK)
+            own, counts = words[start : start + _CHUNK], np.clip(lengths - start, 0, _CHUNK).astype(np.int32)
             root, *other_senders = map(int, np.flatnonzero(counts))
             if other_senders:
                 joined = self._run("words", collectives.all_gather, own, counts)
@@ -81,4 +87,4 @@ class Mailbox:
 
 
 def _words(data: np.ndarray) -> np.ndarray:
-    return np.pad(data, (0, -len(data) % 4)).view(np.int32)
+    return (np.pad(data, (0, -len(data) % 4)) if len(data) % 4 else data).view(np.int32)

@@ -35,7 +35,8 @@ def _buckets(sizes: Sequence[int]) -> list[list[int]]:
 
 def _in_pieces(job: Communicator, array: Any, root: int) -> Any:
     """The other workers get a tensor, which a variable takes over without a copy."""
-    shape, dtype = job.broadcast((array.shape, array.dtype) if job.rank == root else ((), None), root)
+    described: Any = (array.shape, array.dtype) if job.rank == root else None
+    shape, dtype = job.broadcast(described, root)
     whole = array
     if job.rank != root:
         whole, array = [np.empty(shape, dtype)] * 2 if dtype.hasobject else _buffers.unwritten_tensor(shape, dtype)

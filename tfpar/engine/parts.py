@@ -19,13 +19,12 @@ import tensorflow as tf
 from tfpar import _buffers, _private
 from tfpar.backends.communicator import Communicator
 from tfpar.data.shares import Replicas
-from tfpar.engine import memory, mirrors
+from tfpar.engine import memory, mirrors, row_blocks
 from tfpar.engine.inventory import storage
-from tfpar.graph.layouts import even_counts
+from tfpar.engine.row_blocks import Block
 
 Rows = Callable[[int, int], Any]  # gives a value's rows from the first number up to the second
 LEAST_ELEMENTS = 4096  # of a variable that is worth dividing
-_BLOCK_BYTES = 4 << 20
 _WORTH_RETURNING_BYTES = 32 << 20
 _MOST_IMBALANCE = 1.125  # the largest part over an even one
 
@@ -58,17 +57,20 @@ class _InParts(_private.GuardedVariable):
             )
 
     def assign(self, value: Any, *args: Any, **kwargs: Any) -> Any:
-        """Every worker has the whole of a new value, as in `set_weights`, or the same parts of it."""
-        if not tf.executing_eagerly():
+        """Every worker has the whole of a new value, as in `set_weights`, or parts of it."""
+        if not tf.executing_eagerly() or not is_lasting(self):
             self.before_use()
             return super().assign(value, *args, **kwargs)
-        value, own_storage = storage(value), _storage(self)
-        if is_in_parts(value) and own(value) and axis_of(value) == own_storage.axis and value.shape == self.shape:
+        value, job, axis = storage(value), _storage(self).job, axis_of(self)
+        value = value if is_in_parts(value) else tf.convert_to_tensor(value, self.dtype)
+        self.shape.assert_is_compatible_with(value.shape)
+        if not is_in_parts(value):
+            fill(job, self, axis, functools.partial(_slice, value))
+        elif axis is not None and axis == axis_of(value):
             for part, other in zip(own(self), own(value), strict=True):
                 part.assign(other)
-            return self
-        value = tf.ensure_shape(tf.convert_to_tensor(value, self.dtype), self.shape)
-        fill(own_storage.job, self, own_storage.axis, lambda start, stop: value[start:stop])
+        else:
+            _store(job, self, longest_axis(self.shape) if axis is None else axis, blocks(job, value))
         return self
 
 
@@ -168,7 +170,7 @@ def arrange(job: Communicator, axes: Iterable[tuple[tf.Variable, int | None]]) -
     changes = [(each, axis) for each, axis in axes if axis != axis_of(each) or (is_in_parts(each) and axis is None)]
     _moved.update({id(each): each for each, axis in changes if axis is None or not is_lasting(each)})
     for variable, axis in changes:
-        _move(job, variable, axis, axis_of(variable))
+        _move(job, variable, axis)
 
 
 def settle(job: Communicator, after_failure: bool = False) -> bool:
@@ -177,12 +179,13 @@ def settle(job: Communicator, after_failure: bool = False) -> bool:
         return False
     # An interruption may have left some workers further on than others.
     everyones = job.exchange("the variables in parts", [axis_of(each) for each in _moved.values()])
-    for variable, *axes in list(zip(_moved.values(), *everyones, strict=False)):
-        axis = next((each for each in axes if each is not None), None)
-        if not is_lasting(variable) and axis is not None:
-            _move(job, variable, None, axis)
-        elif is_lasting(variable) and not is_in_parts(variable):
-            _move(job, variable, longest_axis(variable.shape), None)
+    divided = []
+    for variable, *axes in zip(_moved.values(), *everyones, strict=False):
+        if not is_lasting(variable):
+            divided += [(variable, axis) for axis in axes if axis is not None][:1]
+        elif not is_in_parts(variable):
+            _move(job, variable, longest_axis(variable.shape))
+    _make_whole(job, divided)
     _moved.clear()
     settle_new(job, keeps=True)
     return True
@@ -193,7 +196,7 @@ def settle_new(job: Communicator, keeps: bool, but: Iterable[int] = ()) -> None:
     for key in set(_new).difference(but):
         variable = _new.pop(key)
         if keeps and _storage(variable).source:
-            _move(job, variable, None, None)
+            _move(job, variable, None)
 
 
 def unsettled() -> list[int]:
@@ -204,65 +207,74 @@ def fill(job: Communicator, variable: tf.Variable, axis: int | None, rows: Rows,
     """Gives a variable in parts a new value. A worker asks only for the rows that it needs, unless `is_collective`."""
     if not is_lasting(variable):
         _moved[id(variable)] = variable
-    _release(job, variable)
-    _store(job, variable, longest_axis(variable.shape) if axis is None else axis, rows, is_collective)
+    axis = longest_axis(variable.shape) if axis is None else axis
+    _store(job, variable, axis, _read(job, variable, None if is_collective else axis, rows))
 
 
-def blocks(job: Communicator, variable: tf.Variable) -> Iterator[tuple[int, np.ndarray]]:
-    """The whole value, as the first row and the rows of each block. All workers read it to its end."""
-    rows = _rows_of(job, variable, axis_of(variable))
-    return ((start, np.asarray(rows(start, stop))) for start, stop in _blocks(variable, range(variable.shape[0])))
-
-
-def _move(job: Communicator, variable: tf.Variable, axis: int | None, former: int | None) -> None:
-    is_huge = job.backend.is_on_cpu and variable.shape.num_elements() * variable.dtype.size >= _WORTH_RETURNING_BYTES
-    if is_huge and not is_lasting(variable):
-        memory.return_unused()
-    _store(job, variable, axis, _rows_of(job, variable, former), is_collective=former is not None)
-
-
-def _rows_of(job: Communicator, variable: tf.Variable, axis: int | None) -> Rows:
-    """It is a collective if the variable is divided along an axis."""
+def blocks(job: Communicator, variable: tf.Variable) -> Iterator[Block]:
+    """The whole value. All workers read it to its end."""
     if source := _storage(variable).source:
-        return source
-    if axis is None:
-        return functools.partial(_slice, np.asarray(variable.value()))
-    spans = _spans(job, variable, axis)
+        return _read(job, variable, None, source)
+    return row_blocks.gathered(job, [_as_held(job, variable, axis_of(variable))])
+
+
+def _move(job: Communicator, variable: tf.Variable, axis: int | None) -> None:
+    if axis_of(variable) is not None:
+        return _store(job, variable, axis, blocks(job, variable))
+    rows = _storage(variable).source or functools.partial(_slice, np.asarray(variable.value()))
+    return _store(job, variable, axis, _read(job, variable, axis, rows))
+
+
+def _make_whole(job: Communicator, divided: list[tuple[tf.Variable, int]]) -> None:
+    """Small variables travel together."""
+    stream = row_blocks.gathered(job, (_as_held(job, variable, axis) for variable, axis in divided))
+    for variable, _ in divided:
+        _store(job, variable, None, itertools.islice(stream, len(row_blocks.cuts(variable, range(variable.shape[0])))))
+
+
+def _as_held(job: Communicator, variable: tf.Variable, axis: Any) -> row_blocks.Divided:
     if is_in_parts(variable):
-        parts = [np.asarray(part.value()) for part in own(variable)]
-    else:
-        parts = [np.asarray(variable.value())[_along(axis, span)] for span in spans]
-
-    def gathered(start: int, stop: int) -> np.ndarray:
-        firsts = [0 if axis else span.start for span in spans]
-        mine = [part[max(0, start - first) : max(0, stop - first)] for part, first in zip(parts, firsts, strict=True)]
-        return np.concatenate(list(itertools.chain(*job.exchange("a variable in parts", mine))), axis)
-
-    return gathered
+        arrays = [np.asarray(part.value()) for part in own(variable)]
+    else:  # this worker has made it whole already, and another has not
+        arrays = [np.asarray(variable.value())[row_blocks.along(axis, span)] for span in _spans(job, variable, axis)]
+    return row_blocks.Divided(variable, axis, arrays)
 
 
-def _store(job: Communicator, variable: tf.Variable, axis: int | None, rows: Rows, is_collective: bool) -> None:
+def _read(job: Communicator, variable: tf.Variable, axis: int | None, rows: Rows) -> Iterator[Block]:
+    """The blocks that this worker's parts along `axis` need."""
+    spans = _spans(job, variable, 0) if axis == 0 else [range(variable.shape[0])]
+    cuts = row_blocks.cuts(variable, range(spans[0].start, spans[-1].stop))
+    return ((each.start, np.asarray(rows(each.start, each.stop))) for each in cuts)
+
+
+def _store(job: Communicator, variable: tf.Variable, axis: int | None, value: Iterable[Block]) -> None:
+    is_huge = variable.shape.num_elements() * variable.dtype.size >= _WORTH_RETURNING_BYTES
+    if is_huge and job.backend.is_on_cpu and not is_lasting(variable):
+        memory.return_unused()
     spans = [range(variable.shape[0])] if axis is None else _spans(job, variable, axis)
     buffers = [_buffers.unwritten_tensor(_shape_of(variable, axis or 0, span), variable.dtype) for span in spans]
-    needed = range(variable.shape[0]) if axis or is_collective else range(spans[0].start, spans[-1].stop)
-    for start, stop in _blocks(variable, needed):
-        block = np.asarray(rows(start, stop))
+    for start, block in value:
         for span, (_, array) in zip(spans, buffers, strict=True):
             if axis:
-                array[start:stop] = block[_along(axis, span)]
-            elif (first := max(start, span.start)) < (last := min(stop, span.stop)):
+                array[start : start + len(block)] = block[row_blocks.along(axis, span)]
+            elif (first := max(start, span.start)) < (last := min(start + len(block), span.stop)):
                 array[first - span.start : last - span.start] = block[first - start : last - start]
-    _release(job, variable)
-    for holder, (tensor, _) in zip(local_variables(job, variable, axis), itertools.cycle(buffers), strict=False):
+    former, holders = _holders(job, variable), local_variables(job, variable, axis)
+    for holder, (tensor, _) in zip(holders, itertools.cycle(buffers), strict=False):
         tf.raw_ops.AssignVariableOp(resource=holder.handle, value=tensor)
     held = _storage(variable)
     held.axis, held.source, held.job = axis, None, job
     variable.__class__ = _private.PlainVariable if axis is None else _InParts
+    _release(each for each in former if all(each is not holder for holder in holders))
 
 
-def _release(job: Communicator, variable: tf.Variable) -> None:
-    for holder in own(variable) if is_in_parts(variable) else local_variables(job, variable, None):
-        tf.raw_ops.AssignVariableOp(resource=holder.handle, value=tf.zeros([0], variable.dtype))
+def _holders(job: Communicator, variable: tf.Variable) -> list[tf.Variable]:
+    return own(variable) if is_in_parts(variable) else local_variables(job, variable, None)
+
+
+def _release(holders: Iterable[tf.Variable]) -> None:
+    for holder in holders:
+        tf.raw_ops.AssignVariableOp(resource=holder.handle, value=tf.zeros([0], holder.dtype))
 
 
 def _storage(variable: tf.Variable) -> _Storage:
@@ -273,21 +285,12 @@ def _storage(variable: tf.Variable) -> _Storage:
 
 
 def _spans(job: Communicator, variable: tf.Variable, axis: int) -> list[range]:
-    bounds = [0, *itertools.accumulate(even_counts(variable.shape[axis], job.num_replicas))]
-    return [range(bounds[replica], bounds[replica + 1]) for replica in Replicas.of(job).local]
-
-
-def _blocks(variable: tf.Variable, rows: range) -> Iterator[tuple[int, int]]:
-    step = max(1, _BLOCK_BYTES // (math.prod(variable.shape[1:]) * variable.dtype.size))
-    return ((start, min(start + step, rows.stop)) for start in rows[::step])
+    everyones = row_blocks.spans(variable.shape[axis], job.num_replicas)
+    return [everyones[replica] for replica in Replicas.of(job).local]
 
 
 def _shape_of(variable: tf.Variable, axis: int, span: range) -> list[int]:
     return [len(span) if each == axis else length for each, length in enumerate(variable.shape)]
-
-
-def _along(axis: int, span: range) -> tuple[slice, ...]:
-    return (*[slice(None)] * axis, slice(span.start, span.stop))
 
 
 def _slice(array: Any, start: int, stop: int) -> Any:

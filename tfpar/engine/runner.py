@@ -261,8 +261,10 @@ class Runner:
             self.tuner.note_new(program)
             self.state.agree(indices=self.state.track(program.step.division.variables))
         division = program.step.division
-        if division.divided.axes:  # a variable that is about to be divided must not hold a term
-            self.state.keep_partial([each for each in division.partial if self.state.is_partial(each)])
+        if any(axis is not None and not parts.is_in_parts(each) for each, axis in division.axes):
+            self.state.keep_partial([])  # a variable that is about to be divided must not hold a term
+            if self._program:  # a callback has had it whole, and each replica will keep a part of its own copy
+                self.state.refuse_drift(steps=1)
         parts.arrange(self.job, division.axes)
         self.state.keep_partial(division.partial)
         self._program = program

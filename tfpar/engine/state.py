@@ -55,9 +55,6 @@ class State:
     def is_in_parts(self, index: int) -> bool:
         return parts.is_in_parts(self._entries[index].variable)
 
-    def is_partial(self, variable: tf.Variable) -> bool:
-        return self._index_of[id(variable)] in self.partial
-
     def held(self, index: int) -> list[tf.Variable]:
         """Where each local replica has its copy of a variable, or its part."""
         return parts.own(self._entries[index].variable) if self.is_in_parts(index) else self._copies[index]
