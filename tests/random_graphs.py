@@ -119,9 +119,9 @@ def _apply(program, values, weights):
     return values
 
 
-def run(program, x):
+def run(program, x, weights=None):
     """The last value, a loss of all values, and its gradients."""
-    weights = w(4, 4) / 2
+    weights = w(4, 4) / 2 if weights is None else weights
     with tf.GradientTape() as tape:
         tape.watch([x, weights])
         values = _apply(program, [x], weights)

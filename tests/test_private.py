@@ -4,6 +4,7 @@ import ast
 import contextlib
 import graphlib
 import re
+import zipfile
 from pathlib import Path
 
 import keras
@@ -202,3 +203,39 @@ def test_fit_hands_evaluate_its_cached_data():
     model, x = Watching([keras.layers.Dense(1)]), np.ones((4, 1))
     model.compile("sgd", "mse", run_eagerly=True)
     assert model.fit(x, x, 2, validation_data=(x, x), verbose=0).history["val_batches"] == [2]
+
+
+def test_a_variable_without_a_value_and_a_guarded_one():
+    class Refusing(_private.GuardedVariable):
+        def before_use(self):
+            raise PermissionError
+
+    variable = _private.variable_without_value(shape=[2], dtype=tf.float32)
+    assert type(variable) is type(tf.Variable(0.0)) and not variable.is_initialized()
+    variable.assign([1, 2])
+    variable.__class__ = Refusing
+    for read in variable.numpy, variable.value, lambda: variable + 1, lambda: variable[0], lambda: np.array(variable):
+        with pytest.raises(PermissionError):
+            read()
+
+
+def test_keras_tells_who_makes_a_variable_and_why_it_calls_a_layer():
+    seen = []
+
+    def note(create, **arguments):
+        seen.append(_private.variable_owner())
+        return create(**arguments)
+
+    with tf.variable_creator_scope(note):
+        metric = keras.metrics.Sum()
+    keras.layers.Lambda(lambda x: seen.append(_private.is_finding_shapes()) or x)(keras.Input((1,)))
+    assert seen == [metric, True] and not _private.is_finding_shapes()
+
+
+def test_a_model_is_loaded_in_two_halves(tmp_path):
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3)])
+    model.save(tmp_path / "model.keras")
+    with zipfile.ZipFile(tmp_path / "model.keras") as archive:
+        loaded = _private.model_from_config(archive.read("config.json"), None, True, True)
+        _private.load_weights(loaded, archive, None, lambda each: each[:] + 1 if each.ndim == 1 else None)
+    np.testing.assert_equal(loaded.get_weights(), [model.get_weights()[0], np.ones(3)])

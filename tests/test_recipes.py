@@ -128,6 +128,17 @@ def test_the_custom_loop_on_a_tfds_data_set_that_two_workers_prepare_once(tmp_pa
     assert (metrics["test_accuracy"], metrics["test_images"], len(metrics["history"]["val_loss"])) == (1, 10, 12)
 
 
+def test_many_classes(tmp_path):
+    images = np.random.default_rng(0).integers(256, size=(40, 3, 3)).repeat(5, 1).repeat(5, 2)
+    idx.write(tmp_path / "train-images-idx3-ubyte.gz", images)
+    idx.write(tmp_path / "train-labels-idx1-ubyte.gz", np.zeros(40))
+    options = [f"--dataset={tmp_path}", f"--output_dir={tmp_path}", "--batch_size=20", "--epochs=30"]
+    code, output = run(launch("mirrored", 2, "-m", "tfpar.recipes.many_classes", *options))
+    assert code == 0 and "among 40 classes" in output, output
+    scores = keras.saving.load_model(tmp_path / "model.keras")(images[..., None])
+    assert np.mean(np.argmax(scores, 1) == np.arange(40)) > 0.9
+
+
 def test_tfds_without_a_network_says_what_to_do(tmp_path, monkeypatch):
     monkeypatch.setattr("urllib.request.getproxies", dict)
     with socket.socket() as closed:

@@ -291,13 +291,14 @@ def a_stored_checkpoint_of_two_workers_resumes_here(job):
 
 
 @check(replicas=2)
-def format_1_checkpoints_resume_here(job):
+def stored_checkpoints_resume_here(job):
     for name in stored.JOBS:
         folder = shared_folder(f"{name}{job.rank}")
+        version = stored.JOBS[name].formats[0]
         if job.is_chief:
-            shutil.copytree(stored.FIXTURES[1] / name, folder)
+            shutil.copytree(stored.FIXTURES[version] / name, folder)
         if stored.JOBS[name].exact:  # the others' results were recorded on one device
-            stored.check(name, folder)
+            stored.check(name, folder, version)
 
 
 @check()

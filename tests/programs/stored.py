@@ -26,7 +26,7 @@ from parity import table
 
 import tfpar
 
-FIXTURES = {version: Path(__file__).parent.parent / "fixtures" / f"format{version}_jobs" for version in (1, 2)}
+FIXTURES = {version: Path(__file__).parent.parent / "fixtures" / f"format{version}_jobs" for version in (1, 2, 3)}
 # Two workers get three rows and two, so a plain mean of their statistics is not the row-weighted one.
 SIZE, BATCH, STEPS_PER_EPOCH, EPOCHS = 23, 5, 5, 3
 
@@ -42,6 +42,7 @@ class Stored:
     steps: int = 7  # made before the checkpoint
     # Whether those steps were one device's in format 1. If not, expected.json has 0.1.0's result on one device.
     exact: bool = True
+    formats: tuple[int, ...] = (1, 2)  # that it is stored in
 
 
 def set_start(model, phase):
@@ -160,7 +161,7 @@ def epoch_end_on_one_device():
     return model, {"validation_data": table(6, seed=1)}
 
 
-def with_loop(folder=None, phase=0, stop=None):
+def with_loop(folder=None, phase=0, stop=None, in_parts=False):
     """As `with_fit`, for a `Loop` or a plain Python loop."""
     model, optimizer = set_start(stack(), phase), optimizers.Adam(0.02)
     error, count = metrics.MeanAbsoluteError(), tf.Variable(0)
@@ -178,7 +179,8 @@ def with_loop(folder=None, phase=0, stop=None):
         return {"loss": loss}
 
     x, y = table(SIZE)
-    loop = folder and tfpar.Loop(step, [model, optimizer, error, count], checkpoint_dir=folder, checkpoint_every=stop)
+    options = {"checkpoint_dir": folder, "checkpoint_every": stop, "shard": model.layers if in_parts and stop else None}
+    loop = folder and tfpar.Loop(step, [model, optimizer, error, count], **options)
     losses, errors = [], []
     for _ in range(EPOCHS):
         error.reset_state()
@@ -195,6 +197,7 @@ def with_loop(folder=None, phase=0, stop=None):
 
 JOBS = {
     "loop": Stored(with_loop),
+    "in_parts": Stored(partial(with_loop, in_parts=True), formats=(3,)),
     "batch_norm": Stored(partial(with_fit, batch_norm), exact=False),
     "dropout": Stored(partial(with_fit, dropout), exact=False),
     "accumulation": Stored(partial(with_fit, accumulation)),

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tfpar.diagnostics.explanation import Choice
 from tfpar.engine import parts, wishes
-from tfpar.engine.inventory import storage
+from tfpar.engine.inventory import Inventory, storage
 from tfpar.engine.step import Division
 from tfpar.graph import costs, liveness
 
@@ -31,10 +31,11 @@ def _staying_layers(division: Division) -> tuple[str, ...]:
     staying = {
         id(each) for each in division.variables if id(each.handle) in division.divided.staying and parts.is_large(each)
     }
-    owners = {id(storage(each)): layer for layer in division.trace.inventory.layers for each in layer.weights}
-    return tuple(
-        dict.fromkeys(layer.name for key, layer in owners.items() if key in staying)
-    )  # inner layers come later
+    layers = division.trace.inventory.layers
+    outermost_first = sorted(layers, key=lambda layer: -len(Inventory([layer]).layers))
+    owners = {id(storage(each)): layer for layer in outermost_first for each in layer.weights}
+    chosen = {id(layer) for key, layer in owners.items() if key in staying}
+    return tuple(dict.fromkeys(layer.name for layer in layers if id(layer) in chosen))
 
 
 def _choice(shard: Any, division: Division, replicas: int) -> Choice:

@@ -40,6 +40,16 @@ class Holdings:
     def is_gathered(self, value: Value) -> bool:
         return self.builder.made((self.held[value].local, REPLICATED)) is not None
 
+    def is_blown_up(self, value: Value, most_ops: int = 8) -> bool:
+        """Whether these rows follow from far less than they are, as one-hot labels do. They can be made by class."""
+        node, held = value.node, self.layout(value)
+        if not most_ops or not isinstance(held, Sharded) or weight_rows(held) is not None:
+            return False
+        if node is None or node.type not in _WIDENING or value.dtype == tf.variant:
+            return False
+        large = (each for each in node.inputs if each.size >= value.size and self.layout(each) != REPLICATED)
+        return all(self.is_blown_up(each, most_ops - 1) for each in large)
+
     def get(self, value: Value, layout: Layout = REPLICATED) -> Value:
         held = self.held[value]
         if held.layout == layout:
@@ -76,7 +86,8 @@ class Holdings:
     def _convert(self, value: Value, held: Held, layout: Layout) -> Value:
         builder = self.builder
         is_whole = isinstance(held.layout, Replicated)
-        may_repeat = value.node in self.repeatable if is_whole else self._is_blown_up(value, layout)
+        is_by_class = weight_rows(layout) is not None and self.is_blown_up(value)
+        may_repeat = value.node in self.repeatable if is_whole else is_by_class
         if may_repeat and isinstance(layout, Sharded) and (share := self._computed_as_share(value, layout)):
             return share
         if value.dtype in (tf.variant, tf.resource) or isinstance(layout, Own) or isinstance(held.layout, Own):
@@ -110,16 +121,6 @@ class Holdings:
             return isinstance(layout, Sharded) and self._follows_from_wholes(value.node, most_ops - 1)
 
         return all(map(is_at_hand, node.inputs))
-
-    def _is_blown_up(self, value: Value, layout: Layout, most_ops: int = 8) -> bool:
-        """Whether rows that are wanted by class, such as one-hot labels, follow from far less than they are."""
-        node, held = value.node, self.layout(value)
-        if weight_rows(layout) is None or not isinstance(held, Sharded) or weight_rows(held) is not None:
-            return False
-        if not most_ops or node is None or node.type not in _WIDENING or not node.output.dtype.is_numpy_compatible:
-            return False
-        large = (each for each in node.inputs if each.size >= value.size and self.layout(each) != REPLICATED)
-        return all(self._is_blown_up(each, layout, most_ops - 1) for each in large)
 
     def _is_worth_scattering(self, value: Value, held: Held, layout: Sharded) -> bool:
         if held.layout != Partial() or self.is_gathered(value):

@@ -16,7 +16,7 @@ _LEAST_TO_DIVIDE = 1 << 13  # elements of an output that has nothing to do with 
 
 
 def on_shares(node: Node, layouts: Sequence[Layout], at_hand: Collection[Value] = ()) -> Plan | None:
-    """The plan that sends least among those that keep an input as it is divided. `at_hand` are gathered already."""
+    """The plan that sends least among those that keep an input as it is divided. `at_hand` cost nothing to gather."""
     rule = rules.find(node) if node.effect <= Effect.READ else None
     if rule is None:
         return None

@@ -40,7 +40,8 @@ class Sharding:
                 plan = rule.from_input(node, index, layout)
                 if plan and not _mixes_rows(plan):
                     return plan
-        at_hand = [value for value in node.inputs if holdings.is_gathered(value)] if any(map(stays, layouts)) else []
+        movable = node.inputs if any(map(stays, layouts)) else []
+        at_hand = [value for value in movable if holdings.is_gathered(value) or holdings.is_blown_up(value)]
         plan = planning.on_shares(node, layouts, at_hand)
         return None if plan and _mixes_rows(plan) else plan
 
