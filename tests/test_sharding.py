@@ -225,6 +225,22 @@ def test_a_wrong_shard_is_refused(shard, message):
         tfpar.fit(classifier(), X, np.zeros(5), verbose=0, shard=shard)
 
 
+def test_a_named_layers_metric_stays_whole():
+    class Counting(layers.Dense):
+        def __init__(self):
+            super().__init__(5000, name="counting")
+            self.hits = keras.metrics.TruePositives(np.linspace(0, 1, 5000).tolist())
+
+        def call(self, x):
+            self.hits.update_state(x > 0, tf.sigmoid(x))
+            return super().call(x)
+
+    model = keras.Sequential([keras.Input((4,)), Counting()])
+    model.compile("sgd", "mse")
+    named = tfpar.explain(model, X, X[:, :1], 5, shard=["counting"]).choices[2]
+    assert named.weights == pytest.approx(4 * (5 * 5000 / 2 + 5000), abs=100)
+
+
 def test_load_refuses_what_is_no_model(tmp_path):
     with pytest.raises(FileNotFoundError, match="Every worker needs the file"):
         tfpar.load(tmp_path / "model.keras")

@@ -20,6 +20,7 @@ def for_step(shard: Any, trace: Trace, replicas: int) -> dict[int, Wish]:
     of_layers = {id(storage(each)) for layer in inventory.layers for each in layer.weights}
     of_optimizers = {id(storage(each)) for optimizer in inventory.optimizers for each in optimizer.variables}
     needed_whole = {id(each) for layer in filter(derived.derives, inventory.layers) for each in variables_of(layer)}
+    needed_whole |= {id(storage(each)) for metric in inventory.metrics for each in metric.variables}
 
     def wish(variable: tf.Variable) -> Wish | None:
         key, is_lasting = id(variable), parts.is_lasting(variable)
