@@ -140,6 +140,14 @@ def static_lengths(job):
 
 
 @case(CASES)
+def a_bucket_of_gradients_is_scattered(job):
+    """Gloo's own reduce-scatter fails at this size."""
+    lengths = [1_500_001, 1_500_000, 1_500_000]
+    for rank, result in compiled(job, lambda member: call(member, "reduce_scatter", lengths, "bucket"))().items():
+        same(result.numpy(), expected("reduce_scatter", rank, lengths))
+
+
+@case(CASES)
 def other_types_and_reductions(job):
     calls = [(kind, dtype) for kind in KINDS for dtype in ("float64", "int32", "int64")]
     calls += [("max", "float32"), ("min", "float64"), ("max", "int64"), ("min", "int32")]
