@@ -9,8 +9,8 @@ from keras import layers
 from PIL import Image
 from processes import run
 
-from tfpar.cli import main, plan
-from tfpar.diagnostics import footprint, model_files, plan_views, scaling
+from tfpar.cli import main
+from tfpar.diagnostics import capacities, footprint, model_files, plan_views, scaling
 from tfpar.diagnostics.samples import Samples
 from tfpar.errors import SetupError
 
@@ -61,7 +61,7 @@ def test_examples_follow_the_inputs():
 
 
 def test_device_sizes(capsys):
-    assert [*map(plan._capacity, ["h100", "24", "24 GB", "512MiB"])] == [80e9, 24e9, 24e9, 2**29]
+    assert [*map(capacities.parse, ["h100", "24", "24 GB", "512MiB"])] == [80e9, 24e9, 24e9, 2**29]
     with pytest.raises(SystemExit):
         main.main(["plan", "x", "--batch-size", "1", "--device", "large"])
     assert "H100" in capsys.readouterr().err

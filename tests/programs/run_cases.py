@@ -3,6 +3,7 @@
 import os
 import pickle
 import sys
+import time
 import traceback
 import warnings
 from functools import partial
@@ -31,7 +32,9 @@ cases |= {
     if job.num_replicas >= replicas and job.num_workers >= workers
 }
 outcomes = {"job": (job.name, job.num_replicas)}
+started = time.monotonic()
 for name in sys.argv[1:] or cases:
+    print(f"{time.monotonic() - started:.1f} s: {name}", flush=True)  # a job that times out shows where
     try:
         outcomes[name] = cases[name]()
     except BaseException:
