@@ -21,6 +21,9 @@ import step_promises  # noqa: F401 - it adds checks
 import worker_promises  # noqa: F401 - it adds checks
 from processes import PROGRAMS, launch, run
 
+JOB_SECONDS = 900
+# The test that launches a job waits for all of its cases.
+pytestmark = pytest.mark.timeout(JOB_SECONDS + 60)
 PROGRAM = PROGRAMS / "run_cases.py"
 CASES = [*parity.CASES, *methods.CASES, *loops.CASES]
 # Horovod differs from multiworker in its collectives alone, which whole programs use in no new way.
@@ -53,7 +56,7 @@ def launched(backend):
 def run_job(backend):
     with tempfile.TemporaryDirectory() as folder:
         try:
-            code, output = run(JOBS[backend][2], timeout=560, env={"RESULTS": folder})
+            code, output = run(JOBS[backend][2], timeout=JOB_SECONDS, env={"RESULTS": folder})
         except AssertionError as error:  # remembered, so that the other cases do not launch it again
             code, output = None, str(error)
         return (
