@@ -3,7 +3,7 @@
 Every image is a class of its own, as each person is in face recognition. The model must name the image that a shifted,
 noisy copy was made from.
 
-tfpar launch -n 2 -m tfpar.recipes.many_classes --dataset=/usr/share/datasets/fashion-mnist
+tfpar launch -n 2 -m tfpar.recipes.many_classes
 """
 
 from pathlib import Path
