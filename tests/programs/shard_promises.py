@@ -62,6 +62,25 @@ def a_run_in_parts_goes_on_with_another_shard_after_a_crash(job):
 
 
 @check(replicas=2)
+def a_run_in_parts_that_stops_within_an_epoch_ends_with_the_same_bits(job):
+    x = np.random.default_rng(0).normal(size=(96, 64)).astype("float32")
+
+    def trained(name, *watching):
+        keras.utils.set_random_seed(1)
+        model = keras.Sequential([keras.Input((64,)), layers.Dense(64)])
+        model.compile("sgd", "mse", metrics=["mae", "mape", "msle", "cosine_similarity"])
+        options = {"checkpoint_dir": shared_folder(name), "checkpoint_every": 5, "shard": "all", "xla": "off"}
+        logs = tfpar.fit(model, x, x, 6, verbose=0, callbacks=list(watching), **options).history
+        return logs, model.get_weights()
+
+    expected = trained("undisturbed")
+    crashing = callbacks.LambdaCallback(on_train_batch_begin=lambda batch, logs: batch == 6 and resumable.crash())
+    with pytest.raises(resumable.Crash):
+        trained("stopped", crashing)
+    np.testing.assert_equal(trained("stopped"), expected)
+
+
+@check(replicas=2)
 def a_model_in_parts_trains_and_is_saved_and_loaded(job):
     oracle, path = classifier(), shared_folder("large/model.keras")
     with tfpar.sharded():

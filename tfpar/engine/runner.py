@@ -262,7 +262,8 @@ class Runner:
             self.state.agree(indices=self.state.track(program.step.division.variables))
         division = program.step.division
         if any(axis is not None and not parts.is_in_parts(each) for each, axis in division.axes):
-            self.state.keep_partial([])  # a variable that is about to be divided must not hold a term
+            # What is about to be divided must not hold a term. The others keep theirs, since a sum would round them.
+            self.state.keep_partial(each for each in division.partial if not parts.is_in_parts(each))
             if self._program:  # a callback has had it whole, and each replica will keep a part of its own copy
                 self.state.refuse_drift(steps=1)
         parts.arrange(self.job, division.axes)
