@@ -98,6 +98,21 @@ def test_only_the_used_rows_of_a_table_travel(rows):
             Simulation(lambda picks: tf.gather(table, picks), [picks], 2, use=Use.STAYS)([picks * 0 + wrong], [2, 3])
 
 
+@pytest.mark.parametrize("use", [Use.GATHERED, Use.CHEAPER])
+@pytest.mark.parametrize(("rows", "is_gathered"), [(200_000, True), (300_000, False)])
+def test_a_small_table_travels_with_the_other_weights(use, rows, is_gathered):
+    table, picks = tf.Variable(w(rows, 4)), np.int32([1, 0, 1, rows - 1, rows // 2])
+
+    def step(picks, x):
+        found = tf.gather(table, picks)
+        table.scatter_sub(tf.IndexedSlices(found * x, picks))
+        return found
+
+    simulation = Simulation(step, [picks, X], autograph=False, use=use)
+    assert simulation.divided.axes and (max(sent(simulation, "gather")) == 16 * rows) == is_gathered
+    simulation.check([picks, X], [1, 4, 0])
+
+
 def test_a_weight_with_fewer_rows_than_replicas():
     step = CASES["losses/MeanSquaredError"]()
     step.model = keras.Sequential(

@@ -11,6 +11,8 @@ from tfpar.graph.lengths import Length
 from tfpar.graph.rules import parts
 from tfpar.graph.rules.base import Plan
 
+_WORTH_A_LOOKUP_BYTES = 4 << 20  # one in parts takes two collectives, while a gathered table joins other weights
+
 
 @dataclasses.dataclass
 class Sharding:
@@ -63,8 +65,9 @@ def stays(layout: object) -> bool:
 
 
 def is_sparse_lookup(node: Node) -> bool:
-    """Whether it picks rows of a table that are less to send than the table."""
-    return node.type == "GatherV2" and node.inputs[2].constants() == [0] and node.output.size < node.inputs[0].size
+    """Whether it picks rows of a table that are far less to send than the table."""
+    picks_rows = node.type == "GatherV2" and node.inputs[2].constants() == [0]
+    return picks_rows and node.inputs[0].bytes - node.output.bytes >= _WORTH_A_LOOKUP_BYTES
 
 
 def _is_gathered(layout: Layout) -> bool:
