@@ -99,18 +99,21 @@ def test_only_the_used_rows_of_a_table_travel(rows):
 
 
 @pytest.mark.parametrize("use", [Use.GATHERED, Use.CHEAPER])
-@pytest.mark.parametrize(("rows", "is_gathered"), [(200_000, True), (300_000, False)])
-def test_a_small_table_travels_with_the_other_weights(use, rows, is_gathered):
-    table, picks = tf.Variable(w(rows, 4)), np.int32([1, 0, 1, rows - 1, rows // 2])
+@pytest.mark.parametrize(
+    ("rows", "width", "is_gathered"), [(19, 4, True), (20, 4, False), (200_000, 4, False), (19, 80_000, False)]
+)
+def test_a_table_is_gathered_only_if_its_lookup_saves_little(use, rows, width, is_gathered):
+    table, picks = tf.Variable(w(rows, width)), np.int32([1, 0, 1, rows - 1, rows // 2])
+    x = np.tile(X, width // 4)
 
     def step(picks, x):
         found = tf.gather(table, picks)
         table.scatter_sub(tf.IndexedSlices(found * x, picks))
         return found
 
-    simulation = Simulation(step, [picks, X], autograph=False, use=use)
-    assert simulation.divided.axes and (max(sent(simulation, "gather")) == 16 * rows) == is_gathered
-    simulation.check([picks, X], [1, 4, 0])
+    simulation = Simulation(step, [picks, x], autograph=False, use=use, axis=0)
+    assert simulation.divided.axes and (max(sent(simulation, "gather")) == 4 * rows * width) == is_gathered
+    simulation.check([picks, x], [1, 4, 0])
 
 
 def test_a_weight_with_fewer_rows_than_replicas():

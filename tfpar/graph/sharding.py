@@ -11,7 +11,9 @@ from tfpar.graph.lengths import Length
 from tfpar.graph.rules import parts
 from tfpar.graph.rules.base import Plan
 
-_WORTH_A_LOOKUP_BYTES = 4 << 20  # one in parts takes two collectives, while a gathered table joins other weights
+# A lookup in parts takes two collectives, while a gathered table joins other weights. Either bound repays them.
+_WORTH_A_LOOKUP_BYTES = 4 << 20
+_WORTH_A_LOOKUP_RATIO = 4  # many small tables share the collectives, and their bytes add up
 
 
 @dataclasses.dataclass
@@ -66,8 +68,10 @@ def stays(layout: object) -> bool:
 
 def is_sparse_lookup(node: Node) -> bool:
     """Whether it picks rows of a table that are far less to send than the table."""
-    picks_rows = node.type == "GatherV2" and node.inputs[2].constants() == [0]
-    return picks_rows and node.inputs[0].bytes - node.output.bytes >= _WORTH_A_LOOKUP_BYTES
+    if node.type != "GatherV2" or node.inputs[2].constants() != [0]:
+        return False
+    table, rows = node.inputs[0].bytes, node.output.bytes
+    return table - rows >= _WORTH_A_LOOKUP_BYTES or table >= _WORTH_A_LOOKUP_RATIO * rows
 
 
 def _is_gathered(layout: Layout) -> bool:
