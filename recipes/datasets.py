@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 from absl import flags
 from PIL import Image
-from tfpar.recipes import augmentation, idx, settings
+from tfpar.recipes import augmentation, idx, locations, settings
 from tfpar.recipes.settings import Settings
 
 import tfpar
@@ -50,7 +50,9 @@ class Data:
 def load() -> tuple[Data, Settings]:
     """The data that the flags name, and the settings that suit it."""
     name = flags.FLAGS.dataset or SAMPLE
-    folder = Path(__file__).parent / "data" if name == SAMPLE else Path(name).expanduser()
+    folder = Path(__file__).parent / "data" if name == SAMPLE else locations.as_path(name)
+    if locations.is_url(name) and not folder.is_dir():
+        raise ValueError(f"There is nothing in {name}. Check the URL and the credentials.")
     if not folder.is_dir():
         data, chosen = _from_tfds(name)
     else:

@@ -1,7 +1,7 @@
 """Pictures of a run."""
 
+import io
 import warnings
-from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -11,7 +11,7 @@ _MOST_LABELLED = 40
 _MOST_NUMBERED = 20
 
 
-def curves(history: dict[str, list[float]], path: Path) -> None:
+def curves(history: dict[str, list[float]]) -> bytes:
     figure = Figure((9, 3.6), layout="constrained")
     for axes, name in zip(figure.subplots(1, 2), ("loss", "accuracy"), strict=True):
         for key, label in (name, "training"), (f"val_{name}", "validation"):
@@ -20,10 +20,10 @@ def curves(history: dict[str, list[float]], path: Path) -> None:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.grid(alpha=0.3)
         axes.legend()
-    figure.savefig(path, dpi=120)
+    return _as_png(figure)
 
 
-def confusion_matrix(counts: np.ndarray, names: list[str], path: Path) -> None:
+def confusion_matrix(counts: np.ndarray, names: list[str]) -> bytes:
     shares = counts / np.maximum(1, counts.sum(1, keepdims=True))
     side = min(12, 4 + 0.3 * len(names))
     figure = Figure((side + 1, side), layout="constrained")
@@ -38,4 +38,9 @@ def confusion_matrix(counts: np.ndarray, names: list[str], path: Path) -> None:
         colour = "white" if shares[row, column] > 0.5 else "black"
         axes.text(column, row, counts[row, column], ha="center", va="center", color=colour, fontsize=8)
     with warnings.catch_warnings(action="ignore"):  # about scripts that the font lacks
-        figure.savefig(path, dpi=120)
+        return _as_png(figure)
+
+
+def _as_png(figure: Figure) -> bytes:
+    figure.savefig(file := io.BytesIO(), format="png", dpi=120)
+    return file.getvalue()

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 from absl import flags
 from keras import layers
-from tfpar.recipes import command, idx
+from tfpar.recipes import command, idx, locations
 
 import tfpar
 
@@ -43,8 +43,8 @@ def altered(images: np.ndarray) -> np.ndarray:
 
 
 def main() -> None:
-    options, output = flags.FLAGS, Path(flags.FLAGS.output_dir).expanduser()
-    images, _ = idx.load(Path(options.dataset).expanduser(), "train")
+    options, output = flags.FLAGS, locations.as_path(flags.FLAGS.output_dir)
+    images, _ = idx.load(locations.as_path(options.dataset), "train")
     labels = np.arange(len(images))
     keras.utils.set_random_seed(0)
     with tfpar.sharded():

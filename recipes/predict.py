@@ -4,14 +4,14 @@ python -m tfpar.recipes.predict --run_dir=runs/flowers --images=new_photos --out
 """
 
 import csv
+import io
 import json
 import re
 from pathlib import Path
 
-import keras
 import tensorflow as tf
 from absl import flags
-from tfpar.recipes import command
+from tfpar.recipes import command, locations
 
 import tfpar
 
@@ -22,11 +22,11 @@ BATCH_SIZE = flags.DEFINE_integer("batch_size", 128, "The global batch.", lower_
 
 
 def main() -> None:
-    run, root = Path(RUN_DIR.value).expanduser(), Path(IMAGES.value).expanduser()
+    run, root = locations.as_path(RUN_DIR.value), locations.as_path(IMAGES.value)
     if not (run / "model.keras").is_file():
         raise ValueError(f"{run} has no model.keras. Pass the --output_dir of a run that has finished.")
     names = json.loads((run / "class_names.json").read_text(encoding="utf-8-sig"))
-    model = keras.saving.load_model(run / "model.keras", compile=False)
+    model = tfpar.load(run / "model.keras", compile=False)
     _, height, width, channels = model.input_shape
     to_grey = (lambda images, labels: (tf.image.rgb_to_grayscale(images), labels)) if channels == 1 else None
     images = tfpar.data.image_folder(
@@ -35,20 +35,13 @@ def main() -> None:
     probabilities = tfpar.predict(model, images)
     if not tfpar.init().is_chief:
         return
-    output = Path(OUTPUT.value).expanduser()
-    output.parent.mkdir(parents=True, exist_ok=True)
-    # Excel needs the byte order mark to read UTF-8.
-    with open(output, "w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
-        table = csv.writer(file)
-        table.writerow(["file", "class", "probability"])
-        for path, row in zip(images.paths, probabilities, strict=True):
-            table.writerow(
-                [
-                    as_text(str(Path(path).relative_to(root))),
-                    no_formula(names[row.argmax()]),
-                    f"{row.max():.4f}",
-                ]
-            )
+    table = csv.writer(text := io.StringIO(newline=""))
+    table.writerow(["file", "class", "probability"])
+    for path, row in zip(images.paths, probabilities, strict=True):
+        name = as_text(str(Path(path).relative_to(images.root)))
+        table.writerow([name, no_formula(names[row.argmax()]), f"{row.max():.4f}"])
+    output = locations.as_path(OUTPUT.value)
+    locations.write(output, text.getvalue().encode("utf-8-sig", "backslashreplace"))  # Excel needs the byte order mark
     print(f"Classified {len(images.paths)} images. The results are in {output}")
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from absl import flags
-from tfpar.recipes import command, figures, networks
+from tfpar.recipes import command, figures, locations, networks
 from tfpar.recipes.datasets import Data
 from tfpar.recipes.settings import Settings, read_json
 
@@ -36,7 +37,7 @@ class Run:
             del identity["batch_norm"]
         digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:6]
         name = re.sub(r"[^\w.-]", "_", f"{Path(settings.dataset).name}-{settings.model}-{digest}")
-        self.folder = Path(flags.FLAGS.output_dir or Path("runs", name)).expanduser()
+        self.folder = locations.as_path(flags.FLAGS.output_dir or Path("runs", name))
         self.checkpoints = {
             "checkpoint_dir": self.folder / "checkpoints",
             "checkpoint_every": flags.FLAGS.checkpoint_every,
@@ -57,12 +58,16 @@ class Run:
 
     def log_epoch(self, epoch: int, logs: dict[str, float]) -> None:
         """For TensorBoard, which need not be installed to write them."""
-        if self._job.is_chief:
-            values = [tf.compat.v1.Summary.Value(tag=name, simple_value=value) for name, value in logs.items()]
-            writer = tf.summary.create_file_writer(str(self.folder / "tensorboard"))
+        if not self._job.is_chief:
+            return
+        values = [tf.compat.v1.Summary.Value(tag=name, simple_value=value) for name, value in logs.items()]
+        with tempfile.TemporaryDirectory() as scratch:  # TensorFlow cannot write to every store
+            writer = tf.summary.create_file_writer(scratch)
             with writer.as_default():
                 tf.summary.experimental.write_raw_pb(tf.compat.v1.Summary(value=values).SerializeToString(), epoch + 1)
             writer.close()
+            for file in Path(scratch).iterdir():
+                locations.write(self.folder / "tensorboard" / file.name, file.read_bytes())
 
     def finish(self, trained: keras.Model, history: dict[str, list[float]], seconds: float) -> None:
         """Scores the test set, once, with a float32 copy of the model, and saves that copy."""
@@ -73,11 +78,11 @@ class Run:
         counts = keras.metrics.MeanIoU(len(names), sparse_y_pred=False)  # its state is the confusion matrix
         tfpar.Loop(lambda batch: counts.update_state(batch[1], model(batch[0])), [model, counts]).run(self._data.test)
         confusion = counts.total_cm.numpy().astype(int)
+        tfpar.save(model, self.folder / "model.keras")
         if not self._job.is_chief:
             return
-        model.save(self.folder / "model.keras")
-        figures.curves(history, self.folder / "curves.png")
-        figures.confusion_matrix(confusion, names, self.folder / "confusion_matrix.png")
+        locations.write(self.folder / "curves.png", figures.curves(history))
+        locations.write(self.folder / "confusion_matrix.png", figures.confusion_matrix(confusion, names))
         images = self._settings.epochs * len(self._data.train) * self._settings.batch_size
         metrics = {
             "test_accuracy": float(np.trace(confusion) / confusion.sum()),
@@ -100,25 +105,23 @@ class Run:
         """Why the folder cannot be used, if so, and the metrics of a finished run."""
         earlier = read_json(self.folder / "run.json")
         self._resumed = earlier is not None
+        found = [self.folder / name for name in ("run.json", "model.keras", "metrics.json")]
         if earlier is None and any(
-            (self.folder / name).exists() for name in ("run.json", "model.keras", "metrics.json")
-        ):
+            path.exists() and path.stat().st_size for path in found
+        ):  # a kill may leave one empty
             return "holds other results", None
         if earlier is not None:
             before, now = ({"batch_norm": "global"} | each for each in (earlier, identity))
             for name, value in now.items():
                 if before.get(name) != value:
                     return f"holds a different run ({name} was {before.get(name)!r}, and is now {value!r})", None
-        self.folder.mkdir(parents=True, exist_ok=True)
         if earlier is None:
             used = "".join(f"--{name}={value}\n" for name, value in dataclasses.asdict(self._settings).items())
-            (self.folder / "flags.txt").write_text(used, encoding="utf-8")
+            locations.write(self.folder / "flags.txt", used.encode())
             _write_json(self.folder / "class_names.json", self._data.class_names)
             _write_json(self.folder / "run.json", identity)
         return None, read_json(self.folder / "metrics.json")
 
 
 def _write_json(path: Path, value: Any) -> None:
-    partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps(value, indent=2) + "\n")
-    partial.replace(path)
+    locations.write(path, f"{json.dumps(value, indent=2)}\n".encode())

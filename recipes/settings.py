@@ -8,13 +8,14 @@ from typing import Any
 
 import tensorflow as tf
 from absl import flags
+from tfpar.recipes import locations
 
 import tfpar
 
 flags.DEFINE_string("dataset", None, "An image folder, an IDX folder or a TFDS name. Default: a Fashion-MNIST sample.")
 flags.DEFINE_string("model", None, "small_cnn, resnet18, resnet50, or a keras.applications name.")
 flags.DEFINE_string("pretrained", None, "timm ResNet weights: a Hugging Face name, or a .safetensors file.")
-flags.DEFINE_string("output_dir", None, "Where the results go. Default: a folder in runs/ named after the flags.")
+flags.DEFINE_string("output_dir", None, "A folder or URL for the results. Default: one in runs/ named after the flags.")
 flags.DEFINE_integer("epochs", None, "Passes over the training images.", lower_bound=1)
 flags.DEFINE_integer("image_size", None, "Height and width that images are resized to.", lower_bound=8)
 flags.DEFINE_integer("batch_size", None, "The global batch, whatever the number of workers.", lower_bound=1)
@@ -93,7 +94,7 @@ def resolve(dataset: str, native_size: int | None, count: int) -> Settings:
 def _was_begun_with(defaults: dict[str, Any]) -> bool:
     """Whether --output_dir holds a run with these epochs and flips, or the flags' own, which it then keeps."""
     job, folder = tfpar.init(), flags.FLAGS.output_dir
-    earlier = job.broadcast(read_json(Path(folder, "run.json").expanduser()) if folder and job.is_chief else None)
+    earlier = job.broadcast(read_json(locations.as_path(folder) / "run.json") if folder and job.is_chief else None)
     unset = [name for name in ("epochs", "flip") if flags.FLAGS[name].value is None]
     return earlier is not None and all(earlier.get(name) == defaults[name] for name in unset)
 

@@ -19,8 +19,9 @@ from processes import PROGRAMS, Started, run, wait_until
 
 from tfpar import SetupError
 from tfpar.cluster import hosts, preflight, slurm
+from tfpar.cluster.detection import detect
 from tfpar.cluster.hosts import Host
-from tfpar.cluster.placement import Placement, detect
+from tfpar.cluster.placement import Placement
 
 JOB = PROGRAMS / "resumable.py"
 LAUNCH = ["tfpar", "launch", "-H", "a:1,b:1"]

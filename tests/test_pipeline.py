@@ -171,7 +171,8 @@ def test_an_interrupted_cache_is_not_served_and_rivals_fill_it_once(tmp_path):
     with pytest.raises(tf.errors.OpError):
         fill(fail=True)
     assert caching.stored(tmp_path / "entry") is None
-    (tmp_path / "entry.partial").mkdir()  # as a kill leaves it
+    (tmp_path / "entry").mkdir()
+    (tmp_path / "entry" / "0.npy").write_bytes(b"as a kill leaves it")
     with concurrent.futures.ThreadPoolExecutor() as pool:
         assert list(pool.map(fill, [False] * 3)) == [list(range(100))] * 3
     assert passes == [True, False]

@@ -17,8 +17,9 @@ import tfpar
 from tfpar import _private
 
 PACKAGE = Path(tfpar.__file__).parent
-LAYERS = ["cli", "diagnostics", "training", "checkpoints", "engine", "data", "graph", "backends", "cluster"]
+LAYERS = ["cli", "diagnostics", "training", "checkpoints", "engine", "data", "graph", "backends", "storage", "cluster"]
 NEVER_IMPORTED = {"graph": ["keras", "backends", "cluster"], "cluster": ["tensorflow", "keras"]}
+NEVER_IMPORTED["storage"] = NEVER_IMPORTED["cluster"]
 
 
 def test_private_imports_are_in_one_module():

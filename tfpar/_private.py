@@ -182,6 +182,11 @@ def replace_input(op: tf.Operation, position: int, tensor: tf.Tensor) -> None:
     op._update_input(position, tensor)
 
 
+def move(op: tf.Operation, device: str) -> None:
+    """Places a traced op again, once its use is known."""
+    op._set_device(device)
+
+
 # Keras
 
 

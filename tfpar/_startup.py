@@ -5,7 +5,7 @@ import os
 import sys
 
 from tfpar.backends import imports
-from tfpar.cluster import cores, placement
+from tfpar.cluster import cores, detection, pid_one
 from tfpar.errors import SetupError
 
 _OWNER = "TFPAR_WORKER_PID"
@@ -13,12 +13,13 @@ _OWNER = "TFPAR_WORKER_PID"
 
 def prepare_process() -> None:
     """Claims this worker's devices. Users build their model before `fit`, which would be too late."""
+    pid_one.heed_signals()
     program = _program()
     if program == "tfpar":
         return
     # A bad environment is reported by init(), where the program can catch the error.
     with contextlib.suppress(SetupError):
-        place = placement.detect(os.environ)
+        place = detection.detect(os.environ)
         cores.configure(place.local_size, place.size > place.local_size)
         if program.startswith("tfpar.recipes."):
             imports.import_tensorflow_quietly()

@@ -16,12 +16,14 @@ import parity
 import promises
 import shard_promises  # noqa: F401 - it adds checks
 import share_promises  # noqa: F401 - it adds checks
+import stand_in
 import step_promises  # noqa: F401 - it adds checks
 import worker_promises  # noqa: F401 - it adds checks
 
 import tfpar
 
 warnings.simplefilter("ignore")
+stand_in.prepare_process()
 job = tfpar.init()
 cases = {name: partial(parity.outcome, name, tfpar.fit) for name in parity.CASES}
 cases |= {name: partial(methods.outcome, name, tfpar.fit) for name in methods.CASES}

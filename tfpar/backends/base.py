@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class Backend(abc.ABC):
-    """A job's replicas. The defaults suit a backend with one replica in each process."""
+    """A job's replicas. Each of a process's `devices` has one."""
 
     name: ClassVar[str]
     compressed_types: ClassVar[tuple[str, ...]] = ("float16", "bfloat16")
@@ -24,6 +24,7 @@ class Backend(abc.ABC):
         self.place = place
         self.devices = devices
         self.is_on_cpu = "GPU" not in devices[0]
+        self.uses_nccl = False  # which cannot be used again once a step has failed
         # Within one host, sending is work for the cores. With one or two, overlapping it would only add messages.
         is_on_one_host = place.local_size == place.size
         self.can_overlap = not self.is_on_cpu or not is_on_one_host or cores.share(place.local_size) > 2
@@ -31,6 +32,9 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def collectives(self, local: int) -> Collectives:
         """The collectives of this process's replica number `local`, for the graph that `run` traces."""
+
+    def connect_devices(self) -> None:  # noqa: B027
+        """Comes before `collectives`, once it is known that all workers have the same devices. It may come again."""
 
     def host_collectives(self) -> Collectives:
         """Collectives on the CPU, with one member for each worker. Only jobs of several workers need them."""
@@ -41,7 +45,11 @@ class Backend(abc.ABC):
 
         If the graph that this traces runs in a loop, that loop must have the same name and turns on all workers.
         """
-        return [function(0)]
+        results = []
+        for local, device in enumerate(self.devices):
+            with tf.device(device):
+                results.append(function(local))
+        return results
 
     def interruptible(self) -> contextlib.AbstractContextManager[None]:
         """A scope whose collectives raise, rather than wait, once a peer has called `release_peers`."""
@@ -57,3 +65,8 @@ class Backend(abc.ABC):
 
     def release_peers(self) -> None:  # noqa: B027 - a lone process has no peers
         """Frees the other workers from their collectives. All call it; then collectives work again."""
+
+    def end_job(self) -> bool:
+        """Takes the place of `release_peers` after a failure on NCCL. Returns whether `host_collectives` still work."""
+        self.release_peers()
+        return True

@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfpar import _private
+from tfpar.backends import devices
 from tfpar.backends.collectives import Collectives, pad_shards, unpad_shards
 from tfpar.backends.devices import CPU
 
@@ -86,10 +87,7 @@ class CollectiveOps(Collectives):
     def __init__(self, group: Group, rank: int, device: str) -> None:
         super().__init__(rank, group.size)
         self._group, self._device, self._on_gpu = group, device, "GPU" in device.upper()
-        # NCCL refuses two members on one GPU, as virtual GPUs are.
-        self._on_nccl = self._on_gpu and len(tf.config.list_logical_devices("GPU")) == len(
-            tf.config.get_visible_devices("GPU")
-        )
+        self._on_nccl = self._on_gpu and devices.have_nccl()
         self._functions: dict[tuple[Any, ...], Any] = {}
         self._step: tf.Graph | None = None
         with tf.init_scope(), tf.device(device):

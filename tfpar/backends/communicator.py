@@ -21,6 +21,7 @@ T = TypeVar("T")
 _REDUCTIONS: dict[str, Callable[..., Any]] = {"sum": np.sum, "mean": np.mean, "min": np.min, "max": np.max}
 _EXIT = "the end of the program"
 _SHUTDOWN_SECONDS = 10
+_NCCL_IS_SPENT = "A job on NCCL cannot go on after that. Start it again; with a checkpoint_dir it resumes."
 
 
 class Communicator:
@@ -38,6 +39,7 @@ class Communicator:
         self._depth = 0  # how many `together` blocks are open
         self.broken: WorkerError | None = None
         self._in_step = False
+        self._on_nccl = False  # whether other workers may be in one of NCCL's collectives
         self._pid = os.getpid()
         self.timing: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext  # each exchange
 
@@ -141,15 +143,20 @@ class Communicator:
                 )
 
     @contextlib.contextmanager
-    def together(self, topic: str) -> Iterator[None]:
-        """A block that ends on every worker once it fails on one, and leaves the job usable."""
+    def together(self, topic: str, runs_steps: bool = False) -> Iterator[None]:
+        """A block that ends on every worker once it fails on one.
+
+        It leaves the job usable, unless it `runs_steps` on NCCL.
+        """
         if self.num_workers == 1:
             yield
             return
         self._depth += 1
+        outer = self._on_nccl
         try:
             with self.backend.interruptible():
                 self.exchange(topic, None)
+                self._on_nccl = runs_steps and self.backend.uses_nccl
                 yield
                 self.exchange(f"the end of {topic}", None)
         except BaseException as error:
@@ -157,7 +164,7 @@ class Communicator:
                 raise
             self._fail_together(error)
         finally:
-            self._depth -= 1
+            self._depth, self._on_nccl = self._depth - 1, outer
 
     def has_ended(self, error: BaseException) -> bool:
         """Whether the other workers have left the current block over this error already."""
@@ -167,8 +174,12 @@ class Communicator:
         released = isinstance(error, WorkerError) or self.backend.was_released(error)
         cause = None if released else f"{type(error).__name__}: {_last_lines(error)}"
         try:
-            self.backend.release_peers()
-            gathered = self._mailbox.gather(("recovery", (socket.gethostname(), cause, self._depth)))
+            if not self._on_nccl:
+                self.backend.release_peers()
+            elif not self.backend.end_job():
+                self.broken = WorkerError(f"A worker has failed, and its own output says why. {_NCCL_IS_SPENT}", [])
+                raise self.broken if released else error from None
+            gathered = self._mailbox.gather(("recovery", (socket.gethostname(), cause, self._depth, self._on_nccl)))
         except tf.errors.OpError as loss:
             lost = self.backend.lost_workers(loss)
             self.broken = WorkerError(
@@ -178,17 +189,19 @@ class Communicator:
             )
             raise (self.broken if isinstance(error, tf.errors.OpError) else error) from None
         reports = {rank: report for rank, (topic, report) in enumerate(gathered) if topic == "recovery"}
-        failed = [rank for rank, (_, cause, _) in reports.items() if cause]
+        failed = [rank for rank, (_, cause, *_) in reports.items() if cause]
+        if any(on_nccl for *_, on_nccl in reports.values()):
+            self.broken = WorkerError(f"A call has failed. {_NCCL_IS_SPENT}", failed)
         original = error
         if self.rank in failed:
             error = _with_rank(error, self.rank) if len(failed) < self.num_workers else error
         elif failed:
-            host, cause, _ = reports[failed[0]]
+            host, cause, *_ = reports[failed[0]]
             message = f"The worker with rank {failed[0]} (on {host}) failed: {cause}"
             interrupted = cause.startswith("KeyboardInterrupt")
             error = KeyboardInterrupt(message) if interrupted else WorkerError(message, failed)
         error.__suppress_context__ |= error is not original
-        error._tfpar_depth = min(depth for *_, depth in reports.values())  # type: ignore[attr-defined]
+        error._tfpar_depth = min(depth for _, _, depth, _ in reports.values())  # type: ignore[attr-defined]
         raise error
 
     def leave(self) -> None:

@@ -18,6 +18,13 @@ def default() -> str:
     return "/device:GPU:0" if tf.config.get_visible_devices("GPU") else CPU
 
 
+def have_nccl() -> bool:
+    """NCCL needs CUDA, and refuses two members on one GPU, as virtual GPUs are."""
+    gpus = tf.config.get_visible_devices("GPU")
+    on_cuda = bool(gpus) and all("compute_capability" in tf.config.experimental.get_device_details(g) for g in gpus)
+    return on_cuda and len(tf.config.list_logical_devices("GPU")) == len(gpus)
+
+
 def require_unstarted_runtime(backend: str) -> None:
     if _private.runtime_has_started():
         raise SetupError(
@@ -26,27 +33,47 @@ def require_unstarted_runtime(backend: str) -> None:
         )
 
 
-def claim_own_gpu(place: Placement) -> None:
-    """Hides every GPU but this worker's. Otherwise each process would take memory on all of them."""
+def claim_own_gpus(place: Placement, count: int | None) -> list[str]:
+    """Takes `count` GPUs, or an even share of the host's, and hides the others, on which it would take memory too."""
     gpus = tf.config.get_visible_devices("GPU")
     if not gpus:
         if place.size > 1:
             cores.stop_preempting()
-        return
-    # Schedulers and users often show each worker its one GPU; joining checks that no two share it.
-    assigned = len(gpus) == 1 and (assigned_gpu() is not None or len(tf.config.list_physical_devices("GPU")) > 1)
-    if not assigned and place.local_size > len(gpus):
-        raise too_few_gpus(place.local_size, len(gpus))
-    if len(gpus) > 1:
+        return [CPU]
+    sharers = 1 if _are_own(gpus) else place.local_size
+    count = count or max(1, len(gpus) // sharers)
+    if sharers * count > len(gpus):
+        raise too_few_gpus(sharers * count, len(gpus))
+    if len(gpus) > count:
         require_unstarted_runtime(str(place.backend))
-    if len(gpus) > place.local_size and place.local_rank == 0:
+    if len(gpus) > sharers * count and place.local_rank == 0:
         warnings.warn(
-            f"This host has {len(gpus)} GPUs and {place.local_size} worker(s), and a worker uses one. "
+            f"This host has {len(gpus)} GPUs, and its {place.local_size} worker(s) use {count} each. "
             "Start one worker for each GPU.",
             stacklevel=2,
         )
+    if sharers < place.local_size and "SLURM_GPUS_PER_TASK" in os.environ:
+        _without_peer_to_peer(place)
     if not _private.runtime_has_started():
-        _use([gpus[0 if assigned else place.local_rank]])
+        _use(gpus[place.local_rank % sharers * count :][:count])
+    return [f"/device:GPU:{index}" for index in range(count)]
+
+
+def _are_own(gpus: list[tf.config.PhysicalDevice]) -> bool:
+    """Schedulers and users often show each worker only its own. Joining checks that no two share one."""
+    is_chosen = assigned_gpu() is not None or len(tf.config.list_physical_devices("GPU")) > 1
+    return (len(gpus) == 1 and is_chosen) or os.environ.get("SLURM_GPUS_PER_TASK") == str(len(gpus))
+
+
+def _without_peer_to_peer(place: Placement) -> None:
+    """NCCL is reported to fail on a neighbour's GPU that Slurm hides from it (NVIDIA/nccl issues 1066 and 1948)."""
+    if "NCCL_P2P_DISABLE" not in os.environ and place.rank == 0:
+        warnings.warn(
+            "--gpus-per-task hides the GPUs of a node from each other, so they will talk through the host's memory "
+            "(NCCL_P2P_DISABLE=1). Use --gpus-per-node for their direct links.",
+            stacklevel=2,
+        )
+    os.environ.setdefault("NCCL_P2P_DISABLE", "1")
 
 
 def assigned_gpu() -> str | None:

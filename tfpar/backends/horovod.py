@@ -21,6 +21,8 @@ from tfpar.cluster import timeouts
 from tfpar.cluster.placement import Placement
 from tfpar.errors import SetupError
 
+_SHUT_DOWN = "Horovod has been shut down"
+
 
 class Horovod(Backend):
     name = "horovod"
@@ -28,8 +30,9 @@ class Horovod(Backend):
 
     def __init__(self, place: Placement) -> None:
         self._hvd = hvd = _load()
-        devices.claim_own_gpu(place)
-        if place.launcher in ("mpirun", "mpiexec", "srun") and not hvd.mpi_built():
+        if place.knows_neighbours:
+            devices.claim_own_gpus(place, 1)
+        if place.launcher not in ("python", "horovodrun") and not hvd.mpi_built():
             raise SetupError(
                 f"This job was started by {place.launcher}, but Horovod was built without MPI. Install MPI's "
                 "development files and run `tfpar install-horovod` again, or start it with `tfpar launch`."
@@ -45,11 +48,16 @@ class Horovod(Backend):
         if place.launcher != "python" and hvd.size() != place.size:
             raise SetupError(
                 f"{place.launcher} started {place.size} workers, but Horovod sees {hvd.size()}: it was built "
-                "against another MPI. Run `tfpar install-horovod --rebuild`, or start it with `tfpar launch`."
+                "against another MPI. Run `tfpar install-horovod` with this one's mpicxx first on PATH, or set "
+                "TFPAR_BACKEND=multiworker and MASTER_ADDR (the host of rank 0)."
             )
         found = {name: getattr(hvd, name)() for name in ("rank", "size", "local_rank", "local_size")}
-        super().__init__(dataclasses.replace(place, **found), [devices.default()])
-        self._collectives = HorovodOps(hvd, self.devices[0])
+        place = dataclasses.replace(place, **found)
+        if not place.knows_neighbours:
+            devices.claim_own_gpus(place, 1)
+        super().__init__(place, [devices.default()])
+        self.uses_nccl = not self.is_on_cpu and self.place.size > 1 and bool(hvd.nccl_built())
+        self._collectives = HorovodOps(hvd, self.devices[0] if self.uses_nccl else devices.CPU, self.uses_nccl)
         self._host_collectives = HorovodOps(hvd, devices.CPU)
         if alone:
             heartbeats.repeat(lambda: self._require_progress(alone[hvd.rank()]))
@@ -61,7 +69,7 @@ class Horovod(Backend):
         return self._host_collectives
 
     def was_released(self, error: BaseException) -> bool:
-        return super().was_released(error) or met_a_join(error)
+        return super().was_released(error) or met_a_join(error) or (self.uses_nccl and _SHUT_DOWN in str(error))
 
     def lost_workers(self, error: BaseException) -> dict[int, str | None]:
         if self._board:
@@ -70,7 +78,14 @@ class Horovod(Backend):
 
     def release_peers(self) -> None:
         # TensorFlow takes the join op, which has no input, for a constant, and runs it once per function.
-        tf.function(lambda: self._hvd.join(), autograph=False).get_concrete_function()()
+        with tf.device(devices.CPU):
+            tf.function(lambda: self._hvd.join(), autograph=False).get_concrete_function()()
+
+    def end_job(self) -> bool:
+        """A worker in `join` answers on one device, and its peers may be waiting on the CPU or on the GPU."""
+        with watchdog.deadline(timeouts.silence(), lambda: "A worker has failed, and Horovod does not shut down."):
+            self._hvd.shutdown()
+        return False
 
     def _explain_absence(self) -> str:
         absent = self._board.silent() if self._board else {}

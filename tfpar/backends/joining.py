@@ -4,19 +4,20 @@ import atexit
 import functools
 import os
 import socket
+import warnings
 from collections.abc import Callable
 
 import tensorflow as tf
 
 from tfpar.backends import devices, imports
 from tfpar.backends.base import Backend
-from tfpar.backends.communicator import Communicator
+from tfpar.backends.communicator import Communicator, by_rank
 from tfpar.backends.horovod import Horovod
 from tfpar.backends.job import Job
 from tfpar.backends.mirrored import Mirrored
 from tfpar.backends.multiworker import MultiWorker
 from tfpar.backends.single import Single
-from tfpar.cluster import placement
+from tfpar.cluster import detection
 from tfpar.cluster.placement import Placement
 from tfpar.errors import SetupError
 
@@ -46,20 +47,22 @@ def communicator(backend: str | None = None) -> Communicator:
     if _chosen is not None and backend in (None, _chosen.name):
         return _chosen
     imports.require_tensorflow_keras()
-    place = placement.detect(os.environ, backend)
+    place = detection.detect(os.environ, backend)
     if _chosen is not None:
         raise SetupError(
             f"This process has joined a {_chosen.name!r} job and cannot change to {backend!r}. "
             f"Call tfpar.init({backend!r}) before anything else in tfpar, or set TFPAR_BACKEND."
         )
+    if place.warning:
+        warnings.warn(place.warning, stacklevel=3)
     _chosen = _join(place)
     return _chosen
 
 
 def prepare(place: Placement) -> None:
     """Does what cannot wait for `init`, because the first tensor fixes devices and cluster."""
-    if place.backend == "horovod":
-        devices.claim_own_gpu(place)
+    if place.backend == "horovod" and place.knows_neighbours:
+        devices.claim_own_gpus(place, 1)
     else:
         _join(place)
 
@@ -75,15 +78,23 @@ def _join(place: Placement) -> Communicator:
         backend: Backend = _BACKENDS[name](place)
         job = _jobs[name] = Communicator(backend)
         atexit.register(job.leave)
-    _refuse_shared_gpu(_jobs[name])
+    _require_devices_that_fit(_jobs[name])
+    _jobs[name].backend.connect_devices()
     return _jobs[name]
 
 
-def _refuse_shared_gpu(job: Communicator) -> None:
+def _require_devices_that_fit(job: Communicator) -> None:
     gpu = devices.assigned_gpu() if tf.config.get_visible_devices("GPU") else None
     # Slurm confines each task to its GPU, and then all of them call theirs number 0.
     claim = None if gpu is None or "SLURM_STEP_GPUS" in os.environ else (socket.gethostname(), gpu)
-    claims = job.exchange("init", claim)
+    backend = job.backend
+    kind = "no GPU" if backend.is_on_cpu else f"{len(backend.devices)} GPU(s){' with NCCL' * backend.uses_nccl}"
+    claims, kinds = zip(*job.exchange("init", (claim, kind)), strict=True)
+    if len(set(kinds)) > 1:
+        raise SetupError(
+            f"The workers have different devices: {by_rank(kinds)}. Check the driver and CUDA_VISIBLE_DEVICES where "
+            "GPUs are missing. TFPAR_REPLICAS=N uses N GPUs on each, and CUDA_VISIBLE_DEVICES= (empty) uses none."
+        )
     for claim in claims:
         if claim is not None and claims.count(claim) > 1:
             raise devices.too_few_gpus(claims.count(claim), 1)

@@ -20,6 +20,7 @@ class Mirrored(Backend):
 
     def __init__(self, place: Placement) -> None:
         super().__init__(place, devices.claim_local_devices(place.replicas))
+        self.uses_nccl = len(self.devices) > 1 and devices.have_nccl()
         self._strategy = tf.distribute.MirroredStrategy(self.devices)
         group, self._sums = Group(self.devices, 0, len(self.devices)), _Sums()
         self._collectives = [_Member(group, rank, device, self._sums) for rank, device in enumerate(self.devices)]

@@ -1,4 +1,4 @@
-"""One replica a process, on MultiWorkerMirroredStrategy's cluster runtime."""
+"""Several processes on MultiWorkerMirroredStrategy's cluster runtime, each with its GPUs or one CPU replica."""
 
 import contextlib
 import re
@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 import tensorflow as tf
 
 from tfpar import _private
-from tfpar.backends import devices
+from tfpar.backends import devices, rendezvous, watchdog
 from tfpar.backends.base import Backend, T
 from tfpar.backends.collective_ops import CollectiveOps, Group
 from tfpar.backends.collectives import Collectives
-from tfpar.cluster import start_watch, timeouts
+from tfpar.cluster import pid_one, start_watch, timeouts
 from tfpar.cluster.placement import Placement
 
 
@@ -23,26 +23,34 @@ class MultiWorker(Backend):
     name = "multiworker"
 
     def __init__(self, place: Placement) -> None:
-        devices.claim_own_gpu(place)
-        super().__init__(place, [devices.default()])
+        place = rendezvous.with_addresses(place)
+        super().__init__(place, devices.claim_own_gpus(place, place.replicas))
         self._strategy = self._connect() if place.size > 1 else None
-        self._groups = {
-            device: Group([device], place.rank, place.size) for device in dict.fromkeys([devices.CPU, *self.devices])
-        }
-        self._members = {device: CollectiveOps(group, place.rank, device) for device, group in self._groups.items()}
+        self.uses_nccl = place.size * len(self.devices) > 1 and devices.have_nccl()
+        self._groups = [Group([devices.CPU], place.rank, place.size)]
+        self._on_host = CollectiveOps(self._groups[0], place.rank, devices.CPU)
+        self._members = [self._on_host] * self.is_on_cpu
         self._failures = 0
         self._scope = self._listen() if place.size > 1 else contextlib.nullcontext()
         self._entered = contextlib.ExitStack()
         self._depth = 0
 
+    def connect_devices(self) -> None:
+        if not self._members:
+            first = self.place.rank * len(self.devices)
+            self._groups.append(group := Group(self.devices, first, self.place.size * len(self.devices)))
+            self._members = [CollectiveOps(group, rank, device) for rank, device in enumerate(self.devices, first)]
+
     def collectives(self, local: int) -> Collectives:
-        return self._members[self.devices[0]]
+        return self._members[local]
 
     def host_collectives(self) -> Collectives:
-        return self._members[devices.CPU]
+        return self._on_host
 
     def run(self, function: Callable[[int], T]) -> list[T]:
-        with self._members[self.devices[0]].tracing_step():
+        with contextlib.ExitStack() as stack:
+            for member in self._members:
+                stack.enter_context(member.tracing_step())
             return super().run(function)
 
     @contextlib.contextmanager
@@ -64,7 +72,8 @@ class MultiWorker(Backend):
         # On a thread: with a frozen coordinator this never returns, and the next collective will say so.
         threading.Thread(target=_post, args=(f"tfpar/failure/{self._failures}",), daemon=True).start()
         self._failures += 1
-        for group in self._groups.values():
+        self._has_left_step.set()
+        for group in self._groups:
             group.renew_keys()
         self._scope = self._listen()
         self._enter(self._depth)
@@ -87,7 +96,7 @@ class MultiWorker(Backend):
         )
         # TensorFlow's own limit on the start comes later, since it would not say who is missing.
         _private.set_cluster_timeouts(self.place.size, timeouts.silence(), 2 * timeouts.start() + 30)
-        with start_watch.watching(timeouts.start(), self.place.addresses):
+        with start_watch.watching(timeouts.start(), self.place.addresses), pid_one.heeding_signals_while_blocked():
             strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
         if threading.current_thread() is threading.main_thread():
             # The strategy installs a handler that swallows SIGTERM.
@@ -96,7 +105,8 @@ class MultiWorker(Backend):
 
     def _listen(self) -> contextlib.AbstractContextManager[None]:
         scope, cancel = _private.cancellation_scope()
-        arguments = (f"tfpar/failure/{self._failures}", cancel)
+        self._has_left_step = threading.Event()
+        arguments = (f"tfpar/failure/{self._failures}", cancel, self._has_left_step if self.uses_nccl else None)
         threading.Thread(target=_cancel_on_notice, args=arguments, daemon=True, name="tfpar-failures").start()
         return scope
 
@@ -106,9 +116,14 @@ def _post(key: str) -> None:
         _private.post_notice(key, "released")
 
 
-def _cancel_on_notice(key: str, cancel: Callable[[], None]) -> None:
+def _cancel_on_notice(key: str, cancel: Callable[[], None], has_left_step: threading.Event | None) -> None:
+    """Nothing says that NCCL's kernels give way, so with them the worker must show that it `has_left_step`."""
     with contextlib.suppress(tf.errors.OpError):  # a lost coordinator ends the job too
         _private.await_notice(key)
     # A step that has its gradients should finish its update, rather than leave half of one.
     threading.Event().wait(0.2)
-    cancel()
+    if has_left_step is None:
+        return cancel()
+    with watchdog.deadline(timeouts.silence(), lambda: "Another worker has failed, and this one is stuck in NCCL."):
+        cancel()
+        has_left_step.wait()

@@ -3,18 +3,16 @@
 import base64
 import contextlib
 import dataclasses
-import fcntl
 import json
 import math
 import os
 import re
 import secrets
-import shutil
-import time
+import types
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +21,16 @@ import tensorflow as tf
 
 from tfpar import _archives
 from tfpar.checkpoints import migrations
+from tfpar.storage import locks, paths
 
 FORMAT = 3
 KEEP = 3
 _NAME = re.compile(r"checkpoint-(\d+)\.zip")
 _PARTS = re.compile(r"checkpoint-(\d+)-[0-9a-f]+\.parts")
+_PARTIAL = re.compile(r"(checkpoint-\d+|\.[0-9a-f]+)\.partial")
 _LOCK_SECONDS = 3  # a job that was just killed may not have let go yet
 _READ_AT_ONCE_BYTES = 2**12
+_WRITTEN_AT_ONCE_BYTES = 2**24  # a store's client copies what it is given
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError, OSError)
 
 
@@ -59,9 +60,12 @@ class StoredArray:
 
     def _read(self, offset: int, shape: tuple[int, ...]) -> np.ndarray:
         # Members are not compressed, and reading the archive's index again for each would take quadratic time.
-        with open(self.path, "rb") as file:
+        array = np.empty(math.prod(shape) * self.dtype.itemsize, np.uint8)
+        with paths.reaching(self.path), paths.open_to_seek(self.path) as file:
             file.seek(_archives.start_of(self.member, file) + offset)
-            return np.fromfile(file, np.uint8, math.prod(shape) * self.dtype.itemsize).view(self.dtype).reshape(shape)
+            if file.readinto(array.data) != array.size:  # type: ignore[attr-defined]
+                raise OSError(f"{self.path} has been cut short since it was checked.")
+        return array.view(self.dtype).reshape(shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,42 +88,32 @@ class JoinedArray:
 
 
 def write(path: Path, contents: dict[str, Any]) -> None:
-    """Writes plain data and arrays to `path`, which appears whole or not at all."""
+    """Writes plain data and arrays."""
     arrays: list[np.ndarray] = []
     manifest = json.dumps({"format": FORMAT, "contents": _encode(contents, arrays)})
-    partial = path.with_suffix(".partial")
-    try:
-        with open(partial, "wb") as file:
-            with zipfile.ZipFile(file, "w") as archive:
-                archive.writestr("manifest.json", manifest)
-                for index, array in enumerate(arrays):
-                    with archive.open(f"{index}.bin", "w", force_zip64=True) as member:
-                        member.write(array.reshape(-1).view(np.uint8).data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    _sync(path.parent)
+    # Shown no `seek`, which some file systems lack, zipfile puts each member's checksum after it.
+    with paths.writing(path) as file, zipfile.ZipFile(_forward_only(file), "w") as archive:
+        archive.writestr("manifest.json", manifest)
+        for index, array in enumerate(arrays):
+            data = array.reshape(-1).view(np.uint8).data
+            with archive.open(f"{index}.bin", "w", force_zip64=True) as member:
+                for start in range(0, len(data), _WRITTEN_AT_ONCE_BYTES):
+                    member.write(data[start : start + _WRITTEN_AT_ONCE_BYTES])
 
 
-def _sync(path: Path) -> None:
-    folder = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+def _forward_only(file: Any) -> Any:
+    return types.SimpleNamespace(write=file.write, flush=lambda: None)
 
 
 def read(path: Path) -> dict[str, Any]:
     """Checks every member's CRC-32. Large arrays come as `StoredArray`s."""
-    with zipfile.ZipFile(path) as archive:
+    with path.open("rb") as file, zipfile.ZipFile(file) as archive:
         manifest = json.loads(archive.read("manifest.json"))
         if manifest["format"] > FORMAT:
             raise NewerFormat(manifest["format"])
         if damaged := archive.testzip():
             raise zipfile.BadZipFile(f"{damaged} has a wrong CRC-32")
-        contents = migrations.upgraded(_decode(manifest["contents"], archive), manifest["format"])
+        contents = migrations.upgraded(_decode(manifest["contents"], archive, path), manifest["format"])
     if listed := contents.get("engine", {}).get("parts"):
         if not _PARTS.fullmatch(listed["folder"]):
             raise ValueError(f"{listed['folder']!r} is no name for a folder of parts")
@@ -131,79 +125,91 @@ def read(path: Path) -> dict[str, Any]:
 
 class Folder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
-        if "://" in os.fspath(path) or self.path.is_file():
-            raise ValueError(f"checkpoint_dir is {os.fspath(path)!r}. Pass a folder on a local or mounted disk.")
+        self.path = paths.as_path(path)
+        if not paths.is_url(self.path) and self.path.is_file():
+            raise ValueError(f"checkpoint_dir is {str(path)!r}, which is a file. Pass a folder.")
         self._damaged: list[Path] = []
+        self._is_held: Callable[[], bool] = lambda: True
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """Keeps other jobs out. The system releases the lock however this process ends."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        with open(self.path / "lock", "a") as lock:
-            deadline = time.monotonic() + _LOCK_SECONDS
-            while not _try_lock(lock):
-                if time.monotonic() > deadline:
-                    raise ValueError(
-                        f"Another running job holds {self.path}. Wait for it to end, or pass another checkpoint_dir."
-                    )
-                time.sleep(0.1)
+        """Keeps other jobs out."""
+        with contextlib.ExitStack() as stack:
+            try:
+                self._is_held = stack.enter_context(locks.holding(self.path / "lock", _LOCK_SECONDS))
+            except locks.Taken:
+                raise ValueError(
+                    f"Another running job holds {self.path}. Wait for it to end, or pass another checkpoint_dir."
+                ) from None
             yield
 
     def newest(self) -> dict[str, Any] | None:
         """The newest checkpoint that is whole; None if there is none at all."""
-        for _, path in self._numbered()[::-1]:
-            try:
-                return read(path)
-            except NewerFormat as error:
+        with paths.reaching(self.path):
+            found = next(filter(None, (self._read(path) for _, path in self._numbered()[::-1])), None)
+            if found is None and not all(map(paths.is_unfinished, self._damaged)):
                 raise ValueError(
-                    f"{path} has format {error}, and this tfpar reads up to {FORMAT}. Upgrade tfpar."
-                ) from None
-            except PermissionError:
-                raise
-            except _DAMAGE as error:
-                self._damaged.append(path)
-                warnings.warn(f"{path} is damaged ({error}). Trying the checkpoint before it.", stacklevel=2)
-        if self._damaged:
-            raise ValueError(f"Every checkpoint in {self.path} is damaged. Restore one, or remove them to start again.")
-        return None
+                    f"Every checkpoint in {self.path} is damaged. Restore one, or remove them to start again."
+                )
+        return found
 
     def new_parts(self) -> str:
         """Makes the folder for the parts of the next checkpoint. No worker of an earlier job knows its name."""
-        self._remove_unlisted_parts()
-        name = f"checkpoint-{self._next_number():06d}-{secrets.token_hex(4)}.parts"
-        (self.path / name).mkdir()
-        _sync(self.path)
+        with self._changing():
+            self._remove_unlisted_parts()
+            name = f"checkpoint-{self._next_number():06d}-{secrets.token_hex(4)}.parts"
+            paths.make_folder(self.path / name)
         return name
 
     def add(self, contents: dict[str, Any]) -> None:
         """Old checkpoints go only once the new one is safe."""
-        self._remove_unlisted_parts(but=(contents.get("engine", {}).get("parts") or {}).get("folder"))
-        write(self.path / f"checkpoint-{self._next_number():06d}.zip", contents)
-        whole = [path for _, path in self._numbered() if path not in self._damaged]
-        for path in (*whole[:-KEEP], *self._damaged, *self.path.glob("checkpoint-*.partial")):
-            path.unlink(missing_ok=True)
-        self._remove_unlisted_parts()
+        with self._changing():
+            self._remove_unlisted_parts(but=(contents.get("engine", {}).get("parts") or {}).get("folder"))
+            write(self.path / f"checkpoint-{self._next_number():06d}.zip", contents)
+            whole = [path for _, path in self._numbered() if path not in self._damaged]
+            partial = [self.path / name for name in paths.names_in(self.path) if _PARTIAL.fullmatch(name)]
+            for path in (*whole[:-KEEP], *self._damaged, *partial):
+                path.unlink(missing_ok=True)
+            self._damaged = []
+            self._remove_unlisted_parts()
+
+    def _read(self, path: Path) -> dict[str, Any] | None:
+        try:
+            return read(path)
+        except NewerFormat as error:
+            raise ValueError(
+                f"{path} has format {error}, and this tfpar reads up to {FORMAT}. Upgrade tfpar."
+            ) from None
+        except _DAMAGE as error:
+            for cause in error, error.__context__:  # zipfile calls a file that it cannot read a bad one
+                is_unreachable = paths.is_url(path) and isinstance(cause, OSError)
+                if isinstance(cause, PermissionError) or (is_unreachable and not isinstance(cause, FileNotFoundError)):
+                    raise cause from None  # type: ignore[misc]
+            self._damaged.append(path)
+            if not paths.is_unfinished(path):
+                warnings.warn(f"{path} is damaged ({error}). Trying the checkpoint before it.", stacklevel=2)
+            return None
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        if not self._is_held():
+            raise OSError("this job was silent for so long that another has taken the folder over")
+        with paths.reaching(self.path):
+            yield
 
     def _remove_unlisted_parts(self, but: str | None = None) -> None:
         numbers = {number for number, _ in self._numbered()}
-        for path in self.path.iterdir():
-            if (match := _PARTS.fullmatch(path.name)) and int(match[1]) not in numbers and path.name != but:
-                shutil.rmtree(path, ignore_errors=True)
+        for name in paths.names_in(self.path):
+            if (match := _PARTS.fullmatch(name)) and int(match[1]) not in numbers and name != but:
+                with contextlib.suppress(OSError):
+                    paths.remove(self.path / name)
 
     def _next_number(self) -> int:
         return max((number for number, _ in self._numbered()), default=0) + 1
 
     def _numbered(self) -> list[tuple[int, Path]]:
-        return sorted((int(match[1]), path) for path in self.path.iterdir() if (match := _NAME.fullmatch(path.name)))
-
-
-def _try_lock(file: Any) -> bool:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+        matches = filter(None, map(_NAME.fullmatch, paths.names_in(self.path)))
+        return sorted((int(match[1]), self.path / match[0]) for match in matches)
 
 
 def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
@@ -226,18 +232,18 @@ def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
     return {"array": {"member": f"{len(arrays) - 1}.bin", "dtype": array.dtype.name, "shape": array.shape}}
 
 
-def _decode(value: Any, archive: zipfile.ZipFile) -> Any:
+def _decode(value: Any, archive: zipfile.ZipFile, path: Path) -> Any:
     if isinstance(value, list):
-        return [_decode(each, archive) for each in value]
+        return [_decode(each, archive, path) for each in value]
     if not isinstance(value, dict):
         return value
     ((kind, body),) = value.items()
     if kind == "array":
         member, dtype = archive.getinfo(body["member"]), np.dtype(tf.as_dtype(body["dtype"]).as_numpy_dtype)
         if member.file_size > _READ_AT_ONCE_BYTES and member.compress_type == zipfile.ZIP_STORED:
-            return StoredArray(Path(str(archive.filename)).absolute(), member, dtype, tuple(body["shape"]))
+            return StoredArray(path.absolute(), member, dtype, tuple(body["shape"]))
         return np.frombuffer(archive.read(member), dtype).reshape(body["shape"])[()]
     if kind == "bytes":
         return base64.b64decode(body)
-    items = _decode(body, archive)
+    items = _decode(body, archive, path)
     return np.array(items, object) if kind == "strings" else {"dict": dict, "tuple": tuple}[kind](items)

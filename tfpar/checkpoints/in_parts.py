@@ -21,7 +21,7 @@ def may_have_parts(runner: Runner) -> bool:
 def require_shared(job: Communicator, folder: Path) -> None:
     probe = folder / job.broadcast(f"probe-{secrets.token_hex(4)}")
     if job.is_chief:
-        probe.touch()
+        probe.write_bytes(b"")
     job.exchange("the probe of the folder", None)
     is_seen = job.exchange("who sees the folder", probe.exists())
     if job.is_chief:

@@ -4,7 +4,7 @@ import argparse
 import os
 from collections.abc import Callable
 
-from tfpar.cluster import hosts, placement
+from tfpar.cluster import detection, hosts, placement
 from tfpar.cluster.commands import Launch
 from tfpar.cluster.preflight import Ssh
 from tfpar.diagnostics import capacities
@@ -32,7 +32,7 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def asked_backend(options: argparse.Namespace) -> str | None:
-    return placement.detect({"TFPAR_BACKEND": os.environ.get("TFPAR_BACKEND", "")}, options.backend).backend
+    return detection.detect({"TFPAR_BACKEND": os.environ.get("TFPAR_BACKEND", "")}, options.backend).backend
 
 
 def read_job(

@@ -1,11 +1,12 @@
 """Run a script or module on several replicas, here or on other hosts."""
 
 import argparse
+import contextlib
 import os
 
 from tfpar.cli import arguments
 from tfpar.cli.arguments import count
-from tfpar.cluster import launcher, timeouts
+from tfpar.cluster import detection, launcher, output, timeouts
 from tfpar.errors import SetupError
 
 
@@ -33,7 +34,18 @@ def run(options: argparse.Namespace) -> int:
     launch, hosts = arguments.read_job(options, ["-m"] * options.module + program, timeouts.silence())
     if options.min_workers and options.min_workers > launch.replicas:
         raise SetupError(f"--min-workers is {options.min_workers}, more than the job's {launch.replicas} workers.")
+    _mention_enclosing_job()
     restarts = options.max_restarts
     if restarts is None:
         restarts = len(hosts) if options.min_workers else 0
     return launcher.run(launch, hosts, restarts, options.min_workers)
+
+
+def _mention_enclosing_job() -> None:
+    with contextlib.suppress(SetupError):
+        outer = detection.detect({name: value for name, value in os.environ.items() if name != "TFPAR_BACKEND"})
+        if outer.size > 1:
+            output.say(
+                f"This is one of {outer.size} processes ({outer.launcher}), and it starts a job of its own. For one "
+                "job on all of them, run the program with `python` instead of `tfpar launch`."
+            )

@@ -7,13 +7,13 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 
-from tfpar.cluster import cores, probe, worker
+from tfpar.cluster import cores, launchers, probe, worker
 from tfpar.cluster.hosts import Host
 from tfpar.cluster.preflight import Ssh
 from tfpar.errors import SetupError
 
 # What an enclosing job has set must not reach the workers of this one.
-_INHERITED = ("TF_CONFIG", "TFPAR_WORKER_PID", "TFPAR_REPLICAS", "HOROVOD_RANK", "HOROVOD_SIZE")
+_INHERITED = ("TF_CONFIG", "TFPAR_WORKER_PID", "TFPAR_REPLICAS", "HOROVOD_RANK", "SM_HOSTS", *launchers.SIGNS_OF_PEERS)
 _FORWARDED = (
     "TF_",
     "TFPAR_",
@@ -77,6 +77,7 @@ def _horovod(launch: Launch, places: Mapping[Host, list[int]], environment: dict
 
 def _multiworker(launch: Launch, places: Mapping[Host, list[int]], environment: dict[str, str]) -> list[Command]:
     slots = [(host, port) for host, ports in places.items() for port in ports[: host.slots]]
+    environment = environment | {"TFPAR_REPLICAS": "1"}  # a slot is one replica
     cluster = {"worker": [f"{host.name}:{port}" for host, port in slots]}
     names, planned = [host.name for host, _ in slots], []
     for rank, (host, _) in enumerate(slots):

@@ -27,8 +27,34 @@ _EDITS = (
     ("horovod/tensorflow/CMakeLists.txt", r".*xla_mpi_ops\.cc.*\n", ""),
     ("setup.py", "'RelWithDebInfo'", "'Release'"),
 )
+# TensorFlow no longer exports AsGpuStreamValue, without which the library does not load.
+# The join op would have only a GPU kernel, and a job on the CPU recovers from errors with it.
+# Horovod's old copy of CMake's FindCUDAToolkit does not find the headers in a conda environment.
+_NCCL_EDITS = (
+    ("CMakeLists.txt", r'\s*"\$\{PROJECT_SOURCE_DIR\}/cmake/upstream/?"', ""),
+    (
+        "horovod/tensorflow/mpi_ops.cc",
+        r"(?s)// Forward declaration of AsGpuStreamValue.*?#endif // TENSORFLOW_VERSION >= 2011000000\n",
+        '#include "xla/stream_executor/stream.h"\n'
+        "static GpuStreamHandle HandleOf(stream_executor::Stream* stream) {\n"
+        "  return static_cast<GpuStreamHandle>(stream->platform_specific_handle().stream);\n"
+        "}\n",
+    ),
+    ("horovod/tensorflow/mpi_ops.cc", r"stream_executor::gpu::AsGpuStreamValue", "HandleOf"),
+    (
+        "horovod/tensorflow/mpi_ops.cc",
+        r'(?s)#else\n(REGISTER_KERNEL_BUILDER\(Name\("HorovodJoin"\).*?)#endif\n',
+        r"#endif\n\1",
+    ),
+)
 
 Say = Callable[[str], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Nccl:
+    cuda_home: str  # the folder above bin/nvcc
+    home: str  # the folder above include/nccl.h
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +64,7 @@ class Target:
     tensorflow: str
     python: str
     mpi: str | None  # the compiler wrapper's path
-    nccl: str | None  # the folder above its include/
+    nccl: Nccl | None
 
     @classmethod
     def here(cls) -> "Target":
@@ -49,8 +75,12 @@ class Target:
     @property
     def label(self) -> str:
         """The wheel's local version, by which an installed Horovod is recognised."""
-        digest = hashlib.sha256(repr((self, _EDITS)).encode()).hexdigest()[:8]
+        digest = hashlib.sha256(repr((self, self.edits)).encode()).hexdigest()[:8]
         return f"tf{re.sub('[^0-9a-z]+', '.', self.tensorflow)}.h{digest}"
+
+    @property
+    def edits(self) -> tuple[tuple[str, str, str], ...]:
+        return _EDITS + _NCCL_EDITS if self.nccl else _EDITS
 
     @property
     def transports(self) -> str:
@@ -74,8 +104,11 @@ class Target:
         if self.nccl:
             settings |= {
                 "HOROVOD_GPU_OPERATIONS": "NCCL",
-                "HOROVOD_NCCL_HOME": self.nccl,
+                "HOROVOD_CUDA_HOME": self.nccl.cuda_home,
+                "HOROVOD_NCCL_HOME": self.nccl.home,
                 "HOROVOD_NCCL_LINK": "SHARED",
+                # Horovod asks the first nvcc on PATH which GPUs to compile for, whichever compiles.
+                "PATH": os.pathsep.join([str(Path(self.nccl.cuda_home, "bin")), os.environ.get("PATH", os.defpath)]),
             }
         return settings
 
@@ -124,14 +157,14 @@ def _build(target: Target, folder: Path, say: Say) -> Path:
                 scratch
             )
         source = Path(scratch, f"horovod-{VERSION}")
-        for name, pattern, replacement in _EDITS:
+        for name, pattern, replacement in target.edits:
             (source / name).write_text(re.sub(pattern, replacement, (source / name).read_text()))
         say("Compiling, which takes a few minutes")
         settings = {"MAKEFLAGS": f"-j{min(cores.available(), 8)}"} | dict(os.environ) | target.build_settings()
         arguments = ["wheel", "-v", "--no-deps", "--no-build-isolation", "-w", scratch, str(source)]
         _pip(arguments, "Horovod did not compile", settings, folder / "build.log", say)
         wheel = next(Path(scratch).glob("*.whl"))
-        return wheel.replace(folder / wheel.name)
+        return Path(shutil.move(wheel, folder / wheel.name))
 
 
 def _require_tools() -> None:
@@ -147,12 +180,20 @@ def _require_tools() -> None:
         )
 
 
-def _find_nccl() -> str | None:
-    cuda = os.environ.get("HOROVOD_CUDA_HOME") or os.environ.get("CUDA_HOME") or "/usr/local/cuda"
-    if not (shutil.which("nvcc") or Path(cuda, "bin", "nvcc").exists()):
-        return None
-    homes = (os.environ.get("HOROVOD_NCCL_HOME"), cuda, "/usr/local", "/usr")
-    return next((home for home in homes if home and Path(home, "include", "nccl.h").exists()), None)
+def _find_nccl() -> Nccl | None:
+    on_path = shutil.which("nvcc")
+    named = os.environ.get("HOROVOD_CUDA_HOME") or os.environ.get("CUDA_HOME")
+    cuda = _first_with("bin/nvcc", named, on_path and str(Path(on_path).parents[1]), "/usr/local/cuda")
+    wanted = os.environ.get("HOROVOD_NCCL_HOME")
+    home = _first_with("include/nccl.h", *([wanted] if wanted else [cuda, "/usr/local/cuda", "/usr/local", "/usr"]))
+    if wanted and not (cuda and home):
+        lack = f"{wanted} has no include/nccl.h" if cuda else "there is no nvcc. Set HOROVOD_CUDA_HOME"
+        raise SetupError(f"HOROVOD_NCCL_HOME asks for a build with NCCL, but {lack}. Unset it to build without.")
+    return Nccl(cuda, home) if cuda and home else None
+
+
+def _first_with(file: str, *folders: str | None) -> str | None:
+    return next((folder for folder in folders if folder and Path(folder, file).exists()), None)
 
 
 def _pip(

@@ -1,41 +1,70 @@
 """Reads the tasks of a job step from the variables that `srun` sets."""
 
+import contextlib
 import itertools
 import re
 from collections.abc import Mapping
 
+import psutil
+
+from tfpar.cluster.placement import Placement, on_hosts, read_port
 from tfpar.errors import SetupError
 
-_FIRST_PORT, _PORTS = 20000, 10000  # below Linux's range for outgoing connections
+# Below Linux's range for outgoing connections. Each step has a block, far from those of the jobs and steps beside it.
+_FIRST_PORT, _BLOCKS, _PORTS_IN_BLOCK, _BLOCKS_BETWEEN_STEPS = 20000, 311, 32, 97
 _SPECIAL_STEPS = 0xFFFFFFF0  # from here up: the batch script's own step, and an interactive shell's
 
 
-def tasks(environment: Mapping[str, str]) -> tuple[list[str], int] | None:
-    """Every task's host:port, and which is this one; None outside a step of several tasks."""
+def read(environment: Mapping[str, str]) -> Placement | None:
+    """None outside a step of several tasks."""
+    tasks = None if describe_interactive(environment) else _tasks(environment)
+    return on_hosts("srun", *tasks) if tasks else None
 
-    def read(*names: str) -> str:
+
+def describe_interactive(environment: Mapping[str, str]) -> str | None:
+    """After `srun -n 4 --pty bash`, three shells have found no input and ended.
+
+    A step that is started from that shell inherits SLURM_PTY_PORT, so what tells them apart is the task's command.
+    """
+    count = environment.get("SLURM_STEP_NUM_TASKS", "1")
+    if "SLURM_PTY_PORT" not in environment or environment.get("SLURM_PROCID") != "0" or count == "1":
+        return None
+    with contextlib.suppress(KeyError, ValueError, psutil.Error):
+        words = psutil.Process(int(environment["SLURM_TASK_PID"])).cmdline()[1:]
+        if not all(word.startswith("-") or word.endswith("/ipython") for word in words):
+            return None
+    return (
+        f"This is the terminal of an interactive Slurm step of {count} tasks, so it trains alone. To use all tasks, "
+        "run `srun --overlap python ...` here."
+    )
+
+
+def _tasks(environment: Mapping[str, str]) -> tuple[list[str], int] | None:
+    """Every task's host:port, and which is this one."""
+
+    def variable(*names: str) -> str:
         return next((environment[name] for name in names if environment.get(name)), "")
 
-    step = read("SLURM_STEP_ID", "SLURM_STEPID")
-    if not (read("SLURM_STEP_NUM_TASKS") or step) or "SLURM_PROCID" not in environment:
+    step = variable("SLURM_STEP_ID", "SLURM_STEPID")
+    if not (variable("SLURM_STEP_NUM_TASKS") or step) or "SLURM_PROCID" not in environment:
         return None  # a batch script has SLURM_NTASKS too, but is one process
     try:
-        size = int(read("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"))
+        size = int(variable("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"))
         if size == 1 or int(step or 0) >= _SPECIAL_STEPS:
             return None
-        hosts = expand_hosts(read("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"))
+        hosts = expand_hosts(variable("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"))
         counts = expand_counts(
-            read("SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE") or f"{size // len(hosts)}(x{len(hosts)})"
+            variable("SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE") or f"{size // len(hosts)}(x{len(hosts)})"
         )
         # By node and local id, so that a cyclic distribution of tasks works too.
-        known = read("SLURM_NODEID") and read("SLURM_LOCALID")
+        known = variable("SLURM_NODEID") and variable("SLURM_LOCALID")
         rank = (
-            sum(counts[: int(read("SLURM_NODEID"))]) + int(read("SLURM_LOCALID"))
+            sum(counts[: int(variable("SLURM_NODEID"))]) + int(variable("SLURM_LOCALID"))
             if known
-            else int(read("SLURM_PROCID"))
+            else int(variable("SLURM_PROCID"))
         )
-        derived = _FIRST_PORT + (int(read("SLURM_JOB_ID", "SLURM_JOBID") or 0) * 64 + int(step or 0) * 16) % _PORTS
-        port = int(read("TFPAR_PORT") or derived)
+        block = int(variable("SLURM_JOB_ID", "SLURM_JOBID") or 0) + _BLOCKS_BETWEEN_STEPS * int(step or 0)
+        port = read_port(environment, _FIRST_PORT + block % _BLOCKS * _PORTS_IN_BLOCK)
         addresses = [
             f"{host}:{port + index}" for host, count in zip(hosts, counts, strict=True) for index in range(count)
         ]

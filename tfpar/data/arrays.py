@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import itertools
 import math
 import warnings
 from typing import Any
@@ -14,7 +15,7 @@ from tfpar.backends import devices
 from tfpar.backends.communicator import Communicator
 from tfpar.data import columns, fingerprints
 from tfpar.data.shares import Replicas, Shares, cut, spec_of
-from tfpar.data.source import INDEX_SPEC, Cursor, Source
+from tfpar.data.source import INDEX_SPEC, Cursor, Source, first_index
 
 # Large enough to hide the cost of a graph call, small enough for the allocator to reuse the memory.
 _BLOCK_BYTES = 16 * 2**20
@@ -85,13 +86,17 @@ def common_length(data: Any) -> int:
 class _BlockReader:
     """`fixed` holds each local replica's rows for many batches, their bounds, and the row counts."""
 
+    gpus: tuple[str, ...]  # that hold those rows
+
     def ready(self, fixed: Any, carry: Any) -> tf.Tensor:
         return carry < tf.shape(fixed[2])[0]
 
     def read(self, fixed: Any, carry: Any) -> Shares:
         blocks, bounds, rows = fixed
         spans = [slice(*tf.unstack(pair)) for pair in tf.unstack(tf.gather(bounds, carry))]
-        return Shares.of_one_length(tuple(map(cut, blocks, spans)), tf.gather(rows, carry))
+        return Shares.of_one_length(
+            tuple(map(cut, blocks, spans, self.gpus or itertools.repeat(None))), tf.gather(rows, carry)
+        )
 
     def advance(self, fixed: Any, carry: Any) -> Any:
         return carry + 1
@@ -101,7 +106,7 @@ class _Blocks(Cursor):
     """Gathers the next block on a thread while the graph trains on this one."""
 
     def __init__(self, source: Arrays, order: np.ndarray, skip: int) -> None:
-        self.reader, self.fixed, self.carry = _BlockReader(), None, None
+        self.reader, self.fixed, self.carry = _BlockReader(source.replicas.gpus), None, None
         self._source, self._order = source, order
         replicas = source.replicas
         row_bytes = sum(columns.bytes_per_row(c) for c in tf.nest.flatten(source.columns) if c is not None)
@@ -125,7 +130,7 @@ class _Blocks(Cursor):
         first, self.fixed = self.fixed is None, coming.result()
         self._end = self._next
         self._coming = self._request(self._most)
-        self.carry, self._filled = tf.constant(0), len(self.fixed[2])
+        self.carry, self._filled = first_index(), len(self.fixed[2])
         if first:
             self.specs = spec_of(self.fixed, any_rows=True), INDEX_SPEC
         return True
@@ -153,4 +158,4 @@ class _Blocks(Cursor):
             blocks.append(self._source.take(np.concatenate(parts)))
             bounds.append(np.stack([edges[:-1], edges[1:]], 1))
         with tf.device(devices.CPU):
-            return tuple(blocks), tf.constant(np.stack(bounds, 1)), tf.constant(rows)
+            return replicas.to_gpus(tuple(blocks)), tf.constant(np.stack(bounds, 1)), tf.constant(rows)

@@ -3,25 +3,24 @@
 import contextlib
 import functools
 import json
-import os
 import shutil
 import tempfile
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import IO
 
-import filelock
 import numpy as np
 import tensorflow as tf
 
 from tfpar.cluster import memory
+from tfpar.storage import locks
 
 FORMAT = 2  # part of every key, so files of another layout are never opened
 _MEMORY_SHARE = 0.5  # the rest is for the model and its activations
 _BLOCK = 64
-
-Allocate = Callable[[int, tuple[int, ...], np.dtype], np.ndarray]
+_CHECKSUMS = "checksums.json"
 
 
 def fits_in_memory(size: int, workers_on_host: int) -> bool:
@@ -38,73 +37,81 @@ def bytes_of(example: list[np.ndarray]) -> int:
 
 
 def in_memory(examples: tf.data.Dataset, count: int) -> list[np.ndarray]:
-    return _fill(examples, count, lambda _, shape, dtype: np.empty(shape, dtype))
+    arrays: list[np.ndarray] = []
+    for first, parts in _blocks(examples, count):
+        arrays = arrays or [np.empty((count, *part.shape[1:]), part.dtype) for part in parts]
+        for array, part in zip(arrays, parts, strict=True):
+            array[first : first + len(part)] = part
+    return arrays
 
 
 def in_private_files(examples: tf.data.Dataset, count: int, folder: Path) -> list[np.ndarray]:
     """Files without a name, which go away with the process however it ends."""
     folder.mkdir(parents=True, exist_ok=True)
-
-    def allocate(_: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        with tempfile.TemporaryFile(dir=folder) as file:
-            array = np.memmap(file, dtype, "w+", shape=shape)
-            _reserve(file.fileno())
-            return array
-
-    return _fill(examples, count, allocate)
+    with contextlib.ExitStack() as stack:
+        written = _write(examples, count, lambda _: stack.enter_context(tempfile.TemporaryFile(dir=folder)))
+        return [each if isinstance(each, np.ndarray) else _mapped(each) for each in written]
 
 
 def stored(entry: Path) -> list[np.ndarray] | None:
     """The arrays of a finished cache entry; None if there is none, or it is damaged."""
     try:
-        listed = json.loads((entry / "checksums.json").read_bytes())
+        listed = json.loads((entry / _CHECKSUMS).read_bytes())
         return _open_all(entry, listed) if listed == _checksums(entry) else None
     except (OSError, ValueError):
         return None
 
 
 def in_named_files(examples: tf.data.Dataset, count: int, entry: Path) -> list[np.ndarray]:
-    """Fills `entry`, unless another process does so first. It appears whole or not at all."""
-    entry.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(entry.with_suffix(".lock")):
+    """Fills `entry`, unless another process does so first. Its checksums come last, and mark it as finished."""
+    with locks.holding(entry.with_suffix(".lock")):
         if (arrays := stored(entry)) is not None:
             return arrays
-        if entry.exists():
+        if (entry / _CHECKSUMS).exists():
             warnings.warn(f"The cache in {entry} is damaged, and is being filled again.", stacklevel=2)
-        with _replacing(entry) as partial:
-            listed = _write(examples, count, partial)
+        shutil.rmtree(entry, ignore_errors=True)
+        entry.mkdir(exist_ok=True)
+        try:
+            with contextlib.ExitStack() as stack:
+                written = _write(examples, count, lambda i: stack.enter_context(open(entry / f"{i}.npy", "wb")))
+            for index, strings in enumerate(written):
+                if isinstance(strings, np.ndarray):
+                    (entry / f"{index}.tensor").write_bytes(tf.io.serialize_tensor(strings).numpy())
+            listed = _checksums(entry)
+            (entry / _CHECKSUMS).write_text(json.dumps(listed))
+        except BaseException:
+            shutil.rmtree(entry, ignore_errors=True)
+            raise
         return _open_all(entry, listed)
 
 
-@contextlib.contextmanager
-def _replacing(entry: Path) -> Iterator[Path]:
-    partial = entry.with_suffix(".partial")
-    for leftover in entry, partial:
-        shutil.rmtree(leftover, ignore_errors=True)
-    partial.mkdir()
-    try:
-        yield partial
-        partial.rename(entry)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+def _write(examples: tf.data.Dataset, count: int, create: Callable[[int], IO[bytes]]) -> list[np.ndarray | IO[bytes]]:
+    """Writes each part to an .npy file, without a seek. Strings cannot be mapped from a file, and stay in memory."""
+
+    def start(index: int, part: np.ndarray) -> np.ndarray | IO[bytes]:
+        shape = (count, *part.shape[1:])
+        if part.dtype == object:
+            return np.empty(shape, object)
+        header = {"descr": np.lib.format.dtype_to_descr(part.dtype), "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(file := create(index), header)
+        return file
+
+    sinks: list[np.ndarray | IO[bytes]] = []
+    for first, parts in _blocks(examples, count):
+        sinks = sinks or [start(*each) for each in enumerate(parts)]
+        for sink, part in zip(sinks, parts, strict=True):
+            if isinstance(sink, np.ndarray):
+                sink[first : first + len(part)] = part
+            else:
+                sink.write(part.tobytes())
+    return sinks
 
 
-def _write(examples: tf.data.Dataset, count: int, folder: Path) -> dict[str, int]:
-    def allocate(index: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        array = np.lib.format.open_memmap(folder / f"{index}.npy", "w+", dtype, shape)
-        with open(folder / f"{index}.npy", "r+b") as file:
-            _reserve(file.fileno())
-        return array
-
-    arrays = _fill(examples, count, allocate)
-    for index, array in enumerate(arrays):
-        if isinstance(array, np.memmap):
-            array.flush()
-        else:
-            (folder / f"{index}.tensor").write_bytes(tf.io.serialize_tensor(array).numpy())
-    listed = _checksums(folder)
-    (folder / "checksums.json").write_text(json.dumps(listed))
-    return listed
+def _mapped(file: IO[bytes]) -> np.ndarray:
+    file.seek(0)
+    np.lib.format.read_magic(file)
+    shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+    return np.memmap(file, dtype, "r", file.tell(), shape)
 
 
 def _checksums(entry: Path) -> dict[str, int]:
@@ -127,32 +134,21 @@ def _open(entry: Path, index: int) -> np.ndarray:
     return np.load(entry / f"{index}.npy", mmap_mode="r")
 
 
-def _reserve(descriptor: int) -> None:
-    """A write to a mapped file on a full disk kills the process. This raises OSError instead."""
-    if hasattr(os, "posix_fallocate"):
-        os.posix_fallocate(descriptor, 0, os.fstat(descriptor).st_size)
-
-
-def _fill(examples: tf.data.Dataset, count: int, allocate: Allocate) -> list[np.ndarray]:
-    arrays: list[np.ndarray] = []
+def _blocks(examples: tf.data.Dataset, count: int) -> Iterator[tuple[int, list[np.ndarray]]]:
+    """The index of a block's first example, and its parts."""
+    shapes: list[tuple[int, ...]] = []
     filled = 0
     for block in examples.batch(_BLOCK).prefetch(2):
         parts = [np.asarray(part) for part in block]
-        if not arrays:  # strings cannot be mapped from a file, and stay in memory
-            shapes = [(count, *part.shape[1:]) for part in parts]
-            arrays = [
-                np.empty(shape, object) if part.dtype == object else allocate(index, shape, part.dtype)
-                for index, (shape, part) in enumerate(zip(shapes, parts, strict=True))
-            ]
-        for array, part in zip(arrays, parts, strict=True):
-            if part.shape[1:] != array.shape[1:]:
+        shapes = shapes or [part.shape[1:] for part in parts]
+        for shape, part in zip(shapes, parts, strict=True):
+            if part.shape[1:] != shape:
                 raise ValueError(
-                    f"Examples have shapes {array.shape[1:]} and {part.shape[1:]}. Resize or pad them in `preprocess`."
+                    f"Examples have shapes {shape} and {part.shape[1:]}. Resize or pad them in `preprocess`."
                 )
-            array[filled : filled + len(part)] = part[: max(0, count - filled)]
+        yield filled, [part[: max(0, count - filled)] for part in parts]
         filled += len(parts[0])
     if filled != count:
         raise ValueError(
             f"The source gave {filled} examples where it had {count}. It must give the same ones each time."
         )
-    return arrays

@@ -4,16 +4,17 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from tfpar.backends import devices
 from tfpar.backends.communicator import Communicator
 from tfpar.cluster import cores
 from tfpar.data import fingerprints, inspection, read_ahead, seeding
 from tfpar.data.iterables import ChiefsBatches, require_same_end
-from tfpar.data.shares import Replicas, Shares, has_one_length
+from tfpar.data.shares import Replicas, Shares, has_one_length, is_for_gpu, spec_of
 from tfpar.data.source import Cursor, Source
 
 PREFETCH = 4
@@ -70,8 +71,8 @@ class DatasetBatches(Source):
         if all(job.exchange("dataset plan", shared is not None)):
             assert shared is not None
             unsure = (self.length is None and not self.endless) or inspection.may_reorder(self._dataset)
-            is_divided = isinstance(shared.element_spec[0], Shares)
-            reader = DatasetReader(paired=True) if is_divided else DatasetReader(replicas, lengths, paired=True)
+            lengths = Lengths.OWN_ROWS if isinstance(shared.element_spec[0], Shares) else lengths
+            reader = DatasetReader(replicas, lengths, paired=True)
             cursor = _Compared(job, shared.skip(skip), reader, unsure)
             if cursor.matches():
                 return cursor
@@ -88,35 +89,77 @@ class Lengths(enum.Enum):
     EQUAL = enum.auto()
     CHECKED = enum.auto()  # it reads batches whose leaves are equally long, and stops before any other
     ANY = enum.auto()
+    OWN_ROWS = enum.auto()  # they are equal, and an element is not the global batch but `Replicas.of_worker` of it
+
+
+class Fetched(NamedTuple):
+    """The elements that have been taken from an iterator, as optionals."""
+
+    current: Any
+    following: tuple[Any, ...] = ()  # with GPUs, one more: it is copied to them during the step on `current`
+    on_gpus: tuple[Any, ...] = ()  # the leaves of the current shares that are there already
 
 
 @dataclasses.dataclass(frozen=True)
 class DatasetReader:
-    """`fixed` is an iterator and `carry` its next element: a global batch, or without `replicas`, ready shares."""
+    """`fixed` is an iterator, and `carry` what was `Fetched` from it."""
 
-    replicas: Replicas | None = None
+    replicas: Replicas
     lengths: Lengths = Lengths.EQUAL
     paired: bool = False  # whether each element comes first in a pair with its checksum
     may_block: bool = False  # whether an element may never come, and so is fetched only when a step needs it
 
-    def ready(self, fixed: Any, carry: Any) -> tf.Tensor:
+    def ready(self, fixed: Any, carry: Fetched) -> tf.Tensor:
+        return self._can_divide(carry.current)
+
+    def read(self, fixed: Any, carry: Fetched) -> Shares:
+        shares, copies = self._divide(carry.current), iter(carry.on_gpus)
+        batches = tf.nest.map_structure(lambda leaf: next(copies, leaf) if is_for_gpu(leaf) else leaf, shares.batches)
+        return shares._replace(batches=batches)
+
+    def advance(self, fixed: Any, carry: Fetched | None) -> Fetched:
+        if carry is None or not carry.following:
+            return Fetched(_on_host(fixed.get_next_as_optional()))
+        following = _on_host(carry.following[0])
+        with tf.control_dependencies(None):  # the copies need not wait for the step
+            # A batch that cannot be divided is never read, so any other may stand in for it.
+            source = tf.cond(self._can_divide(following), lambda: following, lambda: carry.current)
+            on_gpus = self._copies(source)
+        return Fetched(following, (_on_host(fixed.get_next_as_optional()),), on_gpus)
+
+    def prefetching(self, fixed: Any, carry: Fetched) -> Fetched:
+        """The same place in the data, from which each batch will be copied to the GPUs one step ahead."""
+        if self.may_block or not self.replicas.prefetches:
+            return carry
+        return Fetched(carry.current, carry.following or (fixed.get_next_as_optional(),), self._copies(carry.current))
+
+    def _copies(self, element: Any) -> tuple[Any, ...]:
+        return tuple(filter(is_for_gpu, tf.nest.flatten(self.replicas.to_gpus(self._divide(element).batches))))
+
+    def _can_divide(self, element: Any) -> tf.Tensor:
+        element = _on_host(element)
         if self.lengths is not Lengths.CHECKED:
-            return carry.has_value()
+            return element.has_value()
         return tf.cond(
-            carry.has_value(),
-            lambda: tf.convert_to_tensor(has_one_length(self._element(carry))),
+            element.has_value(),
+            lambda: tf.convert_to_tensor(has_one_length(self._value(element))),
             lambda: tf.constant(False),
         )
 
-    def read(self, fixed: Any, carry: Any) -> Shares:
-        element = self._element(carry)
-        return self.replicas.divide(element, self.lengths is not Lengths.ANY) if self.replicas else element
+    def _divide(self, element: Any) -> Shares:
+        if self.lengths is Lengths.OWN_ROWS:
+            return self.replicas.among_local(self._value(element))
+        return self.replicas.divide(self._value(element), self.lengths is not Lengths.ANY)
 
-    def advance(self, fixed: Any, carry: Any) -> Any:
-        return fixed.get_next_as_optional()
+    def _value(self, element: Any) -> Any:
+        value = _on_host(element).get_value()
+        return value[0] if self.paired else value
 
-    def _element(self, carry: Any) -> Any:
-        return carry.get_value()[0] if self.paired else carry.get_value()
+
+def _on_host(optional: Any) -> Any:
+    """An optional's methods ignore the device scope, and run beside the op that made it."""
+    with tf.device(devices.CPU):
+        return tf.nest.map_structure(tf.identity, optional, expand_composites=True)
 
 
 class Prefetched(Cursor):
@@ -126,7 +169,9 @@ class Prefetched(Cursor):
 
     def __init__(self, dataset: tf.data.Dataset, reader: DatasetReader) -> None:
         self.reader, self.fixed, self.carry = reader, iter(dataset.prefetch(PREFETCH)), None
-        self.specs = tf.data.IteratorSpec(dataset.element_spec), tf.OptionalSpec(dataset.element_spec)
+        self._element_spec = tf.OptionalSpec(dataset.element_spec)
+        self.specs = tf.data.IteratorSpec(dataset.element_spec), Fetched(self._element_spec)
+        self._prepared: DatasetReader | None = None  # the reader that `carry` and `specs` were made for
 
     def fill(self) -> bool:
         if self.carry is None:
@@ -134,19 +179,33 @@ class Prefetched(Cursor):
             # misses the news and sleeps on, and closing the iterator waits for up to as long as the pass took.
             with cores.threads_without_preempting():
                 super().drop()
-        if not self.carry.has_value():
-            return False
-        if self.reader.lengths is Lengths.CHECKED and not self.reader.ready(self.fixed, self.carry):
-            self.reader = dataclasses.replace(self.reader, lengths=Lengths.ANY)
+        with tf.device(devices.CPU):
+            if not self.carry.current.has_value():
+                return False
+            if self.reader.lengths is Lengths.CHECKED and not self.reader.ready(self.fixed, self.carry):
+                self.reader = dataclasses.replace(self.reader, lengths=Lengths.ANY)
+            if self._prepared != self.reader:
+                self._prepare()
         return True
 
     def drop(self) -> None:
-        self.carry = None if self.reader.may_block else self.reader.advance(self.fixed, self.carry)
+        if self.reader.may_block:
+            self.carry = None
+        else:
+            super().drop()
 
     def close(self) -> None:
         last_reference, self.fixed, self.carry = [self.fixed], None, None
         if self.reader.may_block:  # deleting the iterator waits for its threads
             read_ahead.without_waiting(last_reference.clear)
+
+    def _prepare(self) -> None:
+        self.carry, self._prepared = self.reader.prefetching(self.fixed, self.carry), self.reader
+        if self.carry.following:
+            start = tf.function(lambda fixed, carry: self.reader.prefetching(fixed, carry).on_gpus, autograph=False)
+            outline = Fetched(self._element_spec, (self._element_spec,))
+            copies = start.get_concrete_function(self.specs[0], outline).structured_outputs
+            self.specs = self.specs[0], outline._replace(on_gpus=spec_of(copies))
 
 
 class _Compared(Prefetched):
@@ -158,7 +217,7 @@ class _Compared(Prefetched):
         self.one_at_a_time = every_batch
 
     def matches(self) -> bool:
-        digest = bytes(self.carry.get_value()[1].numpy()) if super().fill() else None
+        digest = bytes(self.carry.current.get_value()[1].numpy()) if super().fill() else None
         digests = self._exchange("next batch", digest)
         require_same_end([each is None for each in digests])
         return len(set(digests)) == 1

@@ -15,7 +15,7 @@ from tfpar.data import fingerprints
 from tfpar.data.fingerprints import Fingerprint
 from tfpar.data.iterables import widened
 from tfpar.data.shares import Replicas, Shares, checksum, count_rows, cut, has_rows, row_leaves, spec_of, with_rows
-from tfpar.data.source import INDEX_SPEC, Cursor, Source
+from tfpar.data.source import INDEX_SPEC, Cursor, OneBatch, Source, first_index, spec_of_shares
 from tfpar.data.weights import ShareWeights
 
 
@@ -125,28 +125,14 @@ class JoinedBatches(Source):
         self.length, self.endless = None if None in lengths else max(lengths), any(endless)
 
 
-@dataclasses.dataclass(frozen=True)
-class _ReadyShares:
-    """`fixed` is one batch's `Shares`."""
-
-    def ready(self, fixed: Any, carry: Any) -> tf.Tensor:
-        return carry < 1
-
-    def read(self, fixed: Any, carry: Any) -> Shares:
-        return fixed
-
-    def advance(self, fixed: Any, carry: Any) -> Any:
-        return carry + 1
-
-
 class _Joining(Cursor):
     """No rows are sent. Before each step the workers tell each other how many they have."""
 
     one_at_a_time = True
 
     def __init__(self, job: Communicator, own: Cursor | None) -> None:
-        self.reader, self.fixed, self.carry = _ReadyShares(), None, None
-        self._job, self._own, self._start = job, own, tf.constant(0)
+        self.reader, self.fixed, self.carry = OneBatch(), None, None
+        self._job, self._own, self._start = job, own, first_index()
         self._spec: Any = None
 
     def allow(self, batches: int | None) -> None:
@@ -170,8 +156,7 @@ class _Joining(Cursor):
             self.fixed, self.carry = self._shares(batch, outlines), self._start
         spec = spec_of(batch, any_rows=True)
         self._spec = spec if self._spec in (None, spec) else widened(self._spec, spec)
-        counts = spec_of((self.fixed.rows, self.fixed.leaf_rows))
-        self.specs = Shares((self._spec,) * len(self.fixed.batches), *counts), INDEX_SPEC
+        self.specs = spec_of_shares(self.fixed, self._spec), INDEX_SPEC
         return True
 
     def close(self) -> None:

@@ -17,6 +17,7 @@ from tfpar.data import folders, pictures
 from tfpar.data.pipelines import Cache, Pipeline
 from tfpar.data.records import Rows, file_state
 from tfpar.data.source import require_count
+from tfpar.storage import copies
 
 MAX_PIXELS = 150_000_000
 
@@ -34,13 +35,14 @@ class ImageFolder(Pipeline):
     """Batches of `(images, labels)`: float32 RGB from 0 to 255, and indices into `class_names`.
 
     `paths` and `labels` list the images in unshuffled order, and `skipped` the files that cannot be read.
+    They are below `root`, which for a URL is the copy on this host.
     """
 
     _block = 16  # a call into Python for each image would cost a third as much as decoding it
 
     def __init__(self, listing: _Listing, image_size: int | Sequence[int], crop: bool, **options: Any) -> None:
         self.paths, self.labels = [str(listing.root / path) for path in listing.paths], listing.labels
-        self.class_names, self.skipped = listing.class_names, listing.skipped
+        self.root, self.class_names, self.skipped = listing.root, listing.class_names, listing.skipped
         self._listing, self._shape = listing, (*_height_and_width(image_size), crop)
         self._options: dict[str, Any] = options | {"image_size": image_size, "crop": crop}
         # The names' checksums are a column so that workers with different files are found out.
@@ -97,6 +99,7 @@ def image_folder(
     """The images under `root`, which has one folder for each class, as an `ImageFolder`.
 
     Args:
+        root: A folder, or an s3:// or gs:// URL, whose images are copied to this host's disk.
         image_size: One number, or height and width.
         batch_size, shuffle, augment, cache, seed: As in `pipeline`.
         validation_split: The fraction of each class to hold out, chosen by `seed` (0 if none is given).
@@ -108,12 +111,12 @@ def image_folder(
         strict: Refuses unreadable images instead of leaving them out.
         max_pixels: A larger image counts as unreadable.
     """
-    root = Path(root).expanduser()
+    given, root = root, copies.local(root)
     _height_and_width(image_size)
     if subset not in ("both", "training", "validation") or (subset != "both" and not validation_split):
         raise ValueError(f'subset is {subset!r}. Pass "training", "validation" or "both", with a validation_split.')
     if not root.is_dir():
-        raise ValueError(f"{root} is not a folder. Pass the folder that holds one folder for each class.")
+        raise ValueError(f"{given} is not a folder. Pass the folder that holds one folder for each class.")
 
     found = folders.by_class(root) if labelled else {"": list(folders.files_under(root))}
     usable, skipped = folders.sort_out([path for files in found.values() for path in files], max_pixels, strict)

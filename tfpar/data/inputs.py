@@ -9,6 +9,7 @@ import tensorflow as tf
 from tfpar.backends.communicator import Communicator
 from tfpar.data import columns
 from tfpar.data.arrays import Arrays
+from tfpar.data.dali import DaliPipeline
 from tfpar.data.datasets import DatasetBatches
 from tfpar.data.divided import JoinedBatches, PerWorker, alone
 from tfpar.data.iterables import PythonBatches
@@ -33,6 +34,10 @@ def as_source(
     """
     require_count("batch_size", batch_size)
     require_count("The number of steps", steps)
+    if isinstance(data, PerWorker) and isinstance(data.data, DaliPipeline) and data.data.shards > 1:
+        data = data.data
+    if isinstance(data, DaliPipeline):
+        return data.as_source(job)
     if isinstance(data, PerWorker):
         return _joined(job, data.data, batch_size, steps, shuffle, ordered)
     if isinstance(data, Pipeline):

@@ -102,7 +102,8 @@ def has_random_map(dataset: tf.data.Dataset) -> bool:
 def shared(dataset: tf.data.Dataset, replicas: Replicas) -> tf.data.Dataset | None:
     """Pairs of a global batch and its checksum, or None if workers may read different batches.
 
-    Where the maps next to the last `batch` can run on the worker's own rows only, the pairs hold its `Shares`.
+    Where the maps next to the last `batch` can run on the worker's own rows only, the pairs hold those rows,
+    as `Replicas.of_worker` gives them.
     """
     may_change = replicas.weights and replicas.weights.may_change  # so a batch cannot be divided ahead
     before, size, after, head = ([], None, [], dataset) if may_change else _split_tail(dataset)
@@ -111,13 +112,13 @@ def shared(dataset: tf.data.Dataset, replicas: Replicas) -> tf.data.Dataset | No
 
     def with_checksum(*element: Any) -> tuple[Any, tf.Tensor]:
         batch = seeding.unwrap(element, head.element_spec)
-        return batch if size is None else replicas.divide(batch, one_length=True), _fingerprint(batch)
+        return batch if size is None else replicas.of_worker(batch), _fingerprint(batch)
 
     if size is None:
         result = head.map(with_checksum)
     else:
         result = head.batch(argument(size, "batch_size"), argument(size, "drop_remainder")).map(with_checksum)
-        rows = max(1, int(replicas.rows(argument(size, "batch_size"))[replicas.local[0]]))
+        rows = max(1, int(replicas.rows(argument(size, "batch_size"))[list(replicas.local)].sum()))
         result = _map_rows(result, before, rows)
         for stage in after:
             result = result.map(_on_shares(_private.mapped_function(stage)))

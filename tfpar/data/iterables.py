@@ -17,8 +17,8 @@ from tfpar.backends import devices
 from tfpar.backends.communicator import Communicator, by_rank
 from tfpar.data import columns, fingerprints, read_ahead
 from tfpar.data.fingerprints import Fingerprint
-from tfpar.data.shares import Replicas, checksum, count_rows, cut, has_one_length, spec_of
-from tfpar.data.source import INDEX_SPEC, Cursor, OneBatch, Source
+from tfpar.data.shares import Replicas, Shares, checksum, count_rows, cut, has_one_length, spec_of
+from tfpar.data.source import INDEX_SPEC, Cursor, OneBatch, Source, first_index, spec_of_shares
 
 
 def as_tensors(batch: Any) -> Any:
@@ -109,8 +109,9 @@ class ChiefsBatches(Cursor):
     def __init__(self, job: Communicator, replicas: Replicas, batches: Iterator[Any], owner: Any = None) -> None:
         self._job, self._replicas = job, replicas
         self.reader, self.fixed, self.carry = OneBatch(self._replicas, one_length=True), None, None
-        self._start = tf.constant(0)
-        self._batches = read_ahead.ReadAhead(batches, self._with_checksum, owner)
+        self._start = first_index()
+        self._batches = read_ahead.ReadAhead(batches, self._prepare, owner)
+        self._spec: Any = None
         self._differed = False
 
     def allow(self, batches: int | None) -> None:
@@ -119,24 +120,35 @@ class ChiefsBatches(Cursor):
     def fill(self) -> bool:
         if self.fixed is not None and int(self.carry) == 0:
             return True
-        batch = self._settle(*self._batches.next())
+        own, digest, shares = self._batches.next()
+        batch = self._settle(own, digest)
         if batch is None:
             return False
         spec = spec_of(batch, any_rows=True)
-        if self.fixed is not None and spec != self.specs[0]:
-            spec = widened(self.specs[0], spec)
-        self.reader = OneBatch(self._replicas, bool(has_one_length(batch)))
-        self.fixed, self.carry, self.specs = batch, self._start, (spec, INDEX_SPEC)
+        self._spec = spec if self._spec in (None, spec) else widened(self._spec, spec)
+        if shares:
+            self.reader, self.fixed = OneBatch(), shares if batch is own else self._on_gpus(batch)
+            self.specs = spec_of_shares(self.fixed, self._spec), INDEX_SPEC
+        else:
+            self.reader, self.fixed = OneBatch(self._replicas, bool(has_one_length(batch))), batch
+            self.specs = self._spec, INDEX_SPEC
+        self.carry = self._start
         return True
 
     def close(self) -> None:
         self._batches.close()
 
-    def _with_checksum(self, batch: Any) -> tuple[Any, int | None]:
+    def _prepare(self, batch: Any) -> tuple[Any, int | None, Shares | None]:
         if batch is None:
-            return None, None
+            return None, None, None
         tensors = as_tensors(batch)
-        return tensors, checksum(tensors) if self._job.num_workers > 1 else 0
+        digest = checksum(tensors) if self._job.num_workers > 1 else 0
+        return tensors, digest, self._on_gpus(tensors) if self._replicas.prefetches else None
+
+    def _on_gpus(self, batch: Any) -> Shares:
+        with tf.device(devices.CPU):
+            shares = self._replicas.divide(batch, bool(has_one_length(batch)))
+        return shares._replace(batches=self._replicas.to_gpus(shares.batches))
 
     def _settle(self, batch: Any, digest: int | None) -> Any:
         job = self._job

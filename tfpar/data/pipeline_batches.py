@@ -4,6 +4,7 @@ import dataclasses
 import warnings
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tfpar._digests import repr_digest
@@ -31,7 +32,8 @@ class PipelineBatches(Source):
         if weights.may_change:
             self._lanes = self._lanes.on_one_worker()
         elif self._job.num_workers > 1:
-            self._lanes = dataclasses.replace(self._lanes, weights=weights.values)
+            by_worker = np.reshape(weights.values, (self._job.num_workers, -1)).sum(1)
+            self._lanes = dataclasses.replace(self._lanes, weights=tuple(by_worker.tolist()))
 
     def facts(self) -> dict[str, Any]:
         data = self._data
@@ -86,15 +88,24 @@ class PipelineBatches(Source):
         return next(iter(self._batches(0, 0, 0))) if self.length else None
 
     def open(self, number: int, seed: int, skip: int) -> Cursor:
-        batches = self._batches(number, seed, skip)
+        batches, replicas = self._batches(number, seed, skip), Replicas.of(self._job, self.weights)
         if self._lanes.workers == 1:
             lengths = Lengths.EQUAL if self._data._augment is None else Lengths.CHECKED
-            return Prefetched(batches, DatasetReader(Replicas.of(self._job, self.weights), lengths))
-        rows = tf.data.Dataset.from_tensor_slices(self._lanes.rows()[skip:])
+            return Prefetched(batches, DatasetReader(replicas, lengths))
+        rows = tf.data.Dataset.from_tensor_slices(self._rows_by_replica()[skip:])
         return Prefetched(
             tf.data.Dataset.zip(batches, rows).map(lambda batch, counts: Shares.of_one_length((batch,), counts)),
-            DatasetReader(),
+            DatasetReader(replicas, Lengths.OWN_ROWS),
         )
+
+    def _rows_by_replica(self) -> np.ndarray:
+        """Each replica's row count in each batch."""
+        each, by_worker = self._job.num_replicas // self._job.num_workers, []
+        for worker, totals in enumerate(self._lanes.rows().T):
+            weights = self.weights and ShareWeights(self.weights.values[worker * each : (worker + 1) * each])
+            counts = {total: Replicas(each, (), weights).rows(total) for total in set(totals.tolist())}
+            by_worker.append([counts[total] for total in totals.tolist()])
+        return np.concatenate(by_worker, axis=1, dtype=np.int32)
 
     def _batches(self, number: int, seed: int, skip: int) -> tf.data.Dataset:
         return self._data._batches(self._lanes, number, seed, skip, self._ordered, self._job.backend.place.local_size)

@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfpar.cluster import cache as cache_folders
-from tfpar.data import caching
+from tfpar.data import caching, dali
 from tfpar.data.augmentation import Augmentation
 from tfpar.data.datasets import PREFETCH
 from tfpar.data.lanes import Lanes
@@ -23,6 +23,7 @@ from tfpar.data.preprocessing import Preprocessing
 from tfpar.data.records import Records, Rows, Streamed, as_records
 from tfpar.data.shares import checksum
 from tfpar.data.source import require_count
+from tfpar.storage import paths
 
 _PROBED_ROWS = 4
 _FREEZES = "draws random numbers, which a cache would freeze: move them to `augment`"
@@ -172,7 +173,7 @@ class Pipeline:
 
 def pipeline(
     source: Any,
-    batch_size: int = 32,
+    batch_size: int | None = None,
     preprocess: Callable[..., Any] | None = None,
     augment: Callable[..., Any] | None = None,
     cache: Cache = "auto",
@@ -181,13 +182,14 @@ def pipeline(
     seed: int | None = None,
     drop_remainder: bool = False,
     split: str = "train",
-) -> Pipeline:
-    """Input that each worker preprocesses only its share of, and only once.
+) -> Any:
+    """Input that each worker preprocesses only its share of, and only once, as a `Pipeline`.
 
     Args:
         source: Arrays (several as a tuple or dict), a dataset of single examples, TFRecord files (a path,
-            pattern or list), or the name of a TFDS data set.
-        batch_size: The global batch.
+            pattern or list), the name of a TFDS data set, or an NVIDIA DALI pipeline. That one does its own
+            preprocessing, shuffling and seeding.
+        batch_size: The global batch. By default 32, or that of all shards of a DALI pipeline.
         preprocess: Maps one example, as in `Dataset.map`. Its result is cached, so it must not be random.
         augment: Maps one batch, anew in each pass. If it has a `seed` parameter, it gets a seed for
             stateless random ops. A Keras layer is applied to the first part of the batch.
@@ -197,6 +199,11 @@ def pipeline(
         drop_remainder: Leaves out a short last batch.
         split: The split of a TFDS data set.
     """
+    if dali.is_dali(source):
+        if preprocess or augment or cache not in ("auto", None, False):
+            raise ValueError("A DALI pipeline takes no preprocess, augment or cache. Do that work with its operators.")
+        return dali.DaliPipeline(source, batch_size, drop_remainder)
+    batch_size = 32 if batch_size is None else batch_size
     return Pipeline(as_records(source, split), batch_size, preprocess, augment, cache, shuffle, seed, drop_remainder)
 
 
@@ -208,6 +215,8 @@ def uncached(data: Pipeline) -> Pipeline:
 
 
 def _read_cache_option(cache: Cache) -> tuple[str | None, Path]:
+    if paths.is_url(cache):
+        raise ValueError(f"cache is {cache!r}. A cache is mapped into memory, so pass a folder on a disk.")
     if isinstance(cache, os.PathLike) or (isinstance(cache, str) and os.sep in cache):
         return "disk", Path(cache)
     modes: dict[Any, str | None] = {

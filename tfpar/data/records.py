@@ -10,12 +10,14 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from upath import UPath
 
 from tfpar._digests import repr_digest
 from tfpar.data import columns, fingerprints, inspection, tfds
 from tfpar.data.arrays import common_length
 from tfpar.data.lanes import Lanes
 from tfpar.data.shares import spec_of
+from tfpar.storage import copies, paths
 
 _BLOCK = 256
 _SHUFFLE_BUFFER = 10_000  # examples
@@ -159,14 +161,14 @@ def as_records(source: Any, split: str) -> Records:
         return source
     if isinstance(source, tf.data.Dataset):
         return Streamed(source)
-    paths = source if isinstance(source, list | tuple) else [source]
-    if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
+    names = source if isinstance(source, list | tuple) else [source]
+    if not names or not all(isinstance(name, str | os.PathLike | UPath) for name in names):
         if not all(map(columns.is_array, tf.nest.flatten(source))):
             raise ValueError("A pipeline's source is arrays, a dataset of examples, TFRecord files or a TFDS name.")
         return Rows(source)
-    if isinstance(source, str) and tfds.is_name(source) and not os.path.isfile(source):
+    if isinstance(source, str) and not paths.is_url(source) and tfds.is_name(source) and not os.path.isfile(source):
         return _FromTfds(*tfds.load(source, split))
-    files = [file for path in paths for file in _record_files(os.fspath(path))]
+    files = [file for name in names for file in _record_files(str(name))]
     with tf.io.gfile.GFile(files[0], "rb") as first:
         compression = "GZIP" if first.read(3) == b"\x1f\x8b\x08" else ""
     return Streamed(tf.data.TFRecordDataset(files, compression))
@@ -182,12 +184,27 @@ def file_state(path: Any) -> tuple[int, ...]:
 
 
 def _record_files(pattern: str) -> list[str]:
-    if tf.io.gfile.isdir(pattern):
-        raise ValueError(f"{pattern} is a folder. Name its TFRecord files, or use tfpar.data.image_folder for images.")
-    files = [pattern] if tf.io.gfile.exists(pattern) else sorted(tf.io.gfile.glob(pattern))
+    files = _copied_files(pattern) if paths.is_url(pattern) else None
+    if files is None:
+        if tf.io.gfile.isdir(pattern):
+            raise ValueError(
+                f"{pattern} is a folder. Name its TFRecord files, or use tfpar.data.image_folder for images."
+            )
+        files = [pattern] if tf.io.gfile.exists(pattern) else sorted(tf.io.gfile.glob(pattern))
     if not files:
         raise ValueError(f"No TFRecord file matches {pattern!r}. Check the path.")
     return files
+
+
+def _copied_files(url: str) -> list[str] | None:
+    """None if they cannot be copied, and TensorFlow can stream them itself."""
+    can_stream = url.partition("://")[0] in tf.io.gfile.get_registered_schemes()
+    try:
+        return None if can_stream and not paths.has_client(url) else [*map(str, copies.matching(url))]
+    except copies.NoRoom:
+        if can_stream:
+            return None
+        raise
 
 
 def _digest(blocks: Iterable[Any], with_files: bool) -> tuple[str, int]:

@@ -1,6 +1,7 @@
 """How a global batch is divided among replicas."""
 
 import dataclasses
+import functools
 import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -36,11 +37,18 @@ class Replicas:
     count: int
     local: tuple[int, ...]
     weights: ShareWeights | None = None
+    gpus: tuple[str, ...] = ()  # of the local replicas
 
     @classmethod
     def of(cls, job: Communicator, weights: ShareWeights | None = None) -> "Replicas":
         each = job.num_replicas // job.num_workers
-        return cls(job.num_replicas, tuple(range(job.rank * each, (job.rank + 1) * each)), weights)
+        gpus = tuple(job.backend.devices) if len(job.backend.devices) == each and not job.backend.is_on_cpu else ()
+        return cls(job.num_replicas, tuple(range(job.rank * each, (job.rank + 1) * each)), weights, gpus)
+
+    @property
+    def prefetches(self) -> bool:
+        """Whether shares go to the GPUs ahead of their step. Those that may change cannot be divided ahead."""
+        return bool(self.gpus) and not (self.weights and self.weights.may_change)
 
     def rows(self, total: Any) -> Any:
         """Each replica's row count. Without weights they are as even as can be, the larger shares first."""
@@ -55,6 +63,32 @@ class Replicas:
             return slice(start, start + tf.maximum(rows[replica], 1))
         start = int(rows[:replica].sum())
         return slice(start, start + int(rows[replica])) if rows[replica] else slice(0, 1)
+
+    def of_worker(self, batch: Any) -> Shares:
+        """The rows of all local replicas as one share, which `among_local` divides."""
+        rows, each = self.rows(count_rows(batch)), len(self.local)
+        by_worker = (
+            tf.reduce_sum(tf.reshape(rows, [-1, each]), 1) if tf.is_tensor(rows) else rows.reshape(-1, each).sum(1)
+        )
+        return Shares.of_one_length((cut(batch, self.span(by_worker, self.local[0] // each)),), rows)
+
+    def among_local(self, shares: Shares) -> Shares:
+        (joined,), own = shares.batches, shares.rows[self.local[0] : self.local[-1] + 1]
+        if len(self.local) == 1:
+            return shares
+        return shares._replace(batches=tuple(cut(joined, self.span(own, each)) for each in range(len(self.local))))
+
+    def to_gpus(self, batches: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Copies each local replica's share to its GPU, as far as a GPU holds such tensors."""
+
+        def copy(leaf: Any, gpu: str) -> Any:
+            if not is_for_gpu(leaf):
+                return leaf
+            with tf.device(gpu):
+                return tf.identity(leaf)
+
+        pairs = zip(batches, self.gpus, strict=False)
+        return tuple(tf.nest.map_structure(functools.partial(copy, gpu=gpu), each) for each, gpu in pairs) or batches
 
     def divide(self, batch: Any, one_length: bool = False) -> Shares:
         """Cuts this process's shares out of a global batch of tensors, each leaf by its own length.
@@ -108,12 +142,16 @@ def count_rows(batch: Any) -> Any:
     return _length(leaves[0])
 
 
-def cut(batch: Any, span: slice) -> Any:
-    """The rows `span` of every tensor in a batch. Scalars belong to all rows."""
+def cut(batch: Any, span: slice, gpu: str | None = None) -> Any:
+    """The rows `span` of every tensor in a batch, which may be on a `gpu`. Scalars belong to all rows."""
 
     def cut_leaf(leaf: Any) -> Any:
         if not has_rows(leaf):
             return leaf
+        if gpu and is_for_gpu(leaf):
+            bounds = tf.stack([span.start]), tf.stack([span.stop])  # these stay on the host
+            with tf.device(gpu):
+                return tf.strided_slice(leaf, *bounds)
         if not isinstance(leaf, tf.SparseTensor):
             return leaf[span]
         first = tf.one_hot(0, tf.size(leaf.dense_shape), dtype=tf.int64)
@@ -160,6 +198,11 @@ def checksum(values: Any, running: int = 0) -> int:
 def has_rows(leaf: Any) -> bool:
     """Whether a leaf of a batch, or of its type, may have an axis to divide."""
     return tf.TensorShape(getattr(leaf, "shape", ())).rank != 0
+
+
+def is_for_gpu(leaf: Any) -> bool:
+    """TensorFlow keeps text and int32 on the host, and has few GPU kernels for ragged and sparse tensors."""
+    return isinstance(leaf, tf.Tensor) and has_rows(leaf) and leaf.dtype not in (tf.string, tf.int32)
 
 
 def row_leaves(batch: Any) -> list[Any]:

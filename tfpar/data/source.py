@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
+from tfpar.backends import devices
 from tfpar.data.fingerprints import THOROUGH, Fingerprint
 from tfpar.data.shares import Replicas, Shares, spec_of
 from tfpar.data.weights import ShareWeights
@@ -49,10 +50,12 @@ class Cursor(abc.ABC):
         """Makes the next batch ready; False at the end of the pass. All workers call it together."""
 
     def peek(self) -> Shares:
-        return self.reader.read(self.fixed, self.carry)
+        with tf.device(devices.CPU):
+            return self.reader.read(self.fixed, self.carry)
 
     def drop(self) -> None:
-        self.carry = self.reader.advance(self.fixed, self.carry)
+        with tf.device(devices.CPU):
+            self.carry = self.reader.advance(self.fixed, self.carry)
 
     def allow(self, batches: int | None) -> None:  # noqa: B027 - matters only where reading uses data up
         """Says how many more batches will be asked for, so that none is read ahead and lost."""
@@ -128,22 +131,31 @@ class Source(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class OneBatch:
-    """Divides the single global batch in `fixed`."""
+    """Divides the single global batch in `fixed`; or without `replicas`, `fixed` is its shares."""
 
-    replicas: Replicas
-    one_length: bool  # whether its leaves are equally long
+    replicas: Replicas | None = None
+    one_length: bool = True  # whether its leaves are equally long
 
     def ready(self, fixed: Any, carry: Any) -> tf.Tensor:
         return carry < 1
 
     def read(self, fixed: Any, carry: Any) -> Shares:
-        return self.replicas.divide(fixed, self.one_length)
+        return self.replicas.divide(fixed, self.one_length) if self.replicas else fixed
 
     def advance(self, fixed: Any, carry: Any) -> Any:
         return carry + 1
 
 
 INDEX_SPEC = tf.TensorSpec([], tf.int32)
+
+
+def first_index() -> tf.Tensor:
+    with tf.device(devices.CPU):
+        return tf.constant(0)
+
+
+def spec_of_shares(shares: Shares, batch_spec: Any) -> Shares:
+    return Shares((batch_spec,) * len(shares.batches), *spec_of((shares.rows, shares.leaf_rows)))
 
 
 def require_count(name: str, value: Any, least: int = 1) -> None:

@@ -10,8 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import filelock
 import tensorflow as tf
+
+from tfpar.storage import locks
 
 _PROBE_SECONDS = 5
 
@@ -57,7 +58,7 @@ def prepare_tfds(name: str) -> Any:
     if not found.is_prepared():
         root = Path(found.data_dir_root)
         root.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(root / f".{found.name}.lock"):
+        with locks.holding(root / f".{found.name}.lock"):
             found = library.builder(name)  # another worker may have prepared it meanwhile
             if not found.is_prepared():
                 _require_network(found, root)

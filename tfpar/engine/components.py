@@ -30,14 +30,14 @@ class Components:
         remaining = iter(tensors)
         return tf.nest.map_structure(lambda spec: None if spec is None else _assembled(spec, remaining), self.spec)
 
-    def of_share(self, share: Any, counts: tf.Tensor, replica: int) -> list[tf.Tensor]:
+    def of_share(self, share: Any, counts: tf.Tensor, replica: int, gpu: str | None) -> list[tf.Tensor]:
         """`counts` has each group's rows on each replica."""
         tensors = []
         for leaf, (spec, group) in zip(tf.nest.flatten(share), self._leaves(), strict=True):
             if group is None or counts.shape[1] == 1:
                 tensors += _taken_apart(leaf, 0) if spec is not None else []
                 continue
-            own = cut(leaf, slice(0, counts[group, replica]))  # an empty share may hold a borrowed row
+            own = cut(leaf, slice(0, counts[group, replica]), gpu)  # an empty share may hold a borrowed row
             tensors += _taken_apart(own, tf.reduce_sum(counts[group, :replica]))
         return tensors
 

@@ -47,11 +47,9 @@ class Record:
             return None
 
     def write(self, winner: Winner) -> None:
-        draft = self._path.with_suffix(f".{os.getpid()}")
-        with contextlib.suppress(OSError):
-            draft.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_text(json.dumps(dataclasses.asdict(winner)))
-            draft.replace(self._path)
+        with contextlib.suppress(OSError):  # a torn file reads as none
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.write_text(json.dumps(dataclasses.asdict(winner)))
 
 
 def _processor() -> Any:

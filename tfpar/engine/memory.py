@@ -104,7 +104,7 @@ def largest_piece(job: Communicator, rows: int, limit: int, trial: Callable[[int
     allowed = 1.0
     while size > good:
         try:
-            with job.together("a trial of memory"):
+            with job.together("a trial of memory", runs_steps=True):
                 used = added_by(lambda: trial(size), device)  # noqa: B023 - it is called at once
             good, allowed = size, min(job.exchange("the memory", size * budget / max(used, 1)))
         except (tf.errors.ResourceExhaustedError, WorkerError) as error:

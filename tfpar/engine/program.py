@@ -17,6 +17,7 @@ from tfpar.engine.forms import Form
 from tfpar.engine.results import Totals
 from tfpar.engine.step import DistributedStep
 from tfpar.engine.stopwatch import graph_time
+from tfpar.graph import placement
 from tfpar.graph.ir import Graph
 
 
@@ -55,18 +56,18 @@ class Program:
         """
         key = signature(cursor)
         if key not in self._loops:
-            self._loops[key] = self._trace_loop(cursor.reader, *cursor.specs)
-        with tf.device(devices.CPU):
+            self._loops[key] = self._trace_loop(cursor)
+        with tf.device(devices.CPU):  # or the batches that it returns would be put on the first GPU
             arguments = (
                 tf.constant(limit),
                 tf.constant(np.broadcast_to(totals.sums, self._usual.structured_outputs.shape)),
             )
-        steps, cursor.carry, sums, last, rows, waited = self._loops[key](cursor.fixed, cursor.carry, *arguments)
+            steps, cursor.carry, scalars, rows, waited = self._loops[key](cursor.fixed, cursor.carry, *arguments)
         if int(steps) == limit and _may_block(cursor.reader):
             cursor.drop()
         if int(steps):
             totals.steps, totals.rows = totals.steps + int(steps), totals.rows + int(rows)
-            totals.sums, totals.last = sums.numpy(), last.numpy()
+            totals.sums, totals.last = scalars.numpy()
         return float(waited)
 
     @functools.cached_property
@@ -76,7 +77,8 @@ class Program:
     def _trace(self, graph: Graph) -> Any:
         return tf.function(lambda shares: self.step(shares, graph), autograph=False).get_concrete_function(self.spec)
 
-    def _trace_loop(self, reader: Reader, fixed_spec: Any, carry_spec: Any) -> Callable[..., Any]:
+    def _trace_loop(self, cursor: Cursor) -> Callable[..., Any]:
+        reader, homes = cursor.reader, [each.device for each in tf.nest.flatten(cursor.carry, expand_composites=True)]
         # No other reader can block. With op determinism the clock is a call into Python, too slow to have unasked.
         timed = isinstance(reader, DatasetReader) and (self._is_profiled or not _private.op_determinism_enabled())
 
@@ -112,14 +114,32 @@ class Program:
                         stay = functools.partial(tuple, (carry, waited))
                         step_on = functools.partial(tf.cond, steps + 1 < limit, step_on, stay)
                     carry, waited = step_on()
-                    return steps + 1, carry, sums + last * count, last, rows + count, waited
+                    steps, rows = steps + 1, rows + count
+                with tf.device(self.step.first_device):  # reading `last` on the host would wait for a GPU
+                    return steps, carry, sums + last * count, last, rows, waited
 
+            # A variable of the loop stays on the device where it starts.
+            with tf.device(self.step.first_device):
+                sums, last = tf.identity(sums), tf.zeros_like(sums)
+            with tf.device(devices.CPU):
+                start = tf.constant(0), _copied(first, homes), sums, last, *[tf.zeros([], tf.float64)] * 2
             # Collectives are told apart by their place in the step, so two steps must never run at once.
-            zero = tf.zeros([], tf.float64)
-            return tf.while_loop(more, body, (0, first, sums, tf.zeros_like(sums), zero, zero), parallel_iterations=1)
+            steps, carry, sums, last, rows, waited = tf.while_loop(more, body, start, parallel_iterations=1)
+            with tf.device(self.step.first_device):
+                scalars = tf.stack([sums, last])
+            return steps, _copied(carry, homes), scalars, rows, waited
 
         counters = tf.TensorSpec([], tf.int32), tf.TensorSpec(self._usual.structured_outputs.shape, tf.float64)
-        return tf.function(loop, autograph=False).get_concrete_function(fixed_spec, carry_spec, *counters)
+        return placement.concrete_function(loop, *cursor.specs, *counters)
+
+
+def _copied(value: Any, homes: list[str]) -> Any:
+    """Each of a nest's tensors on its device."""
+    tensors = []
+    for tensor, home in zip(tf.nest.flatten(value, expand_composites=True), homes, strict=True):
+        with tf.device(home):
+            tensors.append(tf.identity(tensor))
+    return tf.nest.pack_sequence_as(value, tensors, expand_composites=True)
 
 
 def _may_block(reader: Reader) -> bool:

@@ -19,7 +19,7 @@ def session(job: Communicator, topic: str) -> Iterator[None]:
     """Surrounds a public call. However it ends, it ends on all workers, and they hold the same model."""
     outer = len(open_passes)
     try:
-        with job.together(topic):
+        with job.together(topic, runs_steps=True):
             yield
             parts.settle(job)
     except BaseException as error:

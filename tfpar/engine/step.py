@@ -121,7 +121,7 @@ class DistributedStep:
         piece_size: PieceSize | None,
     ) -> None:
         self._job, self._work, self._components, self._replicas = job, work, components, Replicas.of(job)
-        backend, self.example_rows = job.backend, example_rows
+        backend, self.example_rows, self.first_device = job.backend, example_rows, job.backend.devices[0]
         self.division = Division(
             work,
             trace,
@@ -145,15 +145,16 @@ class DistributedStep:
 
     def __call__(self, shares: Shares, graph: Graph) -> Any:
         """The step's scalars as a vector, or else its outputs."""
-        rows = shares.leaf_rows
+        rows, gpus = shares.leaf_rows, self._replicas.gpus or itertools.repeat(None)
         with tf.device(devices.CPU):
             arguments = [
-                [*self._components.of_share(share, rows, replica), rows]
-                for share, replica in zip(shares.batches, self._replicas.local, strict=True)
+                [*self._components.of_share(share, rows, replica, gpu), rows]
+                for share, replica, gpu in zip(shares.batches, self._replicas.local, gpus, strict=False)
             ]
         results = self._emit(graph, arguments, "step")
         if self._work.returns != "outputs":
-            return as_vector(results)
+            with tf.device(self.first_device):
+                return as_vector(results)
         form, remaining = self.division.trace.function.structured_outputs, iter(results)
         leaves = [None if leaf is None else next(remaining) for leaf in tf.nest.flatten(form, expand_composites=True)]
         return tf.nest.pack_sequence_as(form, leaves, expand_composites=True)

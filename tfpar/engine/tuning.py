@@ -155,7 +155,7 @@ class Tuner:
         if form.strands > 1 and not best.step.in_strands(form.strands):
             return best, 0.0, math.inf
         try:
-            with self._job.together("a trial of XLA"):
+            with self._job.together("a trial of XLA", runs_steps=True):
                 candidate = best.in_form(form)
                 candidate.once(shares).numpy()
                 start_up = time.perf_counter() - started - best.build_seconds
@@ -186,6 +186,8 @@ class Tuner:
         """The likeliest first."""
         graph, backend = step.graphs.step, self._job.backend
         if costs.has_lasting_effects(graph):  # a trial's steps are undone, but these would stay
+            return []
+        if backend.uses_nccl:  # a candidate that XLA cannot compile would end the job
             return []
         optimizer = [Form("optimizer")] * step.graphs.trains
         if step.division.bytes_in_parts > _MOST_BYTES_IN_PARTS * self._job.num_replicas:

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfpar.graph import effects, ops, transfers
+from tfpar.graph import effects, ops, placement, transfers
 from tfpar.graph.ir import COLLECTIVES, Effect, Graph, Node, Value
 from tfpar.graph.transfers import Collectives
 
@@ -28,7 +28,8 @@ class Replica:
 
 def emit(graph: Graph, arguments: Sequence[tf.Tensor], replica: Replica, name: str) -> list[tf.Tensor]:
     """`name` tells this graph's collectives from those of others."""
-    return _Emitter(replica, name).run(graph, arguments)
+    with placement.placing():
+        return _Emitter(replica, name).run(graph, arguments)
 
 
 class _Emitter:
@@ -158,7 +159,7 @@ class _Emitter:
 
         functions = list(map(function_of, node.bodies))
         if node.type == "Compiled":
-            outputs = tf.function(functions[0], jit_compile=True, autograph=False)()
+            outputs = tf.function(_on_one_device(functions[0]), jit_compile=True, autograph=False)()
             self._tensors.update(zip(node.bodies[0].results, outputs, strict=False))
             return outputs
         if node.type == "If":
@@ -180,6 +181,14 @@ class _Emitter:
 def _name(node: Node) -> str:
     """That of the traced op, by which profiles and errors are understood."""
     return node.origin.name if node.origin.op is not None else node.type
+
+
+def _on_one_device(function: Callable[[], Any]) -> Callable[[], Any]:
+    def unplaced() -> Any:
+        with tf.device(None):
+            return function()
+
+    return unplaced
 
 
 def _conforming(tensor: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:

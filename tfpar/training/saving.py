@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import shutil
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
@@ -10,30 +11,45 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from tfpar._digests import repr_digest
 from tfpar.backends.communicator import Communicator
 from tfpar.backends.joining import communicator
 from tfpar.engine.inventory import Inventory
+from tfpar.storage import copies, paths
 from tfpar.training import large_files, models
 
 
 def save(model: keras.Model, path: str | os.PathLike[str]) -> None:
     """Writes the chief's model to a `.keras` file, or its weights to a `.weights.h5` file, whole or not at all.
 
-    Every worker calls it, and returns once the file is there. Missing folders are made.
+    Every worker calls it, and returns once the file is there. Missing folders are made. The path may be an s3:// or
+    gs:// URL.
     """
     job = communicator()
     with job.together("tfpar.save"):
         models.require_model(model, "save", compiled=False)
-        name = os.path.expanduser(path)
+        name = os.path.expanduser(str(path))
         if not name.endswith((".keras", ".weights.h5")):
             raise ValueError(f"The path is {name!r}. End it with .keras, or with .weights.h5 for the weights alone.")
-        if large_files.variables_in_parts(model):
-            with _private_folder(Path(name)) if job.is_chief else contextlib.nullcontext() as private:
-                large_files.write(job, model, Path(private, Path(name).name) if private else None)
-        elif job.is_chief:
-            _atomically(model, "save" if name.endswith(".keras") else "save_weights", name)
+        method = "save" if name.endswith(".keras") else "save_weights"
+        in_parts = large_files.variables_in_parts(model)
+        if not in_parts and _only_keras_writes(name):
+            getattr(model.__class__, method)(model, name) if job.is_chief else None
+            return
+        target = paths.as_path(name)
+        with _private_folder(target) if job.is_chief else contextlib.nullcontext() as private:
+            if in_parts:
+                large_files.write(job, model, Path(private, target.name) if private else None)
+            elif private:
+                getattr(model.__class__, method)(model, os.path.join(private, target.name))
+
+
+def _only_keras_writes(name: str) -> bool:
+    """TensorFlow has clients of its own for some stores."""
+    is_known = name.partition("://")[0] in tf.io.gfile.get_registered_schemes()
+    return paths.is_url(name) and is_known and not paths.has_client(name)
 
 
 def load(
@@ -52,15 +68,15 @@ def load(
     with job.together("tfpar.load"):
         if shard not in (True, False):
             raise ValueError(f"shard is {shard!r}. Pass True to read the model in parts, and choose how in tfpar.fit.")
-        file = Path(path).expanduser().absolute()
+        file = copies.local(path).absolute()
         if not file.exists():
-            raise FileNotFoundError(f"There is no {file}. Every worker needs the file, on a shared disk or as a copy.")
+            raise FileNotFoundError(f"There is no {path}. Every worker needs the file, on a shared disk or as a copy.")
         if not zipfile.is_zipfile(file):
-            raise ValueError(f"{file} is not a whole .keras file. Write one with tfpar.save(model, 'model.keras').")
+            raise ValueError(f"{path} is not a whole .keras file. Write one with tfpar.save(model, 'model.keras').")
         with zipfile.ZipFile(file) as archive:
             digest = repr_digest([each.CRC for each in archive.infolist()])
         if len(set(job.exchange("the file", digest))) > 1:
-            raise ValueError(f"{file} is not the same file on every worker. Copy the chief's to the other hosts.")
+            raise ValueError(f"{path} is not the same file on every worker. Copy the chief's to the other hosts.")
         if shard and job.num_replicas > 1:
             return large_files.read(job, file, custom_objects, compile, safe_mode)
         return keras.saving.load_model(file, custom_objects, compile, safe_mode)
@@ -88,16 +104,21 @@ def _atomically(
 
 @contextlib.contextmanager
 def _private_folder(path: Path) -> Iterator[str]:
-    """What the block writes there is then moved beside `path`."""
+    """What the block writes there is then moved or copied beside `path`."""
     path = path.absolute()
     home = path.resolve().parent  # a rename stays on one disk, and the path may be a link
-    home.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=home) as private:
+    paths.make_folder(home)
+    renames = paths.can_rename(home)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=home if renames else None) as private:
         yield private
         written = [file for file in Path(private).rglob("*") if file.is_file()]
         for file in sorted(written, key=lambda file: file.suffix == ".json"):  # an index comes after what it lists
+            target = (path.parent / file.relative_to(private).as_posix()).resolve()
+            paths.make_folder(target.parent)
             with open(file, "rb") as opened:
-                os.fsync(opened.fileno())
-            target = (path.parent / file.relative_to(private)).resolve()
-            target.parent.mkdir(parents=True, exist_ok=True)
-            file.replace(target)
+                if renames:
+                    os.fsync(opened.fileno())
+                    file.replace(target)
+                else:
+                    with paths.writing(target) as copy:
+                        shutil.copyfileobj(opened, copy)

@@ -66,7 +66,7 @@ class Draw(Rule):
         surplus = start % group
         shape = tf.cast([surplus + length], shape_type)
         (drawn,) = ops.run_op(self.node, [shape, key, _advanced(counter, start // group * counts), *rest])
-        return drawn[surplus:]
+        return drawn[tf.cast(surplus, tf.int32) :]  # a GPU would hold the constants of an int64 slice
 
 
 def _advanced(counter: tf.Tensor, steps: tf.Tensor) -> tf.Tensor:
