@@ -1,5 +1,6 @@
-# Four workers with one GPU each. Set the image (it needs tfpar) and the volume claim, then: kubectl apply -f tfjob.yaml
-# A Chief replica may be added with the same template. PS replicas are refused.
+# For the older Kubeflow Training Operator: four pods, each of which uses all the GPUs that it is given.
+# Set the image (see the Dockerfile) and the volume claim, then: kubectl apply -f tfjob.yaml
+# A Chief replica may be added with the same template. PS and Evaluator replicas are refused.
 apiVersion: kubeflow.org/v1
 kind: TFJob
 metadata:

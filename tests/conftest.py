@@ -3,6 +3,8 @@ import sys
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("REAL_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))  # for on_gpus.py
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 sys.path.insert(0, str(Path(__file__).parent / "programs"))
 

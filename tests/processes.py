@@ -20,9 +20,10 @@ class Started:
     def __init__(self, command, env=None, cwd=None):
         self._mark = uuid.uuid4().hex
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed in __exit__
+        variables = os.environ | {_MARK: self._mark} | (env or {})
         self.process = subprocess.Popen(
             [str(part) for part in command],
-            env=os.environ | {_MARK: self._mark} | (env or {}),
+            env={name: str(value) for name, value in variables.items() if value is not None},
             cwd=cwd,
             stdin=subprocess.DEVNULL,
             stdout=self._log,

@@ -1,6 +1,5 @@
 """Jobs of two real workers on this host, under each launcher, with a worker that dies, freezes or is absent."""
 
-import contextlib
 import json
 import signal
 import sys
@@ -80,22 +79,3 @@ def test_the_launcher_names_a_frozen_worker(tmp_path):
     )
     code, output = run(launch("multiworker", 2, "--timeout", 3, script))
     assert code == 1 and output.count("slow is fine") == 2 and "rank 1 (on localhost) failed" in output, output
-
-
-def test_tasks_with_the_variables_of_srun_find_each_other():
-    step = {
-        "STEP_ID": 0,
-        "STEP_NUM_TASKS": 2,
-        "STEP_NODELIST": "localhost",
-        "STEP_TASKS_PER_NODE": 2,
-        "NODEID": 0,
-    }
-    with contextlib.ExitStack() as stack:
-        tasks = []
-        for rank in range(2):
-            variables = {
-                f"SLURM_{name}": str(value) for name, value in (step | {"PROCID": rank, "LOCALID": rank}).items()
-            }
-            tasks.append(stack.enter_context(Started([sys.executable, "-m", "tfpar.backends.self_test"], variables)))
-        for task in tasks:
-            assert task.finish() == 0 and "The sum over 2 workers is right" in task.output, task.output

@@ -39,6 +39,10 @@ def test_nccl_is_built_in_where_it_is_found(monkeypatch, tmp_path):
     monkeypatch.delenv("HOROVOD_NCCL_HOME", raising=False)
     settings = horovod_build.Target.here().build_settings()
     assert (settings["HOROVOD_GPU_OPERATIONS"], settings["HOROVOD_NCCL_HOME"]) == ("NCCL", str(tmp_path))
+    assert settings["PATH"].startswith(f"{tmp_path}/bin:")
+    monkeypatch.setenv("HOROVOD_NCCL_HOME", str(tmp_path / "bin"))
+    with pytest.raises(SetupError, match=r"has no include/nccl\.h"):
+        horovod_build.Target.here()
 
 
 def test_a_wheel_is_not_reused_for_another_tensorflow():

@@ -1,7 +1,9 @@
 """Reading the job from the environment, and choosing devices."""
 
 import json
+import os
 import sys
+import warnings
 
 import pytest
 import tensorflow as tf
@@ -110,14 +112,27 @@ def four_gpus(monkeypatch):
     return gpus, machine
 
 
-def test_a_worker_takes_only_its_own_gpu(four_gpus):
+@pytest.mark.parametrize(
+    ("local_rank", "local_size", "count", "taken"),
+    [(2, 4, 1, [2]), (0, 1, None, [0, 1, 2, 3]), (1, 2, None, [2, 3]), (0, 1, 2, [0, 1])],
+)
+def test_a_worker_takes_its_share_of_the_gpus(four_gpus, local_rank, local_size, count, taken):
     gpus, machine = four_gpus
-    devices.claim_own_gpu(Placement("horovod", local_rank=2, local_size=4))
-    assert machine == {"visible": [gpus[2]], "growing": [gpus[2]]}
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        found = devices.claim_own_gpus(Placement(local_rank=local_rank, local_size=local_size), count)
+    assert machine == {"visible": [gpus[i] for i in taken], "growing": [gpus[i] for i in taken]}
+    assert len(found) == len(taken) and bool(caught) == (local_size * len(taken) < 4)
+
+
+def test_gpus_that_slurm_gives_to_one_task_are_its_own_and_talk_through_the_host(four_gpus, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"SLURM_GPUS_PER_TASK": "4"})
+    with pytest.warns(UserWarning, match="--gpus-per-node"):
+        assert len(devices.claim_own_gpus(Placement(local_rank=1, local_size=2), None)) == 4
+    assert os.environ["NCCL_P2P_DISABLE"] == "1"
 
 
 def test_more_workers_than_gpus(four_gpus):
     with pytest.raises(SetupError, match=r"5 workers.*4 GPU"):
-        devices.claim_own_gpu(Placement("horovod", local_size=5))
+        devices.claim_own_gpus(Placement("horovod", local_size=5), 1)
     with pytest.raises(SetupError, match=r"5 workers or replicas.*4 GPU"):
         devices.claim_local_devices(5)

@@ -125,6 +125,12 @@ def test_an_input_can_be_replaced():
     assert negated(tf.constant(3)) == -6
 
 
+def test_an_op_can_be_moved():
+    with tf.Graph().as_default():
+        _private.move((constant := tf.constant(1)).op, "/device:CPU:1")
+    assert constant.device == "/device:CPU:1"
+
+
 def test_side_effects_can_be_freed_from_their_order():
     def awaited_by_second_check(scope):
         @tf.function

@@ -24,6 +24,8 @@ from matplotlib.figure import Figure
 from PIL import Image
 from workloads import WORKLOADS
 
+from tfpar.cluster import probe
+
 CONTESTANT = str(Path(__file__).with_name("contestants.py"))
 BACKENDS = ("multiworker", "horovod")
 # A contest is a workload, and after a colon what is compared on it, if that is not one device.
@@ -32,6 +34,7 @@ CONTESTS = (
     *(f"{name}:workers" for name in ("cnn", "transformer", "recommender")),
     "cnn:shares",
     "cnn:options",
+    *(f"{name}:gpus" for name in WORKLOADS if "jpeg" not in name),
     "jpeg",
     "jpeg-light",
 )
@@ -63,6 +66,15 @@ def entries(contest: str) -> dict[str, Entry]:
             "PyTorch, not talking": Entry("torch", "--pinned --pair", **torch),
             "PyTorch DDP": Entry("ddp", "--pinned --pair", **torch),
         }
+    if topic == "gpus":  # each replica has the batch of one device
+        shared = {"TF_FORCE_GPU_ALLOW_GROWTH": "true"}  # the contestants hold their memory at the same time
+        one = shared | {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
+        found = {"Keras, one GPU": Entry("fit", "", one), "tfpar, one GPU": Entry("tfpar.fit", "", one)}
+        if len(probe.gpus()) > 1:
+            found["tfpar, all GPUs"] = Entry("tfpar.fit", "", shared)
+            installed = [name for name in BACKENDS if name != "horovod" or probe.installed_version(name)]
+            found |= {f"tfpar, two GPUs, {name}": Entry("tfpar.fit", "", shared, name) for name in installed}
+        return found
     if topic == "shares":
         return {
             f"tfpar, {name}, {label}": Entry("tfpar.fit", f"--pinned --slowed {flag}", backend=name)
@@ -184,7 +196,9 @@ def main() -> None:
     parser.add_argument("--results", type=Path, help="a JSON file that keeps each contest's latest speeds")
     parser.add_argument("--plot", type=Path, default=Path("speed.png"))
     options = parser.parse_args()
-    contests = options.contests or [name for name in CONTESTS if "jpeg" not in name or options.photos]
+    contests = options.contests or [
+        name for name in CONTESTS if ("jpeg" not in name or options.photos) and ("gpus" not in name or probe.gpus())
+    ]
     needs_photos = any("jpeg" in name for name in contests)
     if set(contests) - set(CONTESTS) or (needs_photos and not options.photos):
         parser.error(f"choose contests from {', '.join(CONTESTS)}; jpeg needs --photos")

@@ -62,7 +62,9 @@ def main(options: argparse.Namespace) -> None:
     if kind.startswith("tfpar"):
         import tfpar
 
-        batch *= tfpar.init().num_workers
+        job = tfpar.init()
+        batch *= job.num_replicas
+        turns = Turns(options.turns, rank, batch * steps // job.num_workers)
     import keras
 
     if "jpeg" not in name:

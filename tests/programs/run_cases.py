@@ -1,4 +1,4 @@
-"""Runs every case in one job, and saves each worker's outcomes in $RESULTS for the tests to judge."""
+"""Runs the named cases in one job, and saves each worker's outcomes in $RESULTS for the tests to judge."""
 
 import os
 import pickle
@@ -9,16 +9,12 @@ import warnings
 from functools import partial
 from pathlib import Path
 
-import bottlenecks  # noqa: F401 - it adds checks
+import checks
+import gpu_promises
 import loops
 import methods
 import parity
-import promises
-import shard_promises  # noqa: F401 - it adds checks
-import share_promises  # noqa: F401 - it adds checks
 import stand_in
-import step_promises  # noqa: F401 - it adds checks
-import worker_promises  # noqa: F401 - it adds checks
 
 import tfpar
 
@@ -28,17 +24,15 @@ job = tfpar.init()
 cases = {name: partial(parity.outcome, name, tfpar.fit) for name in parity.CASES}
 cases |= {name: partial(methods.outcome, name, tfpar.fit) for name in methods.CASES}
 cases |= {name: partial(loops.outcome, name, distributed=True) for name in loops.CASES}
-cases |= {
-    name: partial(function, job)
-    for name, (function, replicas, workers) in promises.CHECKS.items()
-    if job.num_replicas >= replicas and job.num_workers >= workers
-}
+cases |= {name: partial(function, job) for name, (function, *_) in checks.ALL.items()}
+cases |= {name: partial(function, job) for name, function in gpu_promises.CHECKS.items()}
 outcomes = {"job": (job.name, job.num_replicas)}
 started = time.monotonic()
-for name in sys.argv[1:] or cases:
+for name in sys.argv[1:]:
     print(f"{time.monotonic() - started:.1f} s: {name}", flush=True)  # a job that times out shows where
     try:
-        outcomes[name] = cases[name]()
+        with stand_in.compiling_by_default(name.endswith(stand_in.COMPILED)):
+            outcomes[name] = cases[name.removesuffix(stand_in.COMPILED)]()
     except BaseException:
         outcomes[name] = traceback.format_exc()
         print(name, outcomes[name])

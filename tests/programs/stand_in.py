@@ -1,34 +1,41 @@
 """Builds the GPU of stand_in_gpu.cc, and prepares a process for it."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
 import os
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 HOST = 8  # its place in `traffic`
+COMPILED = ":compiled"  # ends the name of a case that runs with `compiling_by_default`
 _SOURCE = Path(__file__).with_name("stand_in_gpu.cc")
 _PLUGIN = "TF_PLUGGABLE_DEVICE_LIBRARY_PATH"
 
 
 def environment(gpus):
     """The variables with which a process has so many."""
-    return {_PLUGIN: str(_library()), "STAND_IN_GPUS": str(gpus)}
+    return {_PLUGIN: str(_library()), "STAND_IN_GPUS": str(gpus), "CUDA_VISIBLE_DEVICES": None}
+
+
+@contextlib.contextmanager
+def compiling_by_default(compiles):
+    """What jit_compile="auto" means. Keras itself says yes wherever it sees a GPU, if the model supports XLA."""
+    supports_xla = keras.src.trainers.trainer.model_supports_jit
+    with mock.patch.object(keras.Model, "_resolve_auto_jit_compile", lambda model: compiles and supports_xla(model)):
+        yield
 
 
 def prepare_process():
-    """Keras compiles with XLA if it sees a real GPU. COMPILES=1 or 0 sets that default for any device."""
-    compiles = os.environ.get("COMPILES", "0" if _PLUGIN in os.environ else "")
-    if compiles:
-        supports_xla = keras.src.trainers.trainer.model_supports_jit
-        keras.Model._resolve_auto_jit_compile = lambda model: compiles == "1" and supports_xla(model)
     if _PLUGIN in os.environ:  # these would bring in kernels that exist only for CUDA
         tf.config.optimizer.set_experimental_options({"remapping": False, "layout_optimizer": False})
+        keras.Model._resolve_auto_jit_compile = lambda model: False
         keras.src.backend.tensorflow.rnn.cudnn_ok = lambda *args, **kwargs: False
 
 

@@ -173,12 +173,12 @@ class Communicator:
     def _fail_together(self, error: BaseException) -> NoReturn:
         released = isinstance(error, WorkerError) or self.backend.was_released(error)
         cause = None if released else f"{type(error).__name__}: {_last_lines(error)}"
+        if self._on_nccl and not self.backend.end_job():
+            self.broken = WorkerError(f"A worker has failed, and its own output says why. {_NCCL_IS_SPENT}", [])
+            raise self.broken if released else error from None
         try:
             if not self._on_nccl:
                 self.backend.release_peers()
-            elif not self.backend.end_job():
-                self.broken = WorkerError(f"A worker has failed, and its own output says why. {_NCCL_IS_SPENT}", [])
-                raise self.broken if released else error from None
             gathered = self._mailbox.gather(("recovery", (socket.gethostname(), cause, self._depth, self._on_nccl)))
         except tf.errors.OpError as loss:
             lost = self.backend.lost_workers(loss)

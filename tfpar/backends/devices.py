@@ -22,7 +22,7 @@ def have_nccl() -> bool:
     """NCCL needs CUDA, and refuses two members on one GPU, as virtual GPUs are."""
     gpus = tf.config.get_visible_devices("GPU")
     on_cuda = bool(gpus) and all("compute_capability" in tf.config.experimental.get_device_details(g) for g in gpus)
-    return on_cuda and len(tf.config.list_logical_devices("GPU")) == len(gpus)
+    return on_cuda and all(len(tf.config.get_logical_device_configuration(gpu) or ()) < 2 for gpu in gpus)
 
 
 def require_unstarted_runtime(backend: str) -> None:

@@ -21,6 +21,10 @@ from tfpar.cluster import timeouts
 from tfpar.cluster.placement import Placement
 from tfpar.errors import SetupError
 
+_OTHER_MPI = (
+    "It may have been built against another MPI. Run `tfpar install-horovod` with this one's mpicxx first on PATH, or "
+    "set TFPAR_BACKEND=multiworker and MASTER_ADDR (the host of rank 0)."
+)
 _SHUT_DOWN = "Horovod has been shut down"
 
 
@@ -44,12 +48,13 @@ class Horovod(Backend):
         with watchdog.deadline(timeouts.start(), self._explain_absence):
             if self._board:
                 self._board.await_all()
-            hvd.init(process_sets=alone)
+            try:
+                hvd.init(process_sets=alone)
+            except ValueError as error:  # as it does when a rank of those sets is not in the job
+                raise SetupError(f"Horovod did not start under {place.launcher}. {_OTHER_MPI}") from error
         if place.launcher != "python" and hvd.size() != place.size:
             raise SetupError(
-                f"{place.launcher} started {place.size} workers, but Horovod sees {hvd.size()}: it was built "
-                "against another MPI. Run `tfpar install-horovod` with this one's mpicxx first on PATH, or set "
-                "TFPAR_BACKEND=multiworker and MASTER_ADDR (the host of rank 0)."
+                f"{place.launcher} started {place.size} workers, and Horovod sees {hvd.size()}. {_OTHER_MPI}"
             )
         found = {name: getattr(hvd, name)() for name in ("rank", "size", "local_rank", "local_size")}
         place = dataclasses.replace(place, **found)

@@ -13,7 +13,7 @@ from tfpar.backends import devices, rendezvous, watchdog
 from tfpar.backends.base import Backend, T
 from tfpar.backends.collective_ops import CollectiveOps, Group
 from tfpar.backends.collectives import Collectives
-from tfpar.cluster import pid_one, start_watch, timeouts
+from tfpar.cluster import start_watch, timeouts
 from tfpar.cluster.placement import Placement
 
 
@@ -96,7 +96,7 @@ class MultiWorker(Backend):
         )
         # TensorFlow's own limit on the start comes later, since it would not say who is missing.
         _private.set_cluster_timeouts(self.place.size, timeouts.silence(), 2 * timeouts.start() + 30)
-        with start_watch.watching(timeouts.start(), self.place.addresses), pid_one.heeding_signals_while_blocked():
+        with start_watch.watching(timeouts.start(), self.place.addresses):
             strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
         if threading.current_thread() is threading.main_thread():
             # The strategy installs a handler that swallows SIGTERM.

@@ -16,6 +16,7 @@ def run(options: argparse.Namespace) -> int:
     print("Testing an all-reduce between two processes", flush=True)
     # On the CPU, so that two workers are possible on a machine with one GPU.
     if launcher.run(Launch("horovod", 2, ["-m", "tfpar.backends.self_test"], exported={"CUDA_VISIBLE_DEVICES": ""})):
+        horovod_build.require_import()
         raise SetupError("Horovod is installed, but its test failed as shown above. Try --rebuild.")
     print("Horovod works. Use it with: tfpar launch -n 2 --backend horovod train.py")
     return 0

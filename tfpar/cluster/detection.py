@@ -73,7 +73,7 @@ def _alone(place: Placement, environment: Mapping[str, str], asked: str | None) 
             f"{sign} shows that this process is one of several, but tfpar cannot find the others. Either "
             f"{_HOW_TO_JOIN}, or {_HOW_TO_PART}."
         )
-    if "JOB_COMPLETION_INDEX" in environment and place.launcher == "python" and not asked:  # perhaps a sweep
+    if "JOB_COMPLETION_INDEX" in environment and place.launcher == "python" and asked != "mirrored":  # perhaps a sweep
         text = (
             "This pod belongs to an Indexed Job or a JobSet, and trains alone. To train with the other pods, set "
             "WORLD_SIZE and MASTER_ADDR (the host of pod 0). TFPAR_BACKEND=mirrored ends this warning."

@@ -135,6 +135,19 @@ def install(rebuild: bool, say: Say) -> None:
     importlib.invalidate_caches()
 
 
+def require_import() -> None:
+    """horovodrun takes a library that does not load for one that was built without Gloo."""
+    attempt = subprocess.run([sys.executable, "-c", "import horovod.tensorflow"], capture_output=True, text=True)
+    if attempt.returncode:
+        nccl, cause = _find_nccl(), attempt.stderr.strip().rpartition("\n")[2]
+        remedy = (
+            f"NCCL may need the libraries beside it: put {nccl.home}/lib in LD_LIBRARY_PATH"
+            if nccl
+            else "Try --rebuild"
+        )
+        raise SetupError(f"Horovod is installed, but does not load: {cause}. {remedy}.")
+
+
 def download(folder: Path) -> Path:
     """Fetches the source release from pip's index. pip checks its checksum before it runs any of it."""
     requirement = folder / "requirement.txt"

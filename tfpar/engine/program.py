@@ -75,7 +75,7 @@ class Program:
         return self._trace(self.step.graphs.compiled(self.form.xla, allows_empty_shares=True))
 
     def _trace(self, graph: Graph) -> Any:
-        return tf.function(lambda shares: self.step(shares, graph), autograph=False).get_concrete_function(self.spec)
+        return placement.concrete_function(lambda shares: self.step(shares, graph), self.spec)
 
     def _trace_loop(self, cursor: Cursor) -> Callable[..., Any]:
         reader, homes = cursor.reader, [each.device for each in tf.nest.flatten(cursor.carry, expand_composites=True)]

@@ -33,7 +33,10 @@ def concrete_function(function: Callable[..., Any], *specs: Any) -> Any:
         with placing():
             traced.append(tf.function(function, autograph=False).get_concrete_function(*specs))
 
-    tf.function(trace, autograph=False).get_concrete_function()
+    if tf.config.get_visible_devices("GPU"):  # only a graph can have a function that chooses devices
+        tf.function(trace, autograph=False).get_concrete_function()
+    else:
+        trace()
     return traced[0]
 
 

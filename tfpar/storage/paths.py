@@ -42,10 +42,9 @@ def reaching(path: Path) -> Iterator[None]:
     """Turns the many errors of an object store's client into OSError."""
     try:
         yield
-    except (OSError, ValueError):
-        raise
     except Exception as error:
-        if not is_url(path):
+        is_tfpars = isinstance(error, OSError | ValueError) or type(error).__module__.startswith("tfpar")
+        if is_tfpars or not is_url(path):
             raise
         raise OSError(f"{path} cannot be reached ({error}). Check the credentials and the endpoint.") from error
 

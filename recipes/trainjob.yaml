@@ -1,0 +1,17 @@
+# Two nodes with four GPUs each, on Kubeflow Trainer v2. Set the image (see the Dockerfile) and the bucket, then:
+# kubectl apply -f trainjob.yaml
+apiVersion: trainer.kubeflow.org/v1alpha1
+kind: TrainJob
+metadata:
+  name: tfpar
+spec:
+  runtimeRef:
+    name: torch-distributed # for its PET_ variables, which tell each pod its rank; PyTorch is not needed
+  trainer:
+    image: YOUR_IMAGE
+    command: [python, -m, tfpar.recipes.image_classification]
+    args: ["--dataset=s3://YOUR_BUCKET/photos", "--output_dir=s3://YOUR_BUCKET/run1"]
+    numNodes: 2
+    resourcesPerNode:
+      limits:
+        nvidia.com/gpu: "4"

@@ -1,0 +1,106 @@
+"""Jobs on the stand-in GPU of programs/stand_in_gpu.cc. on_gpus.py runs the same cases on real ones."""
+
+import contextlib
+import os
+import signal
+import sys
+
+import pytest
+import stand_in
+from exactness import ASKING_FOR_XLA, CASES, JOB_SECONDS, Job, each_name
+from processes import Started, launch
+
+from tfpar.cluster.probe import free_ports
+
+pytestmark = [pytest.mark.timeout(JOB_SECONDS + 60), pytest.mark.filterwarnings("ignore")]
+# They differ in how their data reaches a GPU, or in ops that a GPU's kernels want in the host's memory.
+ON_FOUR = [
+    "ragged_ids",
+    "sparse_matrix",
+    "loss_that_pairs_rows",
+    "large_table_with_few_rows_used",
+    "fused_batch_norm",
+    "program_tabular_on_pandas",
+    "ignored_class_in_less_memory",
+    "gan_with_a_conditional_update_and_a_target_network",
+]
+ON_TWO_MACHINES = [
+    "seeded_shuffle_before_maps",
+    "filtered_dataset_and_a_map_that_mixes_rows",
+    "generator_of_varying_shapes",
+]
+if os.environ.get("FULL"):
+    ON_FOUR = ON_TWO_MACHINES = [name for name in CASES if name not in ASKING_FOR_XLA]
+LINKS, ERROR = "each_link_carries_one_share_and_no_more_round_trips_than_keras", "on_nccl_an_error_ends_the_job"
+
+
+def pods(*gpus):
+    """As Kubeflow Trainer starts them. They share this host's GPUs, so each is shown twice its own."""
+    variables = {"PET_NNODES": len(gpus), "PET_MASTER_ADDR": "localhost", "PET_MASTER_PORT": free_ports(1)[0] - 1}
+    return [stand_in.environment(2 * count) | variables | {"PET_NODE_RANK": rank} for rank, count in enumerate(gpus)]
+
+
+JOBS = {
+    "one process": Job(
+        "mirrored",
+        4,
+        1,
+        [sys.executable],
+        [
+            LINKS,
+            "every_op_is_on_its_replicas_gpu_or_computes_an_index",
+            "the_next_share_is_on_the_gpu_during_a_step",
+            "nccl_gets_only_its_own_types",
+            *ON_FOUR,
+        ],
+        lambda: [stand_in.environment(4)],
+    ),
+    "two of two GPUs": Job(
+        "multiworker",
+        4,
+        2,
+        [sys.executable],
+        [
+            *ON_TWO_MACHINES,
+            "a_pipeline_is_preprocessed_once_and_trains_as_its_batches_do",
+            "a_loop_divides_its_optimizer",
+            ERROR,
+        ],
+        lambda: pods(2, 2),
+    ),
+    "horovod": Job(
+        "horovod", 2, 2, launch("horovod", 2), ["loss_that_pairs_rows", ERROR], lambda: [stand_in.environment(2)]
+    ),
+}
+
+
+@pytest.mark.parametrize(("job", "name"), each_name(JOBS))
+def test_case(job, name):
+    JOBS[job].check(name)
+
+
+def test_workers_with_and_without_a_gpu_are_refused():
+    with contextlib.ExitStack() as stack:
+        command = [sys.executable, "-c", "import tfpar; tfpar.init()"]
+        for worker in [stack.enter_context(Started(command, each)) for each in pods(1, 0)]:
+            assert worker.finish() == 1 and "rank 0: 1 GPU(s); rank 1: no GPU" in worker.output, worker.output
+
+
+def test_a_worker_that_is_stuck_in_nccl_ends_when_another_fails():
+    program = """
+import threading, tensorflow
+from unittest import mock
+with mock.patch.object(tensorflow.config.experimental, "get_device_details", lambda _: {"compute_capability": 9}):
+    from tfpar.backends.joining import communicator
+    job = communicator()
+with job.together("a step", runs_steps=True):
+    threading.Event().wait(None if job.is_chief else 0)
+    raise OSError("planted")
+"""
+    first, second = (each | {"TFPAR_TIMEOUT": 12} for each in pods(1, 1))
+    with (
+        Started([sys.executable, "-c", program], first) as stuck,
+        Started([sys.executable, "-c", program], second) as failed,
+    ):
+        assert stuck.finish() == 128 + signal.SIGALRM and "stuck in NCCL" in stuck.output, stuck.output
+        assert failed.finish() != 0 and "OSError: planted" in failed.output, failed.output
