@@ -1,3 +1,4 @@
+import fcntl
 import os
 import sys
 from pathlib import Path
@@ -17,17 +18,25 @@ simulated.claim_devices()
 hypothesis.settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 hypothesis.settings.load_profile("quick")
 
-# These files have timeouts or judge where time went, so they never run beside each other. The first ones mostly wait,
-# which leaves room for the lane with all other files. The last ones need every core, and start when that is done.
+# These files have timeouts or judge where time went, so they never run beside each other, only beside the lane with all
+# other files. The two lanes take about equally long.
 IN_TURN = ("test_faults", "test_hosts", "test_doctor", "test_profile", "test_collectives", "test_backends")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     turns = {name: turn for turn, name in enumerate(IN_TURN)}
-    items.sort(key=lambda item: turns.get(item.path.stem, -1))
+    items.sort(key=lambda item: -2 if item.get_closest_marker("alone") else turns.get(item.path.stem, -1))
     for item in items:
         item.add_marker(pytest.mark.xdist_group("in_turn" if item.path.stem in turns else "beside"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """The other lane waits for a test that is marked `alone`."""
+    with open(__file__) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX if item.get_closest_marker("alone") else fcntl.LOCK_SH)
+        return (yield)
 
 
 @pytest.fixture(autouse=True)

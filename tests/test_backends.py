@@ -4,6 +4,7 @@ The jobs divide the cases among them, so that each runs once as it is and once c
 """
 
 import concurrent.futures
+import dataclasses
 import os
 import sys
 
@@ -20,6 +21,7 @@ JOBS = {
     "multiworker": Job("multiworker", 2, 2, launch("multiworker", 2), []),
     "horovod": Job("horovod", 2, 2, ["horovodrun", "--gloo", "-np", 2, sys.executable], []),
 }
+TIMED = "profile_names_what_was_planted"
 # These depend on how a backend fails, sends or times its collectives.
 ON_EVERY_BACKEND = (
     "collectives",
@@ -27,7 +29,6 @@ ON_EVERY_BACKEND = (
     "unlike_workers_are_refused_with_each_value",
     "compressed_gradients_are_rounded_but_agreed",
     "a_python_call_runs_once_on_the_whole_batch",
-    "profile_names_what_was_planted",
     "a_loop_divides_its_optimizer",
     "fused_batch_norm",
     "loss_that_pairs_rows",
@@ -48,18 +49,18 @@ def deal(names, turns):
 
 deal(CASES, ["mirrored", "multiworker", "mirrored", "horovod"])
 deal(compiled(CASES), ["single", "mirrored", "single", "multiworker", "single", "horovod", "single"])
-deal(checks.ALL, ["multiworker", "mirrored", "horovod", "multiworker", "single"])
+deal([name for name in checks.ALL if name != TIMED], ["multiworker", "mirrored", "horovod", "multiworker", "single"])
 
 
 @pytest.fixture(scope="module")
 def jobs_of_one_process():
     """They run side by side, and the shorter one leaves a core for stock Keras."""
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        shorter, _ = (pool.submit(Job.result.func, JOBS[label]) for label in ("single", "mirrored"))
+        shorter, longer = (pool.submit(Job.result.func, JOBS[label]) for label in ("single", "mirrored"))
         JOBS["single"].result = shorter.result()
         for name in CASES:
             on_one_device(name)
-        JOBS["mirrored"].result = _.result()
+        JOBS["mirrored"].result = longer.result()
 
 
 @pytest.mark.parametrize(("backend", "name"), each_name(JOBS))
@@ -67,3 +68,9 @@ def test_case(backend, name, request):
     if JOBS[backend].workers == 1:
         request.getfixturevalue("jobs_of_one_process")
     JOBS[backend].check(name)
+
+
+@pytest.mark.alone
+def test_the_profile_names_what_was_planted():
+    for backend in "mirrored", "multiworker", "horovod":
+        dataclasses.replace(JOBS[backend], names=[TIMED]).check(TIMED)

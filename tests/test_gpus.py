@@ -8,7 +8,7 @@ import sys
 import pytest
 import stand_in
 from exactness import ASKING_FOR_XLA, CASES, JOB_SECONDS, Job, each_name
-from processes import Started, launch
+from processes import PROGRAMS, Started, launch, run
 
 from tfpar.cluster.probe import free_ports
 
@@ -87,20 +87,9 @@ def test_workers_with_and_without_a_gpu_are_refused():
 
 
 def test_a_worker_that_is_stuck_in_nccl_ends_when_another_fails():
-    program = """
-import threading, tensorflow
-from unittest import mock
-with mock.patch.object(tensorflow.config.experimental, "get_device_details", lambda _: {"compute_capability": 9}):
-    from tfpar.backends.joining import communicator
-    job = communicator()
-with job.together("a step", runs_steps=True):
-    threading.Event().wait(None if job.is_chief else 0)
-    raise OSError("planted")
-"""
-    first, second = (each | {"TFPAR_TIMEOUT": 12} for each in pods(1, 1))
-    with (
-        Started([sys.executable, "-c", program], first) as stuck,
-        Started([sys.executable, "-c", program], second) as failed,
-    ):
+    program, limit = PROGRAMS / "stuck.py", {"TFPAR_TIMEOUT": 12}
+    first, second = pods(1, 1)
+    with Started([sys.executable, program], first | limit) as stuck, Started([sys.executable, program], second | limit):
         assert stuck.finish() == 128 + signal.SIGALRM and "stuck in NCCL" in stuck.output, stuck.output
-        assert failed.finish() != 0 and "OSError: planted" in failed.output, failed.output
+    code, output = run(["horovodrun", "--gloo", "-np", 2, sys.executable, program], env=stand_in.environment(2) | limit)
+    assert code != 0 and "stuck in NCCL" in output, output

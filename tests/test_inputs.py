@@ -17,7 +17,8 @@ from tfpar.data.shares import Replicas
 
 
 def worker(rank, workers):
-    return types.SimpleNamespace(rank=rank, num_workers=workers, num_replicas=workers)
+    backend = types.SimpleNamespace(devices=["CPU"], is_on_cpu=True)
+    return types.SimpleNamespace(rank=rank, num_workers=workers, num_replicas=workers, backend=backend)
 
 
 def real_rows(source, skip=0):

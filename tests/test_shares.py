@@ -24,7 +24,7 @@ def worker(rank, workers):
         num_replicas=workers,
         is_chief=rank == 0,
         exchange=lambda topic, value: [value] * workers,
-        backend=types.SimpleNamespace(place=types.SimpleNamespace(local_size=workers)),
+        backend=types.SimpleNamespace(devices=["CPU"], is_on_cpu=True, place=types.SimpleNamespace(local_size=workers)),
     )
 
 

@@ -9,6 +9,8 @@ import importlib
 import importlib.util
 import math
 import os
+import time
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -43,7 +45,10 @@ class Horovod(Backend):
             )
         on_gloo = "HOROVOD_GLOO_RENDEZVOUS_PORT" in os.environ and os.environ.get("HOROVOD_CONTROLLER") == "gloo"
         self._board = heartbeats.RendezvousBoard(place.rank, place.size) if on_gloo and place.size > 1 else None
-        alone = [] if on_gloo or place.size == 1 else [hvd.ProcessSet([rank]) for rank in range(place.size)]
+        uses_nccl = place.size > 1 and devices.default() != devices.CPU and bool(hvd.nccl_built())
+        is_watched = uses_nccl or (place.size > 1 and not on_gloo)
+        alone = [hvd.ProcessSet([rank]) for rank in range(place.size) if is_watched]
+        self._open_blocks, self._stuck_since = 0, math.inf
         # Gloo has one limit for the start and for silence, and aborts without a name. So wait here first.
         with watchdog.deadline(timeouts.start(), self._explain_absence):
             if self._board:
@@ -61,7 +66,7 @@ class Horovod(Backend):
         if not place.knows_neighbours:
             devices.claim_own_gpus(place, 1)
         super().__init__(place, [devices.default()])
-        self.uses_nccl = not self.is_on_cpu and self.place.size > 1 and bool(hvd.nccl_built())
+        self.uses_nccl = uses_nccl
         self._collectives = HorovodOps(hvd, self.devices[0] if self.uses_nccl else devices.CPU, self.uses_nccl)
         self._host_collectives = HorovodOps(hvd, devices.CPU)
         if alone:
@@ -72,6 +77,14 @@ class Horovod(Backend):
 
     def host_collectives(self) -> Collectives:
         return self._host_collectives
+
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        self._open_blocks += 1
+        try:
+            yield
+        finally:
+            self._open_blocks -= 1
 
     def was_released(self, error: BaseException) -> bool:
         return super().was_released(error) or met_a_join(error) or (self.uses_nccl and _SHUT_DOWN in str(error))
@@ -97,17 +110,18 @@ class Horovod(Backend):
         return f"{watchdog.naming(absent)} has not started, or cannot be reached, after {timeouts.start():.0f} s."
 
     def _require_progress(self, only_me: Any) -> None:
-        """MPI has no timeout. Even a sum over one worker waits for every worker's background thread."""
+        """MPI and NCCL have no timeout. Even a sum over one worker waits for every worker's background thread."""
 
         def explain() -> str:
             return f"{watchdog.naming(self.lost_workers(TimeoutError()))} is frozen or cut off."
 
-        with (
-            watchdog.deadline(timeouts.silence(), explain),
-            contextlib.suppress(tf.errors.OpError, ValueError),
-            tf.device(devices.CPU),
-        ):
-            self._hvd.allreduce(tf.zeros(1), op=self._hvd.Sum, name="tfpar_alive", process_set=only_me)
+        try:
+            with watchdog.deadline(timeouts.silence(), explain), tf.device(devices.CPU):
+                self._hvd.allreduce(tf.zeros(1), op=self._hvd.Sum, name="tfpar_alive", process_set=only_me)
+        except (tf.errors.OpError, ValueError):  # Horovod has shut down, which a call under way may never notice
+            self._stuck_since = min(self._stuck_since, time.monotonic()) if self._open_blocks else math.inf
+            if self.uses_nccl and time.monotonic() - self._stuck_since > timeouts.silence():
+                watchdog.abort("Another worker has failed, and this one is stuck in NCCL.")
 
 
 def _load() -> Any:

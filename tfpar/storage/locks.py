@@ -18,7 +18,7 @@ _POLL_SECONDS = 0.1
 _BEATS_IN_A_LEASE = 4
 
 
-class Taken(Exception):
+class Taken(TimeoutError):
     """A running process holds the lock."""
 
 
@@ -40,15 +40,16 @@ def holding(path: Path, patience: float = math.inf) -> Iterator[Callable[[], boo
 def _take_flock(path: Path, patience: float, stack: contextlib.ExitStack) -> bool:
     """False without it: Lustre answers ENOSYS, NFS ENOLCK, and Mountpoint for S3 opens no file to append."""
     deadline = time.monotonic() + patience
-    with contextlib.suppress(OSError):
+    try:
         file = stack.enter_context(open(path, "a"))  # noqa: SIM115
         while time.monotonic() < deadline:
             with contextlib.suppress(BlockingIOError):
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 return True
             time.sleep(_POLL_SECONDS)
-        raise Taken
-    return False
+    except OSError:
+        return False
+    raise Taken
 
 
 class _Lease:

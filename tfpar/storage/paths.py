@@ -13,6 +13,7 @@ from upath import UPath
 
 _CLIENTS = {"s3": "s3fs", "gs": "gcsfs"}  # by scheme, which is also the name of the extra
 PARTIAL = ".partial"
+_NOT_IMPLEMENTED = (errno.ENOSYS, errno.ENOTSUP, errno.EINVAL, errno.EPERM, errno.EACCES, errno.EXDEV)
 
 
 def is_url(location: Any) -> bool:
@@ -43,14 +44,13 @@ def reaching(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        is_tfpars = isinstance(error, OSError | ValueError) or type(error).__module__.startswith("tfpar")
-        if is_tfpars or not is_url(path):
+        if isinstance(error, OSError | ValueError) or not is_url(path):
             raise
         raise OSError(f"{path} cannot be reached ({error}). Check the credentials and the endpoint.") from error
 
 
 def make_folder(path: Path) -> None:
-    if not is_url(path):  # an object store has none, and its client would make a bucket
+    if not is_url(path) and not path.is_dir():  # an object store has none, and its client would make a bucket
         path.mkdir(parents=True, exist_ok=True)
         _sync_folder(path.parent)
 
@@ -85,9 +85,13 @@ def can_rename(folder: Path) -> bool:
     first, second = (folder / f".{secrets.token_hex(4)}{PARTIAL}" for _ in range(2))
     try:
         first.open("wb").close()
-        with contextlib.suppress(OSError):
-            return first.replace(second).exists()
-        return False
+        try:
+            first.replace(second)
+        except OSError as error:
+            if error.errno not in _NOT_IMPLEMENTED:
+                raise
+            return False
+        return True
     finally:
         first.unlink(missing_ok=True)
         second.unlink(missing_ok=True)
@@ -148,5 +152,5 @@ def _sync_folder(path: Path) -> None:
         finally:
             os.close(folder)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EACCES):
+        if error.errno not in _NOT_IMPLEMENTED:
             raise

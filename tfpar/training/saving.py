@@ -33,17 +33,18 @@ def save(model: keras.Model, path: str | os.PathLike[str]) -> None:
         name = os.path.expanduser(str(path))
         if not name.endswith((".keras", ".weights.h5")):
             raise ValueError(f"The path is {name!r}. End it with .keras, or with .weights.h5 for the weights alone.")
-        method = "save" if name.endswith(".keras") else "save_weights"
+        write = functools.partial(getattr(type(model), "save" if name.endswith(".keras") else "save_weights"), model)
         in_parts = large_files.variables_in_parts(model)
         if not in_parts and _only_keras_writes(name):
-            getattr(model.__class__, method)(model, name) if job.is_chief else None
+            if job.is_chief:
+                write(name)
             return
         target = paths.as_path(name)
         with _private_folder(target) if job.is_chief else contextlib.nullcontext() as private:
             if in_parts:
                 large_files.write(job, model, Path(private, target.name) if private else None)
             elif private:
-                getattr(model.__class__, method)(model, os.path.join(private, target.name))
+                write(os.path.join(private, target.name))
 
 
 def _only_keras_writes(name: str) -> bool:
