@@ -62,7 +62,8 @@ JOBS = {
         [sys.executable],
         [
             *ON_TWO_MACHINES,
-            "a_pipeline_is_preprocessed_once_and_trains_as_its_batches_do",
+            "given_shares_divide_every_kind_of_input",
+            "prints_summaries_and_assertions_may_differ_by_rank",
             "a_loop_divides_its_optimizer",
             ERROR,
         ],

@@ -51,7 +51,7 @@ def trains_like_one_device(shares, patch):
 
 @check(replicas=2)
 def given_shares_divide_every_kind_of_input(job):
-    shares = [1, 9] if job.num_replicas == 2 else [1, 7, 2]
+    shares = {2: [1, 9], 3: [1, 7, 2], 4: [1, 5, 3, 1]}[job.num_replicas]
     with pytest.MonkeyPatch.context() as patch:
         seen = trains_like_one_device(shares, patch)
     assert [rows[0] for rows in seen.values()] == [shares] * 4
@@ -61,7 +61,7 @@ def given_shares_divide_every_kind_of_input(job):
         with pytest.raises(ValueError, match="cannot be used with per_worker"):
             tfpar.fit(dense(), tfpar.data.per_worker((X, Y)), shares="auto")
         with pytest.raises(ValueError, match="workers differ in tfpar options"):
-            tfpar.fit(dense(), X, Y, shares=[1, 1 + job.rank])
+            tfpar.fit(dense(), X, Y, shares=[1 + job.rank, *[1] * (job.num_replicas - 1)])
 
 
 @check(replicas=2)
@@ -71,7 +71,7 @@ def shares_may_change_in_mid_pass(job):
         balancer.weights.change(next(weights)[: job.num_replicas])
         return True
 
-    weights = itertools.cycle([[4, 1, 2], [1, 3, 2]])
+    weights = itertools.cycle([[4, 1, 2, 1], [1, 3, 2, 2]])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(balancing.Balancer, "look", look)
         seen = trains_like_one_device("auto", patch)
@@ -84,7 +84,7 @@ def fit_validates_with_measured_shares(job):
     expected, looks = seeded().fit(X, Y, **arguments).history, []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(balancing, "_FIRST_WINDOW", 0)
-        patch.setattr(balancing, "balanced", lambda rows, busy: looks.append(busy) or [3, 1, 1][: len(rows)])
+        patch.setattr(balancing, "balanced", lambda rows, busy: looks.append(busy) or [3, 1, 1, 2][: len(rows)])
         actual = tfpar.fit(seeded(), X, Y, shares="auto", steps_per_call=2, **arguments).history
     assert actual["val_loss"] == pytest.approx(expected["val_loss"], rel=1e-4)
     assert looks and all(len(busy) == job.num_replicas and min(busy) > 0 for busy in looks)

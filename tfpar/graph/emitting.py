@@ -121,7 +121,7 @@ class _Emitter:
         return op.outputs or [op]
 
     def _demand(self, node: Node) -> list[Any]:
-        if private := node.attrs.get("node"):
+        if (private := node.attrs.get("node")) and self._replica.is_first_in_process:
             self._tensors.update(zip(node.attrs["takes"], map(self._tensor, node.inputs), strict=True))
             self._emit(private, is_private=True)
         return []
