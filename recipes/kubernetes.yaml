@@ -1,4 +1,4 @@
-# Two pods with four GPUs each, on any Kubernetes from 1.28. Set the image (see the Dockerfile), the bucket and the
+# Two pods with four GPUs each. Set the image (see the Dockerfile), the bucket and the
 # service account that may use it, then: kubectl apply -f kubernetes.yaml
 apiVersion: v1
 kind: Service

@@ -25,7 +25,6 @@ ON_FOUR = [
     "gan_with_a_conditional_update_and_a_target_network",
 ]
 ON_TWO_MACHINES = [
-    "seeded_shuffle_before_maps",
     "filtered_dataset_and_a_map_that_mixes_rows",
     "generator_of_varying_shapes",
 ]
@@ -50,6 +49,7 @@ JOBS = {
             LINKS,
             "every_op_is_on_its_replicas_gpu_or_computes_an_index",
             "the_next_share_is_on_the_gpu_during_a_step",
+            "batches_of_any_form_are_sent_ahead",
             "nccl_gets_only_its_own_types",
             *ON_FOUR,
         ],

@@ -15,6 +15,8 @@ import numpy as np
 import psutil
 import pytest
 import slurm_cluster
+import stand_in
+from exactness import Job
 from namespaces import Cluster
 from processes import PROGRAMS, run, wait_until
 from test_hosts import AWKWARD, assert_trained
@@ -61,6 +63,12 @@ def test_srun_trains_as_one_device_does(slurm):
     code, output = run(slurm.command("srun", "--nodes=2", "--ntasks=3", "--distribution=cyclic", *JOB, *AWKWARD))
     assert code == 0, output
     assert_trained(output, "multiworker", 3, AWKWARD)
+
+
+def test_one_task_on_each_node_uses_all_of_its_gpus(slurm):
+    srun = slurm.command("srun", "--nodes=2", "--gpus-per-node=2", sys.executable)
+    name = "seeded_shuffle_before_maps"
+    Job("multiworker", 4, 2, srun, [name], lambda: [stand_in.environment(4)]).check(name)
 
 
 def test_the_shipped_script_is_requeued_after_sigterm_and_resumes(slurm, tmp_path):

@@ -224,13 +224,9 @@ def test_jobs_that_are_killed_in_mid_upload_resume(server, s3):
 
 
 def test_an_image_folder_follows_its_objects(url):
-    for name, data in {
-        "cat/": b"",
-        "cat/é 1.png": picture(10),
-        "cat/.DS_Store": b"x",
-        "dog/a/2.png": picture(20),
-    }.items():
-        put(f"{url}/{name}", data) if data else None
+    objects = {"cat/é 1.png": picture(10), "cat/.DS_Store": b"x", "dog/a/2.png": picture(20)}
+    for name, data in (objects | ({"cat": b""} if url.startswith("s3") else {})).items():
+        put(f"{url}/{name}", data)
     put(f"{url}s/bird/3.png", picture(99))  # only its name begins alike
 
     def shades():

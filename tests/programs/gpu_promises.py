@@ -144,6 +144,24 @@ def the_next_share_is_on_the_gpu_during_a_step(job):
 
 
 @check
+def batches_of_any_form_are_sent_ahead(job):
+    x, y = table(40)
+
+    def reshaped(number, batch):
+        """A scalar of unknown rank, and from the third batch on, a leaf of another length."""
+        scale = tf.numpy_function(lambda: np.float32(2), [], tf.float32, stateful=False)
+        return {"x": batch[0], "scale": scale, "names": tf.as_string(batch[1]), "some": batch[1][: 12 - 2 * number]}
+
+    def step(batch):
+        return {"value": tf.reduce_sum(batch["x"]) + tf.reduce_sum(batch["some"])}
+
+    with tf.device("CPU"):
+        data = batched(x, y).enumerate().map(reshaped)
+    expected = np.mean([step(batch)["value"] for batch in data])
+    assert tfpar.Loop(step, []).run(data)["value"] == pytest.approx(expected, rel=1e-5)
+
+
+@check
 def nccl_gets_only_its_own_types(job):
     """Nothing here can run NCCL, so this reads what would be asked of it."""
     backend, asked = communicator().backend, set()

@@ -32,7 +32,7 @@ def _described(environment: Mapping[str, str]) -> list[Placement]:
     """One launcher may run inside another. The likeliest to have started this process comes first."""
     horovod, listed = launchers.first_of(launchers.OF_HOROVOD, environment), tf_config.read(environment)
     others = [listed, launchers.first_of(launchers.OF_TORCH, environment)]
-    if not (horovod or listed):
+    if not (horovod or listed or slurm.describe_interactive(environment)):
         others += [launchers.from_sagemaker(environment), slurm.read(environment), launchers.PMI.read(environment)]
     found = sorted(filter(None, others), key=lambda place: -place.size)
     return sorted([horovod, *found], key=lambda place: place.size == 1) if horovod else found

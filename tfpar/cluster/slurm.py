@@ -17,7 +17,7 @@ _SPECIAL_STEPS = 0xFFFFFFF0  # from here up: the batch script's own step, and an
 
 def read(environment: Mapping[str, str]) -> Placement | None:
     """None outside a step of several tasks."""
-    tasks = None if describe_interactive(environment) else _tasks(environment)
+    tasks = _tasks(environment)
     return on_hosts("srun", *tasks) if tasks else None
 
 

@@ -202,7 +202,7 @@ def has_rows(leaf: Any) -> bool:
 
 def is_for_gpu(leaf: Any) -> bool:
     """TensorFlow keeps text and int32 on the host, and has few GPU kernels for ragged and sparse tensors."""
-    return isinstance(leaf, tf.Tensor) and has_rows(leaf) and leaf.dtype not in (tf.string, tf.int32)
+    return isinstance(leaf, tf.Tensor) and leaf.dtype not in (tf.string, tf.int32)
 
 
 def row_leaves(batch: Any) -> list[Any]:

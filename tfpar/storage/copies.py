@@ -4,7 +4,7 @@ import concurrent.futures
 import hashlib
 import json
 import shutil
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, cast
 
 from tfpar.cluster import cache
@@ -41,7 +41,9 @@ def _copy(path: Path, objects: dict[str, Any], is_folder: bool = True) -> Path:
     """With `is_folder`, it returns the copy of `path`; else the folder under which each object has its whole key."""
     home = cache.folder("objects") / hashlib.sha256(str(path).encode()).hexdigest()[:16]
     files, index = home / "files", home / "versions.json"
-    objects = {key: each for key, each in objects.items() if not key.endswith("/") and each["type"] == "file"}
+    # Some tools make an empty object for each folder, with or without a slash.
+    folders = {str(parent) for key in objects for parent in PurePosixPath(key).parents}
+    objects = {key: each for key, each in objects.items() if key not in folders and not key.endswith("/")}
     if stray := next((key for key in objects if {"", ".", ".."} & set(key.split("/"))), None):
         raise ValueError(f"The object {stray!r} has a name that no file can have. Rename or remove it.")
     versions = {key: _version(each) for key, each in objects.items()}
