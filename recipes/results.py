@@ -106,9 +106,8 @@ class Run:
         earlier = read_json(self.folder / "run.json")
         self._resumed = earlier is not None
         found = [self.folder / name for name in ("run.json", "model.keras", "metrics.json")]
-        if earlier is None and any(
-            path.exists() and path.stat().st_size for path in found
-        ):  # a kill may leave one empty
+        # A kill may have left an empty one.
+        if earlier is None and any(path.exists() and path.stat().st_size for path in found):
             return "holds other results", None
         if earlier is not None:
             before, now = ({"batch_norm": "global"} | each for each in (earlier, identity))
