@@ -278,6 +278,21 @@ def test_tfrecords(url, tmp_path):
         tfpar.data.pipeline(f"{url}/test-*")
 
 
+def test_any_kind_of_local_path_is_taken(tmp_path):
+    class Location:
+        def __init__(self, name):
+            self.path = tmp_path / name
+
+        def __fspath__(self):
+            return str(self.path)
+
+    tfpar.save(model := dense(), Location("model.keras"))
+    np.testing.assert_equal(tfpar.load(Location("model.keras")).get_weights(), model.get_weights())
+    with tf.io.TFRecordWriter(str(tmp_path / "records")) as writer:
+        writer.write(b"7")
+    assert next(iter(tfpar.data.pipeline(Location("records")))).numpy().tolist() == [b"7"]
+
+
 def test_the_recipes_read_and_write_a_bucket(s3):
     for number in range(24):
         put(f"{s3}/photos/{'ab'[number % 2]}/{number}.png", picture(number % 2 * 200 + number))

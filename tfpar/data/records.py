@@ -168,7 +168,7 @@ def as_records(source: Any, split: str) -> Records:
         return Rows(source)
     if isinstance(source, str) and not paths.is_url(source) and tfds.is_name(source) and not os.path.isfile(source):
         return _FromTfds(*tfds.load(source, split))
-    files = [file for name in names for file in _record_files(str(name))]
+    files = [file for name in names for file in _record_files(paths.as_text(name))]
     with tf.io.gfile.GFile(files[0], "rb") as first:
         compression = "GZIP" if first.read(3) == b"\x1f\x8b\x08" else ""
     return Streamed(tf.data.TFRecordDataset(files, compression))

@@ -20,6 +20,11 @@ def is_url(location: Any) -> bool:
     return "://" in str(location)
 
 
+def as_text(location: Any) -> str:
+    """A path in a store has no `__fspath__`, and another kind of path may have nothing else."""
+    return str(location) if is_url(location) else os.fspath(location)
+
+
 def has_client(location: Any) -> bool:
     client = _CLIENTS.get(str(location).partition("://")[0])
     return is_url(location) and client is not None and importlib.util.find_spec(client) is not None

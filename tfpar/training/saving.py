@@ -30,7 +30,7 @@ def save(model: keras.Model, path: str | os.PathLike[str]) -> None:
     job = communicator()
     with job.together("tfpar.save"):
         models.require_model(model, "save", compiled=False)
-        name = os.path.expanduser(str(path))
+        name = os.path.expanduser(paths.as_text(path))
         if not name.endswith((".keras", ".weights.h5")):
             raise ValueError(f"The path is {name!r}. End it with .keras, or with .weights.h5 for the weights alone.")
         write = functools.partial(getattr(type(model), "save" if name.endswith(".keras") else "save_weights"), model)
