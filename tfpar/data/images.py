@@ -111,10 +111,10 @@ def image_folder(
         strict: Refuses unreadable images instead of leaving them out.
         max_pixels: A larger image counts as unreadable.
     """
-    given, root = root, copies.local(root)
     _height_and_width(image_size)
     if subset not in ("both", "training", "validation") or (subset != "both" and not validation_split):
         raise ValueError(f'subset is {subset!r}. Pass "training", "validation" or "both", with a validation_split.')
+    given, root = root, copies.local(root)
     if not root.is_dir():
         raise ValueError(f"{given} is not a folder. Pass the folder that holds one folder for each class.")
 

@@ -24,7 +24,7 @@ def local(location: Any) -> Path:
     if not paths.is_url(path):
         return path
     with paths.reaching(path):
-        return _copy(path, _store(path).find(_key(path), detail=True))
+        return _copy(path, _store(path).find(_key(path), detail=True)) / _key(path)
 
 
 def matching(pattern: str) -> list[Path]:
@@ -33,12 +33,12 @@ def matching(pattern: str) -> list[Path]:
     wanted = pattern.partition("://")[2]
     with paths.reaching(path):
         found = {key: each for key, each in _store(path).glob(wanted, detail=True).items() if each["type"] == "file"}
-        home = _copy(path, found, is_folder=False)
+        home = _copy(path, found)
     return [home / key for key in sorted(found)]
 
 
-def _copy(path: Path, objects: dict[str, Any], is_folder: bool = True) -> Path:
-    """With `is_folder`, it returns the copy of `path`; else the folder under which each object has its whole key."""
+def _copy(path: Path, objects: dict[str, Any]) -> Path:
+    """Returns the folder under which each object has its whole key."""
     home = cache.folder("objects") / hashlib.sha256(str(path).encode()).hexdigest()[:16]
     files, index = home / "files", home / "versions.json"
     # Some tools make an empty object for each folder, with or without a slash.
@@ -55,7 +55,7 @@ def _copy(path: Path, objects: dict[str, Any], is_folder: bool = True) -> Path:
             _remove_others(files, {files / key for key in kept})
             _fetch(path, {key: objects[key]["size"] for key in versions.keys() - kept}, files)
             _write_index(index, versions)
-    return files / _key(path) if is_folder else files
+    return files
 
 
 def _fetch(path: Path, sizes: dict[str, int], files: Path) -> None:

@@ -90,8 +90,9 @@ class _Lease:
         self._file = None
 
     def _await_others(self, deadline: float) -> None:
-        seen = dict.fromkeys(self._others(), time.monotonic())
-        while others := self._others():
+        others = self._others()
+        seen = dict.fromkeys(others, time.monotonic())
+        while others:
             now = time.monotonic()
             if now > deadline and others.keys() - seen.keys():
                 raise Taken
@@ -99,6 +100,7 @@ class _Lease:
                 if now - seen.setdefault(name, now) > seconds:
                     (self._lock.parent / name).unlink(missing_ok=True)
             time.sleep(self._seconds / 40)
+            others = self._others()
 
     def _others(self) -> dict[str, int]:
         matches = filter(None, map(self._names.fullmatch, paths.names_in(self._lock.parent)))
