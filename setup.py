@@ -9,7 +9,7 @@ setup(
     package_dir={"tfpar.recipes": "recipes"},
     package_data={
         "tfpar": ["py.typed"],
-        "tfpar.recipes": ["*.sbatch", "*.yaml"],
+        "tfpar.recipes": ["*.ipynb", "*.sbatch", "*.yaml"],
         "tfpar.recipes.data": ["*.gz", "*.md"],
     },
 )

@@ -8,7 +8,7 @@ import time
 import numpy as np
 import tensorflow as tf
 from keras import metrics
-from tfpar.recipes import command, results, training
+from tfpar.recipes import command, results, sweeping, training
 
 import tfpar
 
@@ -53,4 +53,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    command.run(main)
+    sweeping.run(main, "custom_loop")

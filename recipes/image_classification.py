@@ -7,7 +7,7 @@ tfpar launch -n 2 -m tfpar.recipes.image_classification --dataset=photos --pretr
 import time
 
 import keras
-from tfpar.recipes import command, results, training
+from tfpar.recipes import results, sweeping, training
 
 import tfpar
 
@@ -30,4 +30,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    command.run(main)
+    sweeping.run(main, "fit")

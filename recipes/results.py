@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from tfpar.recipes.settings import Settings, read_json
 import tfpar
 
 FORMAT = 1  # of run.json
+after_each_epoch: list[Callable[[int, dict[str, float]], None]] = []  # a sweep's pruner listens here
 
 
 class Run:
@@ -57,9 +59,13 @@ class Run:
         )
 
     def log_epoch(self, epoch: int, logs: dict[str, float]) -> None:
+        if self._job.is_chief:
+            self._write_events(epoch, logs)
+        for listener in after_each_epoch:
+            listener(epoch, logs)
+
+    def _write_events(self, epoch: int, logs: dict[str, float]) -> None:
         """For TensorBoard, which need not be installed to write them."""
-        if not self._job.is_chief:
-            return
         values = [tf.compat.v1.Summary.Value(tag=name, simple_value=value) for name, value in logs.items()]
         with tempfile.TemporaryDirectory() as scratch:  # TensorFlow cannot write to every store
             writer = tf.summary.create_file_writer(scratch)

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from tfpar.diagnostics.explaining import explain
     from tfpar.diagnostics.explanation import Explanation
     from tfpar.engine.creation import sharded
+    from tfpar.launching.calling import launch
+    from tfpar.sweeps.pruning import PruningCallback
+    from tfpar.sweeps.sweeping import sweep
     from tfpar.training.fitting import fit
     from tfpar.training.inference import evaluate, predict
     from tfpar.training.loop import Loop
@@ -26,6 +29,7 @@ __all__ = [
     "Interrupted",
     "Job",
     "Loop",
+    "PruningCallback",
     "Report",
     "SetupError",
     "WorkerError",
@@ -34,10 +38,12 @@ __all__ = [
     "explain",
     "fit",
     "init",
+    "launch",
     "load",
     "predict",
     "save",
     "sharded",
+    "sweep",
 ]
 
 # Imported on first use, so that the command line does not wait for TensorFlow.
@@ -54,13 +60,17 @@ _HOMES = {
     "Report": "tfpar.training.report",
     "explain": "tfpar.diagnostics.explaining",
     "Explanation": "tfpar.diagnostics.explanation",
+    "launch": "tfpar.launching.calling",
+    "sweep": "tfpar.sweeps.sweeping",
+    "PruningCallback": "tfpar.sweeps.pruning",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'tfpar' has no attribute {name!r}")
-    require_tensorflow_keras()
+    if name not in ("launch", "sweep"):  # only their workers need TensorFlow
+        require_tensorflow_keras()
     if name == "data":
         return importlib.import_module("tfpar.data")
     return getattr(importlib.import_module(_HOMES[name]), name)

@@ -3,6 +3,7 @@
 tests/test_private.py exercises each one, so an upgrade that moves a name fails there first.
 """
 
+import collections
 import contextlib
 import random
 import types
@@ -13,8 +14,11 @@ import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.backend.tensorflow.trainer import TFEpochIterator
+from keras.src.ops import function as graph_function
+from keras.src.ops import node
 from keras.src.random import seed_generator
-from keras.src.saving import saving_lib
+from keras.src.saving import keras_saveable, saving_lib
+from keras.src.utils import rng_utils, tracking
 from tensorflow.python.data.util import structure
 from tensorflow.python.distribute import collective_all_reduce_strategy, distribute_lib
 from tensorflow.python.eager import cancellation, context
@@ -58,6 +62,18 @@ def set_cluster_timeouts(workers: int, silence: float, start: float) -> None:
             collective_all_reduce_strategy.coordination_config_pb2.CoordinatedJob(name="worker", num_tasks=workers)
         ],
     )
+
+
+def close_cluster(refuse: Callable[..., None]) -> None:
+    """Keeps a program's own strategies out of the cluster that this process has joined.
+
+    A MirroredStrategy would take the other workers' devices, and TensorFlow segfaults on the first tensor there. A
+    second MultiWorkerMirroredStrategy would replace the cluster's runtime under the job; it calls `refuse` instead.
+    """
+    runtime = context.context()
+    own = runtime.list_logical_devices()[0].name.partition("/device:")[0]
+    runtime._logical_devices = [each for each in runtime._logical_devices if each.name.startswith(f"{own}/")]
+    runtime.configure_collective_ops = refuse
 
 
 def post_notice(key: str, text: str) -> None:
@@ -258,6 +274,45 @@ def keras_validation_iterator(model: keras.Model, steps: int | None, **arguments
 def logs_as_list(model: keras.Model, logs: dict[str, Any]) -> Any:
     """The order of `evaluate`'s return value, which is not that of `metrics_names`."""
     return model._flatten_metrics_in_order(logs)
+
+
+# Keras's own pickle goes through a model's config, which loses what `get_config` leaves out. These let
+# tfpar/launching/ copy an object attribute by attribute instead.
+
+Saveable, GraphNode, Tracker = keras_saveable.KerasSaveable, node.Node, tracking.Tracker
+TRACKED_CONTAINERS = (tracking.TrackedList, tracking.TrackedDict, tracking.TrackedOrderedDict, tracking.TrackedSet)
+# What a layer keeps of the graphs that it was traced in, and a maker of the value that it has before.
+TRACED_ATTRIBUTES: dict[str, Callable[[], Any]] = {"_losses": list, "_loss_ids": set, "_losses_override": list}
+
+
+def variable_key(variable: tf.Variable) -> str:
+    """By which an optimizer's dicts and sets know a variable. It is unique only within a process."""
+    return str(variable._unique_id)
+
+
+def renew_ids(copy: Any) -> None:
+    """Trackers and functional models know their members by `id`."""
+    if isinstance(copy, Tracker):
+        copy.stored_ids = {name: set(map(id, store)) for name, (_, store) in copy.config.items()}
+    elif "_nodes_by_depth" in vars(copy):
+        nodes = [(each.operation, each) for depth in copy._nodes_by_depth.values() for each in depth]
+        keys = {graph_function.make_node_key(op, op._inbound_nodes.index(each)) for op, each in nodes}
+        vars(copy)["_nodes"] = keys
+
+
+def name_counts() -> dict[str, int]:
+    """How many automatic names of each kind, such as dense_3, have been given."""
+    return global_state.get_global_attribute("object_name_uids", collections.defaultdict(int), set_to_default=True)
+
+
+def global_seeds() -> tuple[int | None, int | None]:
+    """Keras's and TensorFlow's, which have public setters only."""
+    return rng_utils.get_random_seed(), context.global_seed()
+
+
+def table_default(table: Any) -> tf.Tensor:
+    """What a lookup table answers for a key that it lacks."""
+    return table._default_value
 
 
 # tf.data has no public way to look inside a dataset, which sharding one safely needs.

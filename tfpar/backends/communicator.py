@@ -11,6 +11,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 import tensorflow as tf
 
+from tfpar import _porting
 from tfpar.backends import nests, watchdog
 from tfpar.backends.base import Backend
 from tfpar.backends.messages import Mailbox
@@ -140,6 +141,7 @@ class Communicator:
                 raise ValueError(
                     f"The workers differ in {name}: {by_rank(values)}. Give every worker the same model, "
                     "arguments and whole data set, or pass each worker's own part as tfpar.data.per_worker(data)."
+                    + _porting.advice()
                 )
 
     @contextlib.contextmanager

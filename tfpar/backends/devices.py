@@ -5,7 +5,7 @@ import warnings
 
 import tensorflow as tf
 
-from tfpar import _private
+from tfpar import _porting, _private
 from tfpar.cluster import cores
 from tfpar.cluster.placement import Placement
 from tfpar.errors import SetupError
@@ -30,6 +30,7 @@ def require_unstarted_runtime(backend: str) -> None:
         raise SetupError(
             f"TensorFlow had started before tfpar could set up the {backend!r} backend. Put `import tfpar` "
             "(or `tfpar.init(backend)`, if you choose it in code) above the first tensor, model or dataset."
+            + _porting.advice()
         )
 
 

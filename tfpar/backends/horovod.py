@@ -15,6 +15,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfpar import _porting
 from tfpar.backends import devices, heartbeats, watchdog
 from tfpar.backends.base import Backend
 from tfpar.backends.collectives import Collectives
@@ -48,6 +49,12 @@ class Horovod(Backend):
         uses_nccl = place.size > 1 and devices.default() != devices.CPU and bool(hvd.nccl_built())
         is_watched = uses_nccl or (place.size > 1 and not on_gloo)
         alone = [hvd.ProcessSet([rank]) for rank in range(place.size) if is_watched]
+        if alone and hvd.is_initialized():
+            fix = "Replace it with job = tfpar.init(). After that, hvd.rank() and hvd.size() still work."
+            raise SetupError(
+                "On MPI or NCCL tfpar must start Horovod itself, or it could not notice a frozen worker. Replace "
+                f"hvd.init() with tfpar.init().{_porting.advice(init=fix)}"
+            )
         self._open_blocks, self._stuck_since = 0, math.inf
         # Gloo has one limit for the start and for silence, and aborts without a name. So wait here first.
         with watchdog.deadline(timeouts.start(), self._explain_absence):

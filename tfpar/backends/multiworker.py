@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 
-from tfpar import _private
+from tfpar import _porting, _private
 from tfpar.backends import devices, rendezvous, watchdog
 from tfpar.backends.base import Backend, T
 from tfpar.backends.collective_ops import CollectiveOps, Group
@@ -98,6 +98,7 @@ class MultiWorker(Backend):
         _private.set_cluster_timeouts(self.place.size, timeouts.silence(), 2 * timeouts.start() + 30)
         with start_watch.watching(timeouts.start(), self.place.addresses):
             strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
+        _private.close_cluster(_refuse_another_strategy)
         if threading.current_thread() is threading.main_thread():
             # The strategy installs a handler that swallows SIGTERM.
             signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
@@ -109,6 +110,13 @@ class MultiWorker(Backend):
         arguments = (f"tfpar/failure/{self._failures}", cancel, self._has_left_step if self.uses_nccl else None)
         threading.Thread(target=_cancel_on_notice, args=arguments, daemon=True, name="tfpar-failures").start()
         return scope
+
+
+def _refuse_another_strategy(*_: object, **__: object) -> None:
+    raise _porting.refusal(
+        "`import tfpar` has joined the other workers already, and a process can do that once. Remove the "
+        "MultiWorkerMirroredStrategy."
+    )
 
 
 def _post(key: str) -> None:

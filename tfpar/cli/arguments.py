@@ -4,7 +4,7 @@ import argparse
 import os
 from collections.abc import Callable
 
-from tfpar.cluster import detection, hosts, placement
+from tfpar.cluster import commands, hosts, placement
 from tfpar.cluster.commands import Launch
 from tfpar.cluster.preflight import Ssh
 from tfpar.diagnostics import capacities
@@ -31,10 +31,6 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-x", action="append", default=[], metavar="NAME[=VALUE]", help="a variable for every worker")
 
 
-def asked_backend(options: argparse.Namespace) -> str | None:
-    return detection.detect({"TFPAR_BACKEND": os.environ.get("TFPAR_BACKEND", "")}, options.backend).backend
-
-
 def read_job(
     options: argparse.Namespace, program: list[str], timeout: float, default_replicas: int = 0
 ) -> tuple[Launch, list[hosts.Host]]:
@@ -44,9 +40,7 @@ def read_job(
     replicas = options.n or sum(host.slots for host in listed) or default_replicas
     if not replicas:
         raise SetupError("Say how many replicas to start, with -n N, or name hosts with -H.")
-    backend = asked_backend(options) or ("single" if replicas == 1 and not listed else "multiworker")
-    if listed and backend in ("single", "mirrored"):
-        raise SetupError(f"The {backend!r} backend runs in one process. For hosts, use multiworker or horovod.")
+    backend = commands.choose_backend(options.backend, replicas, bool(listed))
     pairs = (text.partition("=") for text in options.x)
     exported = {name: value if given else os.environ.get(name, "") for name, given, value in pairs}
     return Launch(

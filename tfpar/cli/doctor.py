@@ -5,7 +5,7 @@ import json
 import sys
 
 from tfpar.cli import arguments
-from tfpar.cluster import probe, timeouts
+from tfpar.cluster import commands, probe, timeouts
 from tfpar.diagnostics import doctor
 
 
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     launch, hosts = arguments.read_job(options, doctor.PROGRAM, timeouts.silence(), len(probe.gpus()) or 2)
-    only = arguments.asked_backend(options)
+    only = commands.asked_backend(options.backend)
     result = doctor.examine(launch, hosts, only, lambda text: print(text, file=sys.stderr, flush=True))
     print(json.dumps(result, indent=2) if options.json else _as_text(result))
     return 0 if result["ok"] else 1

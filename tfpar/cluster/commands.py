@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 
-from tfpar.cluster import cores, launchers, probe, worker
+from tfpar.cluster import cores, detection, launchers, probe, worker
 from tfpar.cluster.hosts import Host
 from tfpar.cluster.preflight import Ssh
 from tfpar.errors import SetupError
@@ -50,14 +50,31 @@ class Command:
     orders: str | None = None  # for a remote worker's stdin
 
 
+def choose_backend(asked: str | None, replicas: int, on_hosts: bool) -> str:
+    backend = asked_backend(asked) or ("single" if replicas == 1 and not on_hosts else "multiworker")
+    if on_hosts and backend in ("single", "mirrored"):
+        raise SetupError(f"The {backend!r} backend runs in one process. For hosts, use multiworker or horovod.")
+    if backend == "single" and replicas > 1:
+        raise SetupError(f"The 'single' backend has one replica, not {replicas}. Choose another, or ask for one.")
+    return backend
+
+
+def require_backend(backend: str) -> None:
+    if backend == "horovod" and importlib.util.find_spec("horovod") is None:
+        raise SetupError("Horovod is not installed. Run `tfpar install-horovod`, or use the multiworker backend.")
+
+
+def asked_backend(asked: str | None) -> str | None:
+    return detection.detect({"TFPAR_BACKEND": os.environ.get("TFPAR_BACKEND", "")}, asked).backend
+
+
 def plan(launch: Launch, places: Mapping[Host, list[int]] | None = None) -> list[Command]:
     """The commands for `places` (hosts, each with free ports), or for this machine."""
     backend, replicas = launch.backend, launch.replicas
-    environment = {name: value for name, value in os.environ.items() if name not in _INHERITED}
+    require_backend(backend)
+    environment = {name: value for name, value in cores.users_environment().items() if name not in _INHERITED}
     environment |= {"TFPAR_BACKEND": backend, "PYTHONUNBUFFERED": "1", **launch.exported}
     environment.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    if backend == "single" and replicas > 1:
-        raise SetupError(f"The 'single' backend has one replica, not {replicas}. Leave out --backend, or pass -n 1.")
     if not places:  # on listed hosts, each worker sets these for its own when it imports tfpar
         environment = cores.settings(1 if backend == "mirrored" else replicas) | environment
     if backend in ("single", "mirrored"):
@@ -67,8 +84,6 @@ def plan(launch: Launch, places: Mapping[Host, list[int]] | None = None) -> list
 
 
 def _horovod(launch: Launch, places: Mapping[Host, list[int]], environment: dict[str, str]) -> list[Command]:
-    if importlib.util.find_spec("horovod") is None:
-        raise SetupError("Horovod is not installed. Run `tfpar install-horovod`, or use --backend multiworker.")
     listed = ",".join(f"{host.name}:{host.slots}" for host in places)
     horovodrun = [*worker.HOROVODRUN, "--gloo", "--disable-cache", "-np", str(launch.replicas), "-H", listed]
     names = [host.name for host in places for _ in range(host.slots)]

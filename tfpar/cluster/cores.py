@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _THREAD_SETTINGS = ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS")
+_configured: dict[str, str] = {}  # for this process alone
 
 
 def available() -> int:
@@ -25,10 +26,14 @@ def share(local_size: int) -> int:
     return max(1, min(available(), (os.cpu_count() or 1) // local_size), available() // local_size)
 
 
+def thread_settings(count: int) -> dict[str, str]:
+    return dict.fromkeys(_THREAD_SETTINGS, str(count))
+
+
 def settings(local_size: int) -> dict[str, str]:
     """The variables for one of a host's `local_size` workers."""
     count = share(local_size)
-    threads = dict.fromkeys(_THREAD_SETTINGS, str(count)) if count < (os.cpu_count() or 1) else {}
+    threads = thread_settings(count) if count < (os.cpu_count() or 1) else {}
     # TensorFlow leaves oneDNN off on some x86 processors, where it makes convolutions much faster too.
     return threads | ({"TF_ENABLE_ONEDNN_OPTS": "1"} if platform.machine() == "x86_64" else {})
 
@@ -40,7 +45,13 @@ def configure(local_size: int, spans_hosts: bool = False) -> None:
         chosen["TF_NUM_INTEROP_THREADS"] = "2"
     for name, value in chosen.items():
         if name in _THREAD_SETTINGS or "tensorflow" not in sys.modules:  # oneDNN is chosen at the import
+            _configured.update({} if name in os.environ else {name: value})
             os.environ.setdefault(name, value)
+
+
+def users_environment() -> dict[str, str]:
+    """Without what `configure` has set, which would not fit the workers that this process starts."""
+    return {name: value for name, value in os.environ.items() if _configured.get(name) != value}
 
 
 def stop_preempting() -> bool:

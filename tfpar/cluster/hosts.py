@@ -31,8 +31,8 @@ class Host:
         return address.startswith("127.") or address in own
 
 
-def from_list(text: str) -> list[Host]:
-    return _parse(("-H", entry) for entry in text.split(","))
+def from_list(text: str, origin: str = "-H") -> list[Host]:
+    return _parse((origin, entry) for entry in text.split(","))
 
 
 def from_file(path: str) -> list[Host]:

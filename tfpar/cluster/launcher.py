@@ -5,38 +5,61 @@ import os
 import signal
 from collections.abc import Sequence
 
-from tfpar.cluster import commands, hosts, output, preflight
+from tfpar.cluster import commands, hosts, output, preflight, worker
 from tfpar.cluster.commands import Launch
 from tfpar.cluster.hosts import Host
-from tfpar.cluster.supervisor import Supervisor
+from tfpar.cluster.supervisor import Failure, Supervisor, catching_signals
 from tfpar.errors import SetupError
 
 _FLUSH_SECONDS: float | None = 2  # for a late reader of the output, once the job was told to stop
 
 
 def run(launch: Launch, listed: Sequence[Host] = (), max_restarts: int = 0, min_workers: int | None = None) -> int:
-    """The job's exit code. Without `listed` hosts it runs on this machine."""
-    candidates, patience = list(listed), _FLUSH_SECONDS
+    """The job's exit code, for a process that does nothing else. Without `listed` hosts it runs on this machine."""
+    worker.adopt_orphans()
+    patience = _FLUSH_SECONDS
     try:
         for restart in range(max_restarts + 1):
-            places = _places(launch, candidates, min_workers) if listed else {}
+            places = find_places(launch, listed, min_workers)
             workers = sum(host.slots for host in places) or launch.replicas
             planned = commands.plan(dataclasses.replace(launch, replicas=workers), places)
-            supervisor = Supervisor(planned, launch.timeout)
-            failure = supervisor.run()
-            if not failure or supervisor.signals or failure.code == 128 + signal.SIGINT or restart == max_restarts:
+            with catching_signals() as signals:
+                supervisor = Supervisor(planned, launch.timeout, signals)
+                try:
+                    failures = supervisor.run()
+                finally:
+                    worker.kill_children()
+            if signals:
+                return 128 + signals[0]
+            code = _explain(supervisor, failures)
+            if code in (0, 128 + signal.SIGINT) or restart == max_restarts:
                 break
             output.say(f"Restart {restart + 1} of {max_restarts}.")
-        patience = patience if supervisor.signals else None
+        patience = None
     finally:
         output.flush(patience)
-    return failure.code if failure else 0
+    return code
 
 
-def _places(launch: Launch, candidates: list[Host], min_workers: int | None) -> dict[Host, list[int]]:
+def _explain(supervisor: Supervisor, failures: list[Failure]) -> int:
+    """Shows what ended the job, and returns its exit code."""
+    if not failures:
+        return 0
+    cause, *others = failures
+    output.show(cause.rank, cause.text)
+    for other in others:
+        if other.text and other.text != cause.text and other.rank is not None:
+            output.show(other.rank, other.text.strip().splitlines()[-1])
+    output.say(supervisor.describe(cause))
+    return cause.code
+
+
+def find_places(launch: Launch, listed: Sequence[Host], min_workers: int | None = None) -> dict[Host, list[int]]:
     """The hosts to use now, each with free ports for its workers."""
+    if not listed:
+        return {}
     script = [] if launch.program[0] == "-m" else [os.path.abspath(launch.program[0])]
-    answers = preflight.survey(candidates, launch.ssh, [os.getcwd(), *script])
+    answers = preflight.survey(list(listed), launch.ssh, [os.getcwd(), *script])
     alive = {host: facts for host, facts in answers.items() if not isinstance(facts, str)}
     silent = [reason for reason in answers.values() if isinstance(reason, str)]
     slots = sum(host.slots for host in alive)

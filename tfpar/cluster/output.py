@@ -24,6 +24,7 @@ _CHATTER = re.compile(
 _LONGEST_LINE = 2**16
 _lock = threading.Lock()
 _spools: dict[IO[str], Spool] = {}
+_open_lines: dict[int, int] = {}  # by the id of a notebook's stream, the width of the bar that it shows
 
 
 def say(text: str) -> None:
@@ -32,7 +33,7 @@ def say(text: str) -> None:
 
 
 def show(rank: int | None, text: str) -> None:
-    _write(sys.stderr, "".join(f"{_label(rank)}{line}\n" for line in text.splitlines()))
+    _write(sys.stderr, "".join(f"{_label(rank, '')}{line}\n" for line in text.splitlines()))
 
 
 def flush(seconds: float | None = None) -> None:
@@ -47,8 +48,13 @@ def forward(
     target: IO[str],
     rank: int | None,
     on_report: Callable[[int | None, dict[str, Any]], None],
+    job_name: str = "",
 ) -> None:
-    """Copies `pipe` to `target` until it closes. Without a `rank`, lines carry horovodrun's labels."""
+    """Copies `pipe` to `target` until it closes. Without a `rank`, lines carry horovodrun's labels.
+
+    A job with a name runs beside others, so it shows a progress bar only once that is complete.
+    """
+    shows_bars = not job_name and target is not None and (_is_notebook(target) or target.isatty())
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     pending = ""
     while chunk := os.read(pipe.fileno(), 65536):
@@ -64,18 +70,19 @@ def forward(
             line, marked, facts = line.partition(MARK)
             source, text = _visible(line, rank)
             if (text or not marked) and not _CHATTER.match(text):
-                _write(target, f"{_label(source)}{text}\n")
+                _write(target, f"{_label(source, job_name)}{text}\n")
             if marked:
                 with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):  # it only looked like one
                     on_report(source, json.loads(facts))
         if "\r" in pending:  # a progress bar: only its newest state matters
             pending = "\r".join(pending.split("\r")[-2:])
-            if target and target.isatty():
+            if shows_bars:
                 source, text = _visible(pending, rank)
-                _write(target, f"{_label(source)}{text}")
+                _write(target, f"{_label(source, job_name)}{text}")
     if pending:
         source, text = _visible(pending, rank)
-        _write(target, f"{_label(source)}{text}\n")
+        _write(target, f"{_label(source, job_name)}{text}\n")
+    pipe.close()
 
 
 def _visible(line: str, rank: int | None) -> tuple[int | None, str]:
@@ -89,16 +96,33 @@ def _visible(line: str, rank: int | None) -> tuple[int | None, str]:
     return source, shown
 
 
-def _label(rank: int | None) -> str:
-    return "[horovodrun] " if rank is None else f"[{rank}] "
+def _label(rank: int | None, job_name: str) -> str:
+    who = "horovodrun" if rank is None else str(rank)
+    if job_name:
+        who = job_name if rank == 0 else f"{job_name}, {who}"
+    return f"[{who}] "
+
+
+def _is_notebook(target: IO[str]) -> bool:
+    return any(kind.__module__.startswith("ipykernel.") for kind in type(target).__mro__)
+
+
+def _over_the_bar(target: IO[str], text: str) -> str:
+    """A notebook can return to the start of a line, and cannot erase it."""
+    line, end, rest = text.partition("\n")
+    width = _open_lines.pop(id(target), 0)
+    if not end:
+        _open_lines[id(target)] = len(line)
+    return "\r" * bool(width) + line.ljust(width) + end + rest
 
 
 def _write(target: IO[str] | None, text: str) -> None:
     if target is None:  # it was closed when the launcher started
         return
     with _lock:
-        if id(target) not in (id(sys.__stdout__), id(sys.__stderr__)):  # a caller collects it in memory
-            target.write(text)
+        if id(target) not in (id(sys.__stdout__), id(sys.__stderr__)):  # a notebook, or a caller who collects it
+            target.write(_over_the_bar(target, text) if _is_notebook(target) else text)
+            target.flush()
             return
         if target not in _spools:
             _spools[target] = Spool(target, lambda cause: say(f"The job goes on, but output is being lost: {cause}."))

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.metadata
 import importlib.util
+import itertools
 import json
 import os
 import platform
@@ -45,6 +46,14 @@ def gpus() -> list[dict[str, Any]]:
         for index, uuid, memory, *name in _nvidia_smi("gpu", "index", "uuid", "memory.total", "name")
         if visible is None or any(each == index or uuid.startswith(each) for each in chosen)
     ]
+
+
+def gpu_ids() -> list[str]:
+    """The names by which CUDA_VISIBLE_DEVICES can give a child process some of this one's GPUs."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return [uuid for uuid, *_ in _nvidia_smi("gpu", "uuid")]
+    entries = (each.strip() for each in visible.split(","))  # CUDA stops at the first that is no GPU, such as -1
+    return list(itertools.takewhile(lambda each: each.isdecimal() or each.startswith(("GPU-", "MIG-")), entries))
 
 
 def gpu_processes() -> list[list[str]]:

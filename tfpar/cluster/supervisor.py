@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import signal
 import subprocess
 import sys
@@ -9,6 +10,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+import psutil
 
 from tfpar.cluster import output, worker
 from tfpar.cluster.commands import Command
@@ -28,35 +31,44 @@ class Failure:
 
 
 class Supervisor:
-    """One run of a job. A worker that is silent for `timeout` seconds is frozen or cut off."""
+    """One run of a job. A worker that is silent for `timeout` seconds is frozen or cut off.
 
-    def __init__(self, commands: Sequence[Command], timeout: float) -> None:
+    It stops the job once `signals` has an entry, and touches no process that it has not started.
+    """
+
+    def __init__(self, commands: Sequence[Command], timeout: float, signals: list[int], job_name: str = "") -> None:
         self._commands, self._timeout, self._hosts = commands, timeout, commands[0].hosts
+        self._signals, self._job_name = signals, job_name
         self._processes: list[subprocess.Popen[bytes]] = []
         self._readers: list[threading.Thread] = []
         self._failures: dict[int | None, Failure] = {}
         self._heard: dict[int | None, float] = {}  # from each worker that is running
-        self.signals: list[int] = []
 
-    def run(self) -> Failure | None:
-        """Waits for the job, and returns the failure that ended it."""
-        worker.adopt_orphans()
-        with self._catching_signals():
-            try:
-                for command in self._commands:
-                    self._start(command)
-                self._wait(lambda: bool(self._failures or self.signals), float("inf"))
-                self._wait(lambda: bool(self.signals) or self._cause_is_known(), _SETTLE_SECONDS)
-                if self._failures and not self._cause_is_known():
-                    self._blame_silence(_SUSPECT_SECONDS)
-                failures, asked = list(self._failures.values()), len(self.signals)
-                self._ask_to_stop()
-                self._wait(lambda: len(self.signals) > asked, _STOP_SECONDS if asked else _SETTLE_SECONDS)
-            finally:
-                worker.kill_children()
-                for reader in self._readers:
-                    reader.join(2)
-        return Failure(None, 128 + self.signals[0]) if self.signals else self._explain(failures)
+    def run(self) -> list[Failure]:
+        """Waits for the job, and returns its failures, the cause first."""
+        try:
+            for command in self._commands:
+                self._start(command)
+            self._wait(lambda: bool(self._failures or self._signals), float("inf"))
+            self._wait(lambda: bool(self._signals) or self._cause_is_known(), _SETTLE_SECONDS)
+            if self._failures and not self._cause_is_known():
+                self._blame_silence(_SUSPECT_SECONDS)
+            failures, asked = list(self._failures.values()), len(self._signals)
+            self._ask_to_stop()
+            self._wait(lambda: len(self._signals) > asked, _STOP_SECONDS if asked else _SETTLE_SECONDS)
+        finally:
+            for process in self._processes:
+                _end_family(process)
+            for reader in self._readers:
+                reader.join(2)
+        return sorted(failures, key=lambda each: (each.rank is None, each.bystander))
+
+    def describe(self, cause: Failure) -> str:
+        who = "horovodrun" if cause.rank is None else f"rank {cause.rank} (on {self._hosts[cause.rank]})"
+        text = f"{who} failed with exit code {cause.code}{_signal_note(cause)}."
+        if cause.code == 128 + signal.SIGKILL and not cause.text:
+            text += f" That is also how the kernel ends a process when memory runs out. {OUT_OF_MEMORY_ADVICE}"
+        return text
 
     def _start(self, command: Command) -> None:
         alone = len(self._hosts) == 1 and command.rank == 0
@@ -74,7 +86,7 @@ class Supervisor:
             with contextlib.suppress(BrokenPipeError):  # its exit code will tell
                 process.stdin.write(f"{command.orders}\n".encode())
         for pipe, target in (process.stdout, sys.stdout), (process.stderr, sys.stderr):
-            arguments = (pipe, target, command.rank, self._on_report)
+            arguments = (pipe, target, command.rank, self._on_report, self._job_name)
             self._readers.append(threading.Thread(target=output.forward, args=arguments, daemon=True))
             self._readers[-1].start()
 
@@ -118,31 +130,43 @@ class Supervisor:
             if process.stdin:
                 process.stdin.close()
             else:
-                interrupt = self.signals[:1] == [signal.SIGINT] and command.rank is not None
+                interrupt = self._signals[:1] == [signal.SIGINT] and command.rank is not None
                 process.send_signal(signal.SIGINT if interrupt else signal.SIGTERM)
 
-    def _explain(self, failures: list[Failure]) -> Failure | None:
-        if not failures:
-            return None
-        cause, *others = sorted(failures, key=lambda each: (each.rank is None, each.bystander))
-        output.show(cause.rank, cause.text)
-        for other in others:
-            if other.text and other.text != cause.text and other.rank is not None:
-                output.show(other.rank, other.text.strip().splitlines()[-1])
-        who = "horovodrun" if cause.rank is None else f"rank {cause.rank} (on {self._hosts[cause.rank]})"
-        output.say(f"{who} failed with exit code {cause.code}{_signal_note(cause)}.")
-        if cause.code == 128 + signal.SIGKILL and not cause.text:
-            output.say(f"That is also how the kernel ends a process when memory runs out. {OUT_OF_MEMORY_ADVICE}")
-        return cause
 
-    @contextlib.contextmanager
-    def _catching_signals(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for number in worker.STOP_SIGNALS:
-                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                    before = signal.signal(number, lambda number, _: self.signals.append(number))
-                    stack.callback(signal.signal, number, before)
-            yield
+@contextlib.contextmanager
+def catching_signals() -> Iterator[list[int]]:
+    """Collects the signals that would stop this process. Only the main thread gets any."""
+    caught: list[int] = []
+    with contextlib.ExitStack() as stack:
+        for number in worker.STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                before = signal.signal(number, lambda number, _: caught.append(number))
+                stack.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
+        yield caught
+
+
+def _end_family(process: subprocess.Popen[bytes]) -> None:
+    """A process that has ended by itself has ended its descendants. While it runs, it adopts the stray ones."""
+    deadline = time.monotonic() + 5  # one that is stuck in the kernel ends when it returns
+    while process.poll() is None and time.monotonic() < deadline and _kill_descendants(process.pid):
+        time.sleep(0.01)
+    process.kill()
+    if process.wait() < 0:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    if process.stdin:
+        process.stdin.close()
+
+
+def _kill_descendants(pid: int) -> bool:
+    """Whether any was alive."""
+    found = False
+    for each in psutil.Process(pid).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found |= each.status() != psutil.STATUS_ZOMBIE
+            each.kill()
+    return found
 
 
 def _signal_note(failure: Failure) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfpar import _porting
 from tfpar.backends.communicator import Communicator
 from tfpar.data import columns
 from tfpar.data.arrays import Arrays
@@ -49,7 +50,7 @@ def as_source(
     if are_arrays(data):
         return Arrays(job, keras.tree.lists_to_tuples(data), batch_size, steps, shuffle)
     if isinstance(data, tf.distribute.DistributedDataset):
-        raise ValueError("This dataset is distributed already. Pass the plain one; tfpar divides each batch.")
+        raise _porting.refusal("This dataset is distributed already. Pass the plain one; tfpar divides each batch.")
     if isinstance(data, Iterable) and not tf.nest.is_nested(data) and not isinstance(data, str | bytes):
         return PythonBatches(job, data)
     leaves = [leaf for leaf in tf.nest.flatten(data) if leaf is not None]

@@ -32,7 +32,7 @@ class Inventory:
     """The Keras objects and variables reachable from `roots`, in an order that all workers share."""
 
     def __init__(self, roots: Iterable[Any], also_used: Iterable[tf.Variable] = ()) -> None:
-        found = list(_walk([*roots, _private.global_seed_generator()]))
+        found = list(walk([*roots, _private.global_seed_generator()]))
         self.layers = [each for each in found if isinstance(each, keras.Layer)]
         self.optimizers = [each for each in found if isinstance(each, keras.Optimizer)]
         self.metrics = [each for each in found if isinstance(each, keras.Metric)]
@@ -57,7 +57,7 @@ def is_finite(value: Any) -> bool:
 
 def variables_of(layer: keras.Layer) -> list[tf.Variable]:
     """Also the plain TensorFlow variables, which `layer.variables` leaves out."""
-    return [storage(each) for each in _walk([layer]) if isinstance(each, _VARIABLES)]
+    return [storage(each) for each in walk([layer]) if isinstance(each, _VARIABLES)]
 
 
 def require_state(objects: Iterable[Any]) -> None:
@@ -71,7 +71,8 @@ def require_state(objects: Iterable[Any]) -> None:
             )
 
 
-def _walk(roots: list[Any]) -> Iterator[Any]:
+def walk(roots: list[Any]) -> Iterator[Any]:
+    """The holders of state and the variables that `roots` lead to."""
     pending, seen = roots[::-1], set()
     while pending:
         each = pending.pop()

@@ -106,6 +106,10 @@ def is_lasting(variable: tf.Variable) -> bool:
     return id(variable) in _storages and _storages[id(variable)].is_lasting
 
 
+def any_lasting() -> bool:
+    return any(held.is_lasting for held in _storages.values())
+
+
 def is_large(variable: Any) -> bool:
     return bool(variable.dtype.is_floating and (variable.shape.num_elements() or 0) >= LEAST_ELEMENTS)
 

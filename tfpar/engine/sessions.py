@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
+from tfpar import _porting
 from tfpar.backends.communicator import Communicator
 from tfpar.engine import parts
 from tfpar.engine.state import State
@@ -23,6 +24,8 @@ def session(job: Communicator, topic: str) -> Iterator[None]:
             yield
             parts.settle(job)
     except BaseException as error:
+        if isinstance(error, AttributeError) and (advice := _porting.advice()):  # as Horovod's tape raises on Keras 3
+            error.add_note(advice.lstrip())
         broken = open_passes[outer:]
         del open_passes[outer:]
         if not job.broken and not job.has_ended(error):

@@ -16,6 +16,7 @@ from tfpar.engine.inventory import storage
 from tfpar.engine.observers import Observer
 from tfpar.engine.results import Totals
 from tfpar.engine.runner import Runner
+from tfpar.training import porting
 
 _WRITERS = tuple(
     getattr(keras.callbacks, name)
@@ -69,6 +70,7 @@ class Callbacks:
     ) -> None:
         self._job, self._model = job, model
         self.members = _members(job, callbacks)
+        porting.require_plain_callbacks(self.members)
         is_list = isinstance(callbacks, keras.callbacks.CallbackList)  # Keras uses one as it is
         self.verbose = params["verbose"] != 0 and job.is_chief
         chosen = self.members

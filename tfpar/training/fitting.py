@@ -16,7 +16,7 @@ from tfpar.data.source import require_count
 from tfpar.data.stream import Position
 from tfpar.engine.options import Options
 from tfpar.engine.sessions import session
-from tfpar.training import model_steps, models, overrides, saving
+from tfpar.training import model_steps, models, overrides, porting, saving
 from tfpar.training.callbacks import Callbacks
 from tfpar.training.epochs import Epochs
 from tfpar.training.inference import Validation
@@ -67,6 +67,7 @@ def fit(
     job = communicator()
     with session(job, "tfpar.fit"):
         models.require_model(model, "fit")
+        porting.require_plain(job, [model])
         options = Options(
             reduction,
             run_eagerly,

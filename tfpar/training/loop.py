@@ -21,7 +21,7 @@ from tfpar.engine.results import Totals
 from tfpar.engine.runner import Runner
 from tfpar.engine.sessions import session
 from tfpar.engine.tracing import Work
-from tfpar.training import models, saving
+from tfpar.training import models, porting, saving
 from tfpar.training.profiling import Profiler
 from tfpar.training.replaying import CheckpointedRuns
 from tfpar.training.report import Report
@@ -99,6 +99,7 @@ class Loop:
             shard,
         )
         self._job = communicator()
+        porting.require_plain(self._job, roots)
         work = Work(step if eager else _private.with_autograph(step), roots, options, "means")
         self._runner = Runner(self._job, lambda: work)
         self._seed: int | None = None

@@ -17,6 +17,7 @@ from tfpar.data.inputs import are_arrays
 from tfpar.data.shares import cut
 from tfpar.data.source import Source
 from tfpar.data.stream import Position, Stream
+from tfpar.training import porting
 
 _calls: weakref.WeakKeyDictionary[Any, collections.Counter[str]] = weakref.WeakKeyDictionary()
 
@@ -28,8 +29,7 @@ def require_model(model: Any, call: str, compiled: bool = True) -> None:
         )
     if compiled and not model.compiled:
         raise ValueError(f"The model is not compiled. Call model.compile(optimizer, loss) before tfpar.{call}.")
-    if model.distribute_strategy is not tf.distribute.get_strategy() or tf.distribute.has_strategy():
-        raise ValueError("The model is in a tf.distribute scope. Remove the scope; tfpar distributes it itself.")
+    porting.require_no_scope([model])
 
 
 def pack(x: Any, y: Any, sample_weight: Any) -> Any:

@@ -1,0 +1,68 @@
+"""The program of a launched function's workers. Its arguments are each rank's folder."""
+
+import os
+import pickle
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+from tfpar.cluster import detection
+from tfpar.launching import calls, pickling
+from tfpar.launching.calls import Call, Outcome
+
+
+def main() -> None:
+    rank = detection.detect(os.environ).rank
+    folder, known = Path(sys.argv[1 + rank]), []
+    del sys.argv[1:]
+    try:
+        call = _receive(folder)
+        known = call.known
+        _send(folder, rank, _make(call, rank))
+    except BaseException as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_code.co_filename == __file__:
+            frames = frames.tb_next
+        text = "".join(traceback.format_exception(type(error), error, frames))
+        _send(folder, rank, Outcome(pickling.pack(error, known).data, text))
+        raise
+
+
+def _receive(folder: Path) -> Call:
+    os.environ[calls.IMPORTING] = "1"
+    call: Call = pickling.unpack((folder / calls.CALL_FILE).read_bytes())
+    del os.environ[calls.IMPORTING]
+    if call.settings:
+        call.settings.install()
+    pickle.loads((folder / calls.GENERATORS_FILE).read_bytes()).install()
+    return call
+
+
+def _make(call: Call, rank: int) -> Outcome:
+    steps_before = [_steps(model) for model in call.models]
+    result = call.function(*call.arguments)
+    parts = sys.modules.get("tfpar.engine.parts")
+    if rank and not (parts and parts.any_lasting()):  # a model in parts is put together as it is packed, by all
+        return Outcome(b"")
+    packed = pickling.pack(result, call.known)
+    dropped = [
+        model.name
+        for model, before in zip(call.models, steps_before, strict=True)
+        if _steps(model) != before and all(model is not each for each in packed.models)
+    ]
+    return Outcome(b"" if rank else packed.data, None, [*map(calls.kind_of, packed.left_behind)], dropped)
+
+
+def _steps(model: Any) -> int:
+    return int(getattr(getattr(model, "optimizer", None), "iterations", 0))
+
+
+def _send(folder: Path, rank: int, outcome: Outcome) -> None:
+    draft = folder / f"draft-{rank}"  # the worker may be ended at any time once another has failed
+    draft.write_bytes(pickle.dumps(outcome))
+    draft.replace(folder / calls.outcome_file(rank))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,122 @@
+"""`sweep`."""
+
+import contextlib
+import functools
+import os
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import optuna
+
+from tfpar.cluster import detection, output, slots
+from tfpar.errors import Interrupted, WorkerError
+from tfpar.launching.calling import FunctionJob, require_count, stoppable
+from tfpar.launching.global_state import Generators
+from tfpar.sweeps import remote_trials, studies, summary
+
+_PIPES = "TFPAR_TRIAL_PIPES"
+
+
+def sweep(
+    objective: Callable[[optuna.Trial], Any],
+    trials: int,
+    n: int | None = None,
+    workers_per_trial: int = 1,
+    *,
+    direction: str | Sequence[str] = "minimize",
+    storage: str | os.PathLike[str] | optuna.storages.BaseStorage | None = None,
+    study_name: str = "sweep",
+    sampler: optuna.samplers.BaseSampler | None = None,
+    pruner: optuna.pruners.BasePruner | None = None,
+    backend: str | None = None,
+) -> optuna.Study:
+    """Runs `objective(trial)` for each trial of an Optuna study, prints the best, and returns the study.
+
+    Each trial is a new job, as under `tfpar.launch`, on cores and GPUs of its own. One that fails is recorded, with the
+    cause in `user_attrs["error"]`, and the others go on.
+
+    Args:
+        objective: Takes an Optuna trial, and returns its value. In a trial of several workers, each calls it.
+        trials: How many the study is to have, with those that are finished in `storage`.
+        n: How many run at once. By default as many as give each worker one GPU or, without any, one core.
+        workers_per_trial: The replicas of each trial's job.
+        direction: "minimize" or "maximize"; a list of them if the objective returns several values.
+        storage: The path of a file, from which a killed sweep resumes. Or a URL or storage of Optuna's.
+        study_name: Tells the studies in one storage apart.
+        sampler: Optuna's; by default TPE.
+        pruner: Optuna's; by default the median rule. `tfpar.PruningCallback` reports to it.
+        backend: That of each trial's job.
+    """
+    trials, replicas = require_count("trials", trials), require_count("workers_per_trial", workers_per_trial)
+    n = slots.most_jobs(replicas) if n is None else require_count("n", n)
+    if not callable(objective):
+        raise TypeError(f"The objective is a {type(objective).__name__}. Pass a function that takes a trial.")
+    job = FunctionJob(functools.partial(_in_worker, objective), (), replicas, backend)
+    own_slots = slots.divide(n, replicas, job.processes)
+    with studies.opened(storage, study_name, direction, sampler, pruner) as study, stoppable() as signals:
+        try:
+            remaining = max(0, trials - studies.count_finished(study))
+            study.optimize(_Trials(job, own_slots, signals), remaining, n_jobs=n, catch=(Exception,))
+        finally:
+            output.flush(2)
+            print(summary.as_text(study), flush=True)
+    return study
+
+
+class _Trials:
+    """Optuna's objective, which it calls on as many threads as there are slots."""
+
+    def __init__(self, job: FunctionJob, own_slots: list[slots.Slot], signals: list[int]) -> None:
+        self._job, self._signals, self._lock = job, signals, threading.Lock()
+        self._free: queue.SimpleQueue[slots.Slot] = queue.SimpleQueue()
+        for slot in own_slots:
+            self._free.put(slot)
+
+    def __call__(self, trial: optuna.Trial) -> Any:
+        server, slot = remote_trials.Server(trial), self._free.get()
+        with self._lock:
+            generators = Generators.take()
+        try:
+            with server.serving(self._job.processes) as pipes, slot.entered():
+                env = slot.environment | {_PIPES: pipes}
+                value = self._job.read(self._job.run(self._signals, generators, env, f"trial {trial.number}"))
+        except BaseException as error:
+            if self._signals:  # Optuna passes a SystemExit on, and leaves the trial unfinished
+                raise Interrupted(128 + self._signals[0]) from None
+            if not server.is_pruned:  # by one worker, the others have lost it
+                trial.set_user_attr(summary.ERROR, f"{type(error).__name__}: {error}")
+                if isinstance(error, Exception):
+                    raise
+                raise WorkerError(f"The trial ended with {error!r}.") from error
+        finally:
+            self._free.put(slot)
+            if server.stops_study:
+                trial.study.stop()
+        if server.is_pruned:
+            raise optuna.TrialPruned
+        return value
+
+
+def _in_worker(objective: Callable[[optuna.Trial], Any]) -> Any:
+    with contextlib.suppress(OSError):  # when memory runs out, the kernel is to end a trial and not the sweep
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    rank = detection.detect(os.environ).rank
+    client = remote_trials.Client(os.environ.pop(_PIPES), rank)
+    try:
+        value = objective(client.trial)
+    except optuna.TrialPruned:
+        return client.tell_pruned()
+    return None if rank else _as_numbers(value, len(client.trial.study.directions))
+
+
+def _as_numbers(value: Any, count: int) -> list[float]:
+    with contextlib.suppress(TypeError, ValueError):
+        numbers = np.asarray(value, float).reshape(count)
+        if not np.isnan(numbers).any():
+            return numbers.tolist()
+    wanted = "a number, such as its last val_loss" if count == 1 else f"{count} numbers"
+    raise ValueError(f"The objective returned {value!r:.80}. It must return {wanted}.")

@@ -1,0 +1,54 @@
+"""Refuses what a program written for tf.distribute or Horovod brings along."""
+
+import sys
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfpar import _porting
+from tfpar.backends.communicator import Communicator
+from tfpar.engine.inventory import storage, walk
+
+
+def require_no_scope(roots: Iterable[Any]) -> None:
+    if tf.distribute.has_strategy():
+        raise _porting.refusal("tfpar was called in a tf.distribute scope. Remove `with strategy.scope():`.")
+    if any(map(_belongs_to_a_strategy, walk([*roots]))):
+        raise _porting.refusal(
+            "The model or its optimizer was made in a tf.distribute scope, and tfpar distributes an ordinary one "
+            "itself. Remove `with strategy.scope():`."
+        )
+
+
+def require_plain(job: Communicator, roots: Iterable[Any]) -> None:
+    """For what is about to be trained."""
+    require_no_scope(roots)
+    if any(map(_is_horovods, walk([*roots]))):
+        raise _porting.refusal(
+            "The optimizer is Horovod's, and tfpar sums the gradients itself. Remove hvd.DistributedOptimizer."
+        )
+    hvd = sys.modules.get("horovod.tensorflow")
+    if hvd and job.num_workers > 1 and hvd.is_initialized() and hvd.size() != job.num_workers:
+        warnings.warn(
+            f"hvd.size() is {hvd.size()}, but this {job.name!r} job has {job.num_workers} workers, so hvd.rank() does "
+            "not tell them apart. Replace hvd.init() with job = tfpar.init(), and use job.rank and job.num_workers.",
+            stacklevel=4,
+        )
+
+
+def require_plain_callbacks(callbacks: Iterable[Any]) -> None:
+    if names := [type(each).__name__ for each in callbacks if _is_horovods(each)]:
+        raise _porting.refusal(f"Horovod's callbacks have no place in tfpar. Remove {' and '.join(names)}.")
+
+
+def _belongs_to_a_strategy(value: Any) -> bool:
+    if isinstance(value, keras.Model):
+        return value.distribute_strategy is not tf.distribute.get_strategy()
+    return isinstance(storage(value), tf.distribute.DistributedValues)
+
+
+def _is_horovods(value: Any) -> bool:
+    return any(kind.__module__.startswith("horovod.") for kind in type(value).__mro__)
