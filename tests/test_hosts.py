@@ -91,6 +91,11 @@ def test_remote_workers_end_with_the_launcher(cluster, backend, number, tmp_path
         assert job.finish() != 0
 
 
+def test_a_function_is_launched_across_hosts(cluster):
+    code, output = run([*cluster.on("a"), sys.executable, PROGRAMS / "callers.py", "on_hosts"], timeout=200)
+    assert code == 0, output
+
+
 def test_hosts_are_checked_first(cluster):
     code, output = run([*cluster.on("a"), "tfpar", "launch", "-H", "a,b", "--ssh-port", 2, JOB])
     assert code == 2 and "b does not answer" in output

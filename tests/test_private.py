@@ -17,7 +17,20 @@ import tfpar
 from tfpar import _private
 
 PACKAGE = Path(tfpar.__file__).parent
-LAYERS = ["cli", "diagnostics", "training", "checkpoints", "engine", "data", "graph", "backends", "storage", "cluster"]
+LAYERS = [
+    "cli",
+    "sweeps",
+    "launching",
+    "diagnostics",
+    "training",
+    "checkpoints",
+    "engine",
+    "data",
+    "graph",
+    "backends",
+    "storage",
+    "cluster",
+]
 NEVER_IMPORTED = {"graph": ["keras", "backends", "cluster"], "cluster": ["tensorflow", "keras"]}
 NEVER_IMPORTED["storage"] = NEVER_IMPORTED["cluster"]
 
@@ -170,6 +183,29 @@ def test_training_state():
     assert _private.logs_as_list(model, {"mae": 1, "loss": 2}) == [2, 1]
     assert _private.restored_epoch(model) is None
     assert not _private.profiles_batches(keras.callbacks.TensorBoard())
+
+
+def test_seeds_names_and_table_defaults_can_be_read():
+    keras.utils.set_random_seed(3)
+    tf.random.set_seed(4)
+    before = _private.name_counts()["dense"]
+    keras.layers.Dense(1)
+    assert _private.global_seeds() == (3, 4) and _private.name_counts()["dense"] == before + 1
+    assert _private.table_default(tf.lookup.experimental.MutableHashTable(tf.string, tf.int64, 7)) == 7
+
+
+def test_what_a_copy_of_a_model_must_renew():
+    """test_pickling.py shows that there is no more, and test_moving_over.py tests `close_cluster`."""
+    model = dense()
+    model.optimizer.build(model.trainable_weights)
+    assert set(_private.TRACED_ATTRIBUTES) <= set(vars(model.layers[0]))
+    assert _private.variable_key(model.weights[0].value) in model.optimizer._trainable_variables_indices
+    functional = keras.Model(model.inputs, model.outputs)
+    before = functional._nodes, functional._tracker.stored_ids
+    for each in functional, functional._tracker:
+        _private.renew_ids(each)
+    after = functional._nodes, functional._tracker.stored_ids
+    assert before == after and before[0] is not after[0] and before[1] is not after[1]
 
 
 def test_datasets_can_be_inspected():

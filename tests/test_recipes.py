@@ -11,6 +11,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import optuna
 import pytest
 import safetensors.numpy
 from absl import flags
@@ -28,6 +29,7 @@ from tfpar.recipes import (
     pretrained,
     results,
     settings,
+    sweeping,
     training,
 )
 
@@ -126,6 +128,34 @@ def test_the_custom_loop_on_a_tfds_data_set_that_two_workers_prepare_once(tmp_pa
     assert code == 0 and output.count("preparing the shades") == 1, output
     metrics = json.loads((tmp_path / "run" / "metrics.json").read_text())
     assert (metrics["test_accuracy"], metrics["test_images"], len(metrics["history"]["val_loss"])) == (1, 10, 12)
+
+
+def test_a_sweep_of_flags(trained, tmp_path):
+    arguments = [f"--dataset={trained[0]['dataset']}", "--epochs=1", "--precision=float32", f"--output_dir={tmp_path}"]
+    arguments += ["--sweep=learning_rate=1e-4:1e-3:log", "--sweep=flip=false", "--trials=1"]
+    code, output = run([sys.executable, *FIT, *arguments])
+    assert code == 0 and output.splitlines()[-1].endswith(f"is in {tmp_path}/trial-0"), output
+    (trial,) = optuna.load_study(study_name="sweep", storage=f"sqlite:///{tmp_path}/sweep.db").trials
+    used, metrics = (json.loads((tmp_path / "trial-0" / f"{name}.json").read_text()) for name in ("run", "metrics"))
+    assert trial.params == {"learning_rate": used["learning_rate"], "flip": False} and not used["flip"]
+    assert trial.value == trial.intermediate_values[0] == metrics["validation_accuracy"]
+    with pytest.raises(ValueError, match="holds the sweep of"):
+        sweeping._claim(str(tmp_path), "another")
+
+
+@given(
+    st.sampled_from(["epochs", "warmup", "optimizer", "flip", "model", "trials"]),
+    st.lists(st.sampled_from(["0", "2", " 0.5", "-1", "nan", "log", "lamb", "true", ""]), max_size=3),
+    st.sampled_from(",:"),
+)
+def test_any_range_is_refused_or_gives_what_its_flag_takes(name, values, separator):
+    try:
+        _, suggest = sweeping.read_range(f"{name}={separator.join(values)}")
+    except ValueError as error:
+        assert str(error).startswith(f"--sweep={name}=")
+        return
+    with flagsaver.flagsaver():
+        setattr(flags.FLAGS, name, suggest(optuna.create_study().ask()))  # which checks its bounds
 
 
 def test_many_classes(tmp_path):

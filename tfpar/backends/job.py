@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-import tfpar
 from tfpar.backends.communicator import Communicator
 
 T = TypeVar("T")
@@ -24,10 +23,6 @@ class Job:
 
     def __repr__(self) -> str:
         return f"<tfpar.Job {self.name}: rank {self.rank} of {self.num_workers}, {self.num_replicas} replicas>"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """In another process it stands for that process's job, as a notebook's `job` does in a launched function."""
-        return tfpar.init, ()
 
     def all_gather(self, value: T) -> list[T]:
         """Every worker's `value`, in rank order. Values may be of any picklable type and differ in shape."""

@@ -9,6 +9,8 @@ import tensorflow as tf
 
 from tfpar import _private
 from tfpar.backends.communicator import Communicator
+from tfpar.backends.job import Job
+from tfpar.backends.joining import init
 from tfpar.data import Pipeline
 from tfpar.engine import parts
 from tfpar.training.loop import Loop
@@ -52,14 +54,18 @@ class Reducer:
             return object.__new__, (type(value),), _attributes(value), None, None, _set_attributes
         if type(value).__module__.startswith("keras.") and _passes_on_attributes(type(value)):
             return object.__new__, (type(value),), vars(value), None, None, _set_attributes
+        if isinstance(value, dict | tuple) and not issubclass(type(value), dict | tuple):
+            return _itself, (value.__wrapped__,)  # type: ignore[union-attr]  # a proxy's own pickle would copy it
         if type(value) in _private.TRACKED_CONTAINERS:
             kind = next(kind for kind in _CONTAINERS if isinstance(value, kind))
             return type(value), (), (kind, kind(value), vars(value)), None, None, _fill
         if isinstance(value, tf.distribute.Strategy) and value is tf.distribute.get_strategy():
             return tf.distribute.get_strategy, ()
+        if isinstance(value, Job):  # a notebook's `job` stands for the workers' own
+            return init, ()
         if isinstance(value, _BOUND_TO_THE_PROCESS):
             return None
-        if type(value) is _private.PlainVariable or parts.is_in_parts(value):
+        if isinstance(value, tf.Variable):
             self._variables[_private.variable_key(value)] = value
             settings = ("trainable", "constraint", "synchronization", "aggregation", "dtype", "shape")
             return _variable, (_whole(value), value.name, {name: getattr(value, name) for name in settings})
@@ -90,6 +96,10 @@ def _attributes(value: Any) -> dict[str, Any]:
     if isinstance(value, keras.Layer):
         fresh |= {name: make() for name, make in _private.TRACED_ATTRIBUTES.items()}
     return vars(value) | fresh
+
+
+def _itself(value: Any) -> Any:
+    return value
 
 
 def _set_attributes(copy: Any, attributes: dict[str, Any]) -> None:

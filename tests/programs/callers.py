@@ -1,0 +1,160 @@
+"""Callers of `launch` and `sweep` that never import TensorFlow, so that their jobs start at once.
+
+Each runs as a program of its own: python callers.py NAME [FOLDER]
+"""
+
+import concurrent.futures
+import os
+import pickle
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+
+import numpy as np
+import optuna
+import psutil
+import pytest
+
+import tfpar
+
+
+def calls(_):
+    class Point:
+        def scale(self):
+            return SCALE
+
+    bystander, offset = subprocess.Popen(["sleep", "60"]), 10
+    assert tfpar.launch(lambda a, b: a + b + offset, n=1, args=(1, 2)) == 13
+    descriptors = psutil.Process().num_fds()
+    point, variable = tfpar.launch(lambda: (Point(), os.environ["GIVEN"]), n=1, env={"GIVEN": "$a b"})
+    globals()["SCALE"] = 7
+    assert type(point) is Point and point.scale() == 7 and variable == "$a b"
+
+    def draw():
+        return random.random(), np.random.rand()
+
+    def seeded(call):
+        random.seed(1), np.random.seed(1)
+        return call()
+
+    first, second = seeded(lambda: [tfpar.launch(draw, n=1) for _ in range(2)])
+    assert first == seeded(draw) and not set(first) & set(second)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        assert list(pool.map(lambda each: tfpar.launch(abs, 1, (each,)), [-1, -2])) == [1, 2]
+    assert psutil.Process().num_fds() == descriptors and "tensorflow" not in sys.modules
+    assert [each.pid for each in psutil.Process().children()] == [bystander.pid] and bystander.poll() is None
+    bystander.kill()
+
+
+SCALE = 1
+
+
+def failures(folder):
+    class OwnError(Exception):
+        pass
+
+    def fails():
+        raise OwnError("as planned")
+
+    with pytest.raises(OwnError, match="as planned") as caught:
+        tfpar.launch(fails, n=1)
+    shown = "".join(traceback.format_exception(caught.value))
+    assert 'in fails\n    raise OwnError("as planned")' in shown and caught.value.__cause__.ranks == (0,)
+    with pytest.raises(tfpar.WorkerError, match=r"rank 0 .* \(SIGKILL\).*memory runs out"):
+        tfpar.launch(lambda: os.kill(os.getpid(), signal.SIGKILL), n=1)
+    with pytest.raises(tfpar.WorkerError, match="before the function had returned"):
+        tfpar.launch(os._exit, 1, (0,))
+    with pytest.raises(pickle.PicklingError, match=r"result holds a _thread\.lock") as caught:
+        tfpar.launch(lambda: ["kept", threading.Lock()], n=1)
+    assert caught.value.result == ["kept", None]
+    Path(folder, "unguarded.py").write_text("import tfpar\ndef f(): pass\ntfpar.launch(f, n=1)")
+    sys.path.append(folder)
+    with pytest.raises(tfpar.SetupError, match="__main__"):
+        import unguarded  # noqa: F401
+
+
+def waits(folder):
+    def stubborn():
+        subprocess.Popen(["sleep", "600"], start_new_session=True)
+        print("ready")
+        time.sleep(600)
+
+    try:
+        tfpar.launch(stubborn, n=int(os.environ["WORKERS"]))
+    except KeyboardInterrupt:
+        assert not psutil.Process().children() and not list(Path(folder).glob("tfpar-*"))
+        print("interrupted, and then", tfpar.launch(abs, 1, (-3,)))
+
+
+def mixed_trials(folder):
+    def objective(trial):
+        x = trial.suggest_float("x", -1, 1)
+        assert isinstance(trial, optuna.Trial) and trial.params == {"x": x}
+        trial.set_user_attr("devices", [sorted(os.sched_getaffinity(0)), os.environ["CUDA_VISIBLE_DEVICES"]])
+        Path(folder, f"began-{trial.number}").touch()
+        while trial.number < 2 and not Path(folder, f"began-{1 - trial.number}").exists():  # they run at once
+            time.sleep(0.01)
+        if trial.number == 2:
+            np.ones(2**60, np.uint8)
+        if trial.number == 3:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if trial.number == 4:
+            sys.exit(0)
+        trial.report(100 * (trial.number == 5), 0)
+        if trial.should_prune():
+            raise optuna.TrialPruned
+        return None if trial.number == 6 else np.float32(x)
+
+    os.environ["CUDA_VISIBLE_DEVICES"] = "3,5"
+    with pytest.raises(tfpar.SetupError, match="need 4 GPUs, and there are 2"):
+        tfpar.sweep(objective, 1, n=2, workers_per_trial=2)
+    study = tfpar.sweep(objective, trials=8, direction="maximize", pruner=optuna.pruners.ThresholdPruner(upper=50))
+    Path(folder, "trials").write_bytes(pickle.dumps(study.trials))
+
+
+def resumable_trials(folder):
+    def objective(trial):
+        x = trial.suggest_float("x", 0, 1)
+        print("began", trial.number, x)
+        if str(trial.number) == os.environ.get("HANG_AT"):
+            time.sleep(600)
+        return x
+
+    sampler = optuna.samplers.RandomSampler(seed=0)
+    study = tfpar.sweep(objective, trials=4, n=1, storage=Path(folder, "new folder", "a?b%20.db"), sampler=sampler)
+    assert [each.state.name for each in study.trials] == ["COMPLETE"] * 4
+
+
+def grid(_):
+    def objective(trial):
+        return trial.suggest_int("a", 0, 1), len(trial.study.directions)
+
+    sampler = optuna.samplers.GridSampler({"a": [0, 1]})
+    study = tfpar.sweep(objective, trials=9, n=1, sampler=sampler, direction=["minimize", "maximize"])
+    assert sorted(each.values for each in study.trials) == [[0, 2], [1, 2]]
+    assert len(tfpar.sweep(lambda trial: trial.study.stop() or 0, trials=9, n=1).trials) == 1
+
+
+def on_hosts(_):
+    def where():
+        return tfpar.init().all_gather(os.uname().nodename), np.arange(10**6)
+
+    def fails():
+        1 / (os.uname().nodename == "a")
+        tfpar.init().barrier()
+
+    before = set(Path("/tmp").glob("tfpar-" + "?" * 16))
+    names, large = tfpar.launch(where, hosts=["b", "a"])
+    assert names == ["b", "a"] and large.sum() == sum(range(10**6))
+    with pytest.raises(ZeroDivisionError) as caught:
+        tfpar.launch(fails, hosts={"a": 1, "b": 1}, backend="horovod")
+    assert "rank 1 (on b)" in str(caught.value.__cause__) and set(Path("/tmp").glob("tfpar-" + "?" * 16)) == before
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]([*sys.argv, None][2])
