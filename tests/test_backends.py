@@ -1,6 +1,6 @@
 """Every backend gives the result of one device. Each job is launched once, and runs many cases.
 
-The jobs divide the cases among them, so that each runs once as it is and once compiled. With FULL=1 all run all.
+The jobs divide the cases among them, and every third also runs compiled. With FULL=1 all run all, in both ways.
 """
 
 import concurrent.futures
@@ -48,7 +48,10 @@ def deal(names, turns):
 
 
 deal(CASES, ["mirrored", "multiworker", "mirrored", "horovod"])
-deal(compiled(CASES), ["single", "mirrored", "single", "multiworker", "single", "horovod", "single"])
+deal(
+    compiled(CASES)[:: 1 if os.environ.get("FULL") else 3],
+    ["single", "mirrored", "single", "multiworker", "single", "horovod", "single"],
+)
 deal([name for name in checks.ALL if name != TIMED], ["multiworker", "mirrored", "horovod", "multiworker", "single"])
 
 

@@ -1,4 +1,4 @@
-"""Ordinary Keras models gather nothing. These are a sample of the steps of tools/sweep.py."""
+"""Ordinary Keras models gather nothing. These are a sample of the steps of tools/op_coverage.py."""
 
 import pytest
 from keras_cases import CASES, ROWS

@@ -64,7 +64,7 @@ def test_each_of_horovods_parts_is_refused_by_itself():
 def test_on_mpi_hvd_init_is_named(tmp_path):
     script = tmp_path / "train.py"
     script.write_text("import horovod.tensorflow as hvd, tfpar\nhvd.init()\ntfpar.init()")
-    code, output = run(["horovodrun", "--mpi", "-np", 2, sys.executable, script])
+    code, output = run(["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", 2, sys.executable, script])
     assert code and "train.py, line 2: hvd.init()" in output and "line 3: tfpar" not in output, output
 
 

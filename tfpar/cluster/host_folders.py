@@ -38,7 +38,8 @@ class RemoteFolder:
 
     def run(self, script: str, name: str = "", data: bytes = b"") -> bytes:
         """The script gets the folder and `name` as arguments."""
-        command = self._ssh.command(self._host, ["sh", "-c", f"printf {_START}; {script}", "sh", self.path, name])
+        arguments = ["sh", "-c", f"printf {_START}; {script}", "sh", self.path, name]
+        command = self._ssh.command(self._host, arguments, "ServerAliveInterval=10")  # or a cut link is waited for
         done = subprocess.run(command, input=data, capture_output=True)
         if done.returncode:
             cause = done.stderr.decode(errors="replace").strip()

@@ -28,9 +28,9 @@ class Ssh:
         """As ssh and horovodrun both spell them."""
         return ["-p", str(self.port)] * bool(self.port) + ["-i", str(self.identity)] * bool(self.identity)
 
-    def command(self, host: Host, arguments: Sequence[str]) -> list[str]:
+    def command(self, host: Host, arguments: Sequence[str], *more_settings: str) -> list[str]:
         settings = ("BatchMode=yes", "StrictHostKeyChecking=accept-new", f"ConnectTimeout={_ANSWER_SECONDS}")
-        options = [part for setting in settings for part in ("-o", setting)]
+        options = [part for setting in (*settings, *more_settings) for part in ("-o", setting)]
         return ["ssh", *options, *self.options, host.name, shlex.join(arguments)]
 
 

@@ -8,6 +8,7 @@ nothing of tfpar, so the program starts as under plain `python`.
 import codecs
 import contextlib
 import ctypes
+import importlib
 import json
 import os
 import runpy
@@ -134,6 +135,8 @@ def main() -> None:
     if sys.argv[1:3] == HOROVODRUN:
         # It decodes the workers' output strictly, and stops forwarding it at the first byte that is not UTF-8.
         codecs.register_error("strict", codecs.replace_errors)
+        # To learn this it would import TensorFlow first. Without Gloo, the workers fail to find each other and say so.
+        importlib.import_module("horovod.common.util").gloo_built = lambda **_: True  # type: ignore[attr-defined]
     _run(sys.argv[1:])
 
 

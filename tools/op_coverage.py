@@ -2,8 +2,8 @@
 
 It prints those that gather, with the ops that make them, and those that take more than one round of collectives.
 
-python tools/sweep.py
-python tools/sweep.py --exact 'layers/Conv'
+python tools/op_coverage.py
+python tools/op_coverage.py --exact 'layers/Conv'
 """
 
 import argparse
