@@ -1,6 +1,7 @@
 """What travels between a launched function's caller and its workers arrives as it was."""
 
 import gc
+import os
 import pickle
 import threading
 
@@ -34,7 +35,9 @@ def assert_train_alike(model, copy, batch):
 
 @pytest.mark.parametrize(
     "name",
-    [
+    [name for name in CASES if not name.startswith("applications/")]
+    if os.environ.get("FULL")
+    else [
         "layers/LSTM, with dropout, masked, any length",
         "layers/MultiHeadAttention, masked, any length",
         "preprocessing/RandomHue",
@@ -51,6 +54,23 @@ def test_a_copy_trains_on_as_the_model_does(name):
     batch = tf.nest.map_structure(tf.constant, step.batch)
     step.model.train_step(batch)
     assert_train_alike(step.model, copied(step.model), batch)
+
+
+def test_lookup_layers_go_on_adapting():
+    adapted, fresh = keras.layers.TextVectorization(output_mode="tf_idf"), keras.layers.IntegerLookup()
+    adapted.adapt(["a b", "b c"])
+    first, second = copied((adapted, fresh))
+    second.adapt([4, 4, 9])
+    np.testing.assert_array_equal(first(["a c d"]), adapted(["a c d"]))
+    assert second([4, 9, 1]).numpy().tolist() == [1, 2, 0]
+
+
+def test_a_copy_can_be_exported(tmp_path):
+    model, (x, y) = dense(), table()
+    model.fit(x, y, verbose=0)
+    copied(model).export(tmp_path, verbose=False)
+    exported = tf.saved_model.load(tmp_path)
+    np.testing.assert_allclose(exported.serve(x), model(x), atol=1e-6)
 
 
 def test_a_model_that_keras_cannot_save():

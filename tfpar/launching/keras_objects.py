@@ -55,7 +55,8 @@ class Reducer:
         if type(value).__module__.startswith("keras.") and _passes_on_attributes(type(value)):
             return object.__new__, (type(value),), vars(value), None, None, _set_attributes
         if isinstance(value, dict | tuple) and not issubclass(type(value), dict | tuple):
-            return _itself, (value.__wrapped__,)  # type: ignore[union-attr]  # a proxy's own pickle would copy it
+            # TensorFlow's checkpoints need this proxy, whose own pickle gives a copy of what it wraps.
+            return type(value), (value.__wrapped__,)  # type: ignore[union-attr]
         if type(value) in _private.TRACKED_CONTAINERS:
             kind = next(kind for kind in _CONTAINERS if isinstance(value, kind))
             return type(value), (), (kind, kind(value), vars(value)), None, None, _fill
@@ -72,7 +73,8 @@ class Reducer:
         if isinstance(value, tf.types.experimental.PolymorphicFunction):
             return _function, (value.python_function, value.input_signature, _private.asks_for_xla(value) or None)
         if type(value) in _TABLES:
-            return _table, (type(value) is _TABLES[0], *value.export(), _private.table_default(value))
+            entries = value.export() if value.size() else (tf.zeros(0, value.key_dtype), tf.zeros(0, value.value_dtype))
+            return _table, (type(value) is _TABLES[0], *entries, _private.table_default(value))
         if tf.is_symbolic_tensor(value):  # what a layer has kept of a graph, and which has no value here either
             return type(None), ()
         return NotImplemented
@@ -98,10 +100,6 @@ def _attributes(value: Any) -> dict[str, Any]:
     return vars(value) | fresh
 
 
-def _itself(value: Any) -> Any:
-    return value
-
-
 def _set_attributes(copy: Any, attributes: dict[str, Any]) -> None:
     vars(copy).update(attributes)
 
@@ -118,12 +116,18 @@ def _renew_keys(copies: list[Any], variables: dict[str, tf.Variable], name_count
     for copy in copies:
         _private.renew_ids(copy)
         for held in vars(copy).values() if isinstance(copy, keras.Optimizer) else ():
-            if isinstance(held, dict | set) and held and not keys.keys().isdisjoint(held):
-                old: Any = dict(held) if isinstance(held, dict) else dict.fromkeys(held)
-                held.clear()
-                held.update({keys.get(key, key): value for key, value in old.items()})
+            if isinstance(held, dict | set):
+                _rename(held, {old: keys[old] for old in held if old in keys})
     counts = _private.name_counts()  # or a new layer could get the name of one that has arrived
     counts.update({name: max(count, counts[name]) for name, count in name_counts.items()})
+
+
+def _rename(held: Any, keys: dict[str, str]) -> None:
+    """Key by key, because TensorFlow's proxy takes `clear` for a change behind its back."""
+    entries = {new: held[old] if isinstance(held, dict) else None for old, new in keys.items()}
+    for old in keys:
+        (held.__delitem__ if isinstance(held, dict) else held.remove)(old)
+    held.update(entries)
 
 
 def _whole(variable: tf.Variable) -> Any:
@@ -140,9 +144,15 @@ def _function(function: Any, signature: Any, jit_compile: bool | None) -> Any:
     return tf.function(function, input_signature=signature, jit_compile=jit_compile)
 
 
+class _NoEntries(tf.lookup.KeyValueTensorInitializer):
+    def initialize(self, table: Any) -> None:
+        """TensorFlow refuses to fill a table with nothing."""
+
+
 def _table(is_static: bool, keys: tf.Tensor, values: tf.Tensor, default: tf.Tensor) -> Any:
     if is_static:
-        return tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(keys, values), default)
+        initializer = tf.lookup.KeyValueTensorInitializer if len(keys) else _NoEntries
+        return tf.lookup.StaticHashTable(initializer(keys, values), default)
     table = tf.lookup.experimental.MutableHashTable(keys.dtype, values.dtype, default)
     table.insert(keys, values)
     return table
