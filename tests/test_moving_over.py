@@ -56,6 +56,7 @@ def test_before_and_after_on_two_workers(kind):
 def test_each_of_horovods_parts_is_refused_by_itself():
     for results in results_of("horovod"):
         assert re.search(r"dataset's shard.*line \d+: dataset = dataset.shard", results["shard"], re.DOTALL)
+        assert "Remove hvd.DistributedOptimizer" in results["evaluate"]
         assert "Remove BroadcastGlobalVariablesCallback and MetricAverageCallback" in results["callbacks"]
         assert re.search(r"line \d+: hvd.DistributedGradientTape.*\n.*plain tape", results["tape"]), results["tape"]
         np.testing.assert_allclose(results["per_worker"], on_one_device(), atol=2e-5)

@@ -38,7 +38,7 @@ def test_trials_have_devices_of_their_own_and_fail_alone(tmp_path):
 def test_a_killed_sweep_resumes_and_repeats_no_finished_trial(tmp_path):
     command, outputs = [*CALLERS, "resumable_trials", tmp_path], []
     for hang_at, number in (1, signal.SIGKILL), (2, signal.SIGINT):
-        with Started(command, {"HANG_AT": hang_at}) as sweep:
+        with Started(command, {"HANG_AT": hang_at, "TMPDIR": tmp_path}) as sweep:
             sweep.await_output(f"began {hang_at}")
             if number == signal.SIGKILL:
                 assert "Another sweep is running" in run(command)[1]

@@ -50,6 +50,7 @@ def horovod_by_steps():
     text = text.replace("tfpar.fit(model, dataset,", "tfpar.fit(model, tfpar.data.per_worker(dataset),")
     yield "callbacks", text
     yield "per_worker", re.sub(r"    hvd.callbacks.*\n", "", text)
+    yield "evaluate", re.sub(r"tfpar.fit.*", "tfpar.evaluate(model, dataset)", before("Horovod"))
     yield "tape", after("Horovod").replace("tfpar.fit(model, dataset, epochs=2)", TAPE)
 
 

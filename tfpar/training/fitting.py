@@ -67,7 +67,7 @@ def fit(
     job = communicator()
     with session(job, "tfpar.fit"):
         models.require_model(model, "fit")
-        porting.require_plain(job, [model])
+        porting.warn_of_another_horovod_job(job)
         options = Options(
             reduction,
             run_eagerly,

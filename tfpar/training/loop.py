@@ -99,7 +99,8 @@ class Loop:
             shard,
         )
         self._job = communicator()
-        porting.require_plain(self._job, roots)
+        porting.require_plain(roots)
+        porting.warn_of_another_horovod_job(self._job)
         work = Work(step if eager else _private.with_autograph(step), roots, options, "means")
         self._runner = Runner(self._job, lambda: work)
         self._seed: int | None = None

@@ -29,7 +29,7 @@ def require_model(model: Any, call: str, compiled: bool = True) -> None:
         )
     if compiled and not model.compiled:
         raise ValueError(f"The model is not compiled. Call model.compile(optimizer, loss) before tfpar.{call}.")
-    porting.require_no_scope([model])
+    porting.require_plain([model])
 
 
 def pack(x: Any, y: Any, sample_weight: Any) -> Any:

@@ -13,23 +13,22 @@ from tfpar.backends.communicator import Communicator
 from tfpar.engine.inventory import storage, walk
 
 
-def require_no_scope(roots: Iterable[Any]) -> None:
+def require_plain(roots: Iterable[Any]) -> None:
     if tf.distribute.has_strategy():
         raise _porting.refusal("tfpar was called in a tf.distribute scope. Remove `with strategy.scope():`.")
-    if any(map(_belongs_to_a_strategy, walk([*roots]))):
+    state = list(walk([*roots]))
+    if any(map(_belongs_to_a_strategy, state)):
         raise _porting.refusal(
             "The model or its optimizer was made in a tf.distribute scope, and tfpar distributes an ordinary one "
             "itself. Remove `with strategy.scope():`."
         )
-
-
-def require_plain(job: Communicator, roots: Iterable[Any]) -> None:
-    """For what is about to be trained."""
-    require_no_scope(roots)
-    if any(map(_is_horovods, walk([*roots]))):
+    if any(map(_is_horovods, state)):
         raise _porting.refusal(
             "The optimizer is Horovod's, and tfpar sums the gradients itself. Remove hvd.DistributedOptimizer."
         )
+
+
+def warn_of_another_horovod_job(job: Communicator) -> None:
     hvd = sys.modules.get("horovod.tensorflow")
     if hvd and job.num_workers > 1 and hvd.is_initialized() and hvd.size() != job.num_workers:
         warnings.warn(
