@@ -53,16 +53,16 @@ def refusal(cause: str) -> ValueError:
 def advice(**more: str) -> str:
     """Text to append to an error: each such line of the program with what to do, or nothing if it has none."""
     found = [
-        f"\n  {path}, line {node.lineno}: {linecache.getline(path, node.lineno).strip()}\n    {fix}"
+        f"\n  {path}, line {line}: {linecache.getline(path, line).strip()}\n    {fix}"
         for path in _programs_files()
-        for node, fix in sorted(_find(path, _BY_NAME | more), key=lambda each: each[0].lineno)
+        for line, fix in sorted(_find(path, _BY_NAME | more), key=lambda each: each[0])
     ]
     if not found:
         return ""
     return f"\nThese lines distribute the training in another way:{''.join(dict.fromkeys(found))}\n{_SCALING}"
 
 
-def _find(path: str, fixes: dict[str, str]) -> Iterator[tuple[ast.expr, str]]:
+def _find(path: str, fixes: dict[str, str]) -> Iterator[tuple[int, str]]:
     nodes: list[ast.AST] = []
     with contextlib.suppress(SyntaxError, ValueError):
         nodes = list(ast.walk(ast.parse("".join(linecache.getlines(path)))))
@@ -76,19 +76,19 @@ def _find(path: str, fixes: dict[str, str]) -> Iterator[tuple[ast.expr, str]]:
         if name == "shard" and (keeps_shards or all(isinstance(each, ast.Constant) for each in call.args or [call])):
             continue
         if name in fixes and not ast.unparse(call.func).startswith("tfpar."):
-            yield _last_part(call.func), fixes[name]
+            yield _line_of(call.func), fixes[name]
     for node in nodes:
         if isinstance(node, ast.Attribute) and node.attr == "num_replicas_in_sync":
-            yield _last_part(node), fixes[node.attr]
+            yield _line_of(node), fixes[node.attr]
 
 
 def _name(function: ast.expr) -> str:
     return function.attr if isinstance(function, ast.Attribute) else getattr(function, "id", "")
 
 
-def _last_part(node: ast.expr) -> ast.expr:
+def _line_of(node: ast.expr) -> int:
     """In a chain of calls over several lines, the name stands on the last."""
-    return ast.Constant(None, lineno=node.end_lineno or node.lineno)
+    return node.end_lineno or node.lineno
 
 
 def _programs_files() -> list[str]:

@@ -98,17 +98,17 @@ def _run(arguments: list[str]) -> None:
         if isinstance(error, SystemExit):
             code, text = (error.code, "") if isinstance(error.code, int) else (1, f"{error.code}\n")
         else:
-            code, text = 130 if isinstance(error, KeyboardInterrupt) else 1, _traceback(error)
+            code, text = 130 if isinstance(error, KeyboardInterrupt) else 1, traceback_of(error)
         bystander = (type(error).__module__, type(error).__name__) == ("tfpar.errors", "WorkerError")
         report(code=code % 256, text=text, bystander=bystander)
         sys.last_value = error  # tells tfpar not to wait for the other workers at exit
         sys.exit(code)
 
 
-def _traceback(error: BaseException) -> str:
+def traceback_of(error: BaseException, *own_files: str) -> str:
     """From the program's first frame."""
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename in (__file__, runpy.__file__, "<frozen runpy>"):
+    while frames and frames.tb_frame.f_code.co_filename in (__file__, runpy.__file__, "<frozen runpy>", *own_files):
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(error), error, frames))
 

@@ -3,11 +3,10 @@
 import os
 import pickle
 import sys
-import traceback
 from pathlib import Path
 from typing import Any
 
-from tfpar.cluster import detection
+from tfpar.cluster import detection, worker
 from tfpar.launching import calls, pickling
 from tfpar.launching.calls import Call, Outcome
 
@@ -21,11 +20,7 @@ def main() -> None:
         known = call.known
         _send(folder, rank, _make(call, rank))
     except BaseException as error:
-        frames = error.__traceback__
-        while frames and frames.tb_frame.f_code.co_filename == __file__:
-            frames = frames.tb_next
-        text = "".join(traceback.format_exception(type(error), error, frames))
-        _send(folder, rank, Outcome(pickling.pack(error, known).data, text))
+        _send(folder, rank, Outcome(pickling.pack(error, known).data, worker.traceback_of(error, __file__)))
         raise
 
 
