@@ -10,10 +10,12 @@ import keras
 import nbformat
 import numpy as np
 import pytest
-from parity import table
+from parity import dense, table
 from processes import PROGRAMS, Started, run
 
 import tfpar
+from tfpar.launching import callee
+from tfpar.launching.calls import Call
 
 CALLERS = [sys.executable, PROGRAMS / "callers.py"]
 
@@ -86,6 +88,16 @@ def test_a_trained_model_that_is_not_returned_gets_a_warning():
     batch = table()
     with pytest.warns(UserWarning, match="copies of the model 'forgotten'"):
         tfpar.launch(lambda: float(model.train_step(batch)["loss"]), n=1)
+
+
+def test_a_history_alone_does_not_count_as_returning_the_model():
+    model = dense()
+
+    def dropped(returned):
+        call = Call(lambda: returned(model.fit(*table(), verbose=0)), (), None, [], [model])
+        return callee._make(call, 0).dropped_models
+
+    assert dropped(lambda history: history) == [model.name] and dropped(lambda history: (model, history)) == []
 
 
 @pytest.mark.parametrize(

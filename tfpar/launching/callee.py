@@ -41,10 +41,12 @@ def _make(call: Call, rank: int) -> Outcome:
     if rank and not (parts and parts.any_lasting()):  # a model in parts is put together as it is packed, by all
         return Outcome(b"")
     packed = pickling.pack(result, call.known)
+    # What `fit` returns holds the model too, but whoever returns only that expects it to be trained in place.
+    returned = [] if packed.models and isinstance(result, sys.modules["keras"].callbacks.History) else packed.models
     dropped = [
         model.name
         for model, before in zip(call.models, steps_before, strict=True)
-        if _steps(model) != before and all(model is not each for each in packed.models)
+        if _steps(model) != before and all(model is not each for each in returned)
     ]
     return Outcome(b"" if rank else packed.data, None, [*map(calls.kind_of, packed.left_behind)], dropped)
 
