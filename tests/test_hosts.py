@@ -44,9 +44,9 @@ def cluster(two_hosts):
     assert wait_until(lambda: not two_hosts.processes("a") | two_hosts.processes("b"), 30), "a process is left"
 
 
-def assert_trained(output, backend, workers, arguments=()):
-    reports = sorted(json.loads(text) for text in re.findall(r"result (\[.*\])", output))
-    assert [each[:4] for each in reports] == [[backend, rank, workers, [*arguments]] for rank in range(workers)], output
+def assert_trained(results, backend, workers, arguments=()):
+    reports = sorted(json.loads(path.read_text()) for path in results.glob("*.json"))
+    assert [each[:4] for each in reports] == [[backend, rank, workers, [*arguments]] for rank in range(workers)]
     for *_, result in reports:
         np.testing.assert_allclose(result, on_one_device(), atol=2e-5)
 
@@ -60,21 +60,22 @@ def assert_trained(output, backend, workers, arguments=()):
     ],
     ids=["gloo", "mpi", "multiworker"],
 )
-def test_training_across_hosts(cluster, backend, command):
-    code, output = run([*cluster.on("a"), *command, JOB, *AWKWARD])
+def test_training_across_hosts(cluster, backend, command, tmp_path):
+    code, output = run([*cluster.on("a"), *command, JOB, "--results", tmp_path, *AWKWARD])
     assert code == 0, output
-    assert_trained(output, backend, 2, AWKWARD)
+    assert_trained(tmp_path, backend, 2, AWKWARD)
 
 
 @pytest.mark.parametrize("backend", ["multiworker", "horovod"])
 def test_after_a_cut_link_the_job_goes_on_with_the_host_that_is_left(cluster, backend, tmp_path):
     options = ["--backend", backend, "--timeout", 8, "--min-workers", 1]
-    with Started([*cluster.on("a"), *LAUNCH, *options, JOB, "--folder", tmp_path, "--pause-at", 4, *AWKWARD]) as job:
+    arguments = ["--folder", tmp_path / "run", "--results", tmp_path, "--pause-at", 4, *AWKWARD]
+    with Started([*cluster.on("a"), *LAUNCH, *options, JOB, *arguments]) as job:
         job.await_output("pausing")
         with cluster.cut():
             job.await_output("rank 1 (on b) failed", timeout=40)
             assert job.finish() == 0 and "without a host: b does not answer" in job.output, job.output
-        assert_trained(job.output, backend, 1, AWKWARD)
+        assert_trained(tmp_path, backend, 1, AWKWARD)
 
 
 @pytest.mark.parametrize(

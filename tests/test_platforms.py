@@ -99,16 +99,16 @@ def test_tfpar_launch_says_when_it_is_one_of_several(tmp_path):
     assert code == 0 and "one of 8 processes (torchrun)" in output and output.count("None") == 2, output
 
 
-def test_mpich():
+def test_mpich(tmp_path):
     if not os.environ.get("CI") and not shutil.which("mpiexec.mpich"):
         pytest.skip("needs MPICH")
-    command = ["mpiexec.mpich", "-n", 2, sys.executable, PROGRAMS / "resumable.py"]
+    command = ["mpiexec.mpich", "-n", 2, sys.executable, PROGRAMS / "resumable.py", "--results", tmp_path]
+    code, output = run(command)  # the tests' Horovod is built with Open MPI
+    assert code != 0 and "built against another MPI" in output and not list(tmp_path.glob("*.json")), output
     meeting = {"MASTER_ADDR": "localhost", "TFPAR_PORT": free_ports(1)[0]}
     code, output = run(command, env={"TFPAR_BACKEND": "multiworker"} | meeting)
     assert code == 0, output
-    assert_trained(output, "multiworker", 2)
-    code, output = run(command)  # the tests' Horovod is built with Open MPI
-    assert code != 0 and "built against another MPI" in output and "result [" not in output, output
+    assert_trained(tmp_path, "multiworker", 2)
 
 
 @pytest.fixture

@@ -59,10 +59,11 @@ def in_terminal(command, typed=""):
         subprocess.run(command, stdin=terminal, stdout=terminal, stderr=terminal, check=True, timeout=120)
 
 
-def test_srun_trains_as_one_device_does(slurm):
-    code, output = run(slurm.command("srun", "--nodes=2", "--ntasks=3", "--distribution=cyclic", *JOB, *AWKWARD))
+def test_srun_trains_as_one_device_does(slurm, tmp_path):
+    srun = slurm.command("srun", "--nodes=2", "--ntasks=3", "--distribution=cyclic")
+    code, output = run([*srun, *JOB, "--results", tmp_path, *AWKWARD])
     assert code == 0, output
-    assert_trained(output, "multiworker", 3, AWKWARD)
+    assert_trained(tmp_path, "multiworker", 3, AWKWARD)
 
 
 def test_one_task_on_each_node_uses_all_of_its_gpus(slurm):

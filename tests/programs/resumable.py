@@ -1,4 +1,4 @@
-"""A small job that can be made to crash. As a program, it prints its result on every worker.
+"""A small job that can be made to crash. As a program, it saves each worker's result in --results.
 
 tests/fixtures/format1 was made with: tfpar launch -n 2 resumable.py --folder format1 --crash-at 5
 """
@@ -7,8 +7,8 @@ import argparse
 import json
 import os
 import signal
-import sys
 import time
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -66,6 +66,7 @@ def train(*callbacks, model=None, **options):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--folder")
+    parser.add_argument("--results", type=Path, help="not printed: launchers mix the long lines of their workers")
     parser.add_argument("--crash-at", type=int)
     parser.add_argument("--slow-chief", type=float, default=0)
     parser.add_argument("--freeze-at", type=int, help="the last rank stops itself there")
@@ -89,4 +90,6 @@ if __name__ == "__main__":
         at_step(options.pause_at, pause),
         **({"checkpoint_dir": options.folder, "checkpoint_every": 1} if options.folder else {}),
     )
-    sys.stdout.write("result " + json.dumps([job.name, job.rank, job.num_workers, rest, result]) + "\n")
+    if options.results:
+        report = [job.name, job.rank, job.num_workers, rest, result]
+        (options.results / f"{os.getpid()}.json").write_text(json.dumps(report))
