@@ -96,7 +96,7 @@ class Programs:
         """Groups only matter once the trace is divided."""
         if repr(components.spec) not in self._traces:
             self._traces[repr(components.spec)] = Trace(
-                self._work, components, self._job.num_replicas, self._first_rows
+                self._work, components, self._job.num_replicas, self._first_rows, self._job.backend.is_on_cpu
             )
         return self._traces[repr(components.spec)]
 

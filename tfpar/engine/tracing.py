@@ -34,10 +34,12 @@ class Work:
 class Trace:
     """`function` takes a batch's components. Variables that the step makes on first use exist afterwards."""
 
-    def __init__(self, work: Work, components: Components, replicas: int, first_rows: tf.Variable) -> None:
+    def __init__(
+        self, work: Work, components: Components, replicas: int, first_rows: tf.Variable, is_on_cpu: bool = True
+    ) -> None:
         self._work, self._components, self._first_rows = work, components, first_rows
         self._is_divided = replicas > 1 or bool(work.options.micro_batch_size)
-        self._replicas = replicas
+        self._replicas, self._is_on_cpu = replicas, is_on_cpu
         self._reference: Any = None  # the weight for which an optimizer is making a variable
         self.logs = Logs(None)
         self.calls: dict[str, keras.Layer] = {}  # by tag
@@ -90,7 +92,9 @@ class Trace:
     def _run(self, tensors: Sequence[tf.Tensor]) -> Any:
         options, layers, batch = self._work.options, self.inventory.layers, self._components.assemble(tensors)
         wanted = itertools.chain(
-            batch_norm.fusing(layers, self._is_divided, options.batch_norm, bool(options.micro_batch_size)),
+            batch_norm.fusing(layers, self._is_divided, options.batch_norm, bool(options.micro_batch_size))
+            if self._is_divided or self._is_on_cpu
+            else (),
             (hooks.tagging_layer(layer, self.calls) for layer in layers),
             map(hooks.tagging_optimizer, self.inventory.optimizers),
             (
