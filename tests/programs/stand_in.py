@@ -1,7 +1,8 @@
-"""Builds the GPU of stand_in_gpu.cc, and prepares a process for it."""
+"""Builds the GPU of stand_in_gpu/, gives it to a process, and reads its counters."""
 
 import contextlib
 import ctypes
+import fcntl
 import functools
 import hashlib
 import os
@@ -15,7 +16,7 @@ import tensorflow as tf
 
 HOST = 8  # its place in `traffic`
 COMPILED = ":compiled"  # ends the name of a case that runs with `compiling_by_default`
-_SOURCE = Path(__file__).with_name("stand_in_gpu.cc")
+_SOURCES = Path(__file__).with_name("stand_in_gpu")
 _PLUGIN = "TF_PLUGGABLE_DEVICE_LIBRARY_PATH"
 
 
@@ -33,26 +34,39 @@ def compiling_by_default(compiles):
 
 
 def prepare_process():
-    if _PLUGIN in os.environ:  # these would bring in kernels that exist only for CUDA
-        tf.config.optimizer.set_experimental_options({"remapping": False, "layout_optimizer": False})
-        keras.Model._resolve_auto_jit_compile = lambda model: False
+    if _PLUGIN in os.environ:  # its kernels exist only for CUDA
         keras.src.backend.tensorflow.rnn.cudnn_ok = lambda *args, **kwargs: False
 
 
 def traffic():
     """By source and destination, the bytes and the number of copies so far."""
-    counters = (ctypes.c_int64 * 162).in_dll(ctypes.CDLL(os.environ[_PLUGIN]), "traffic")
-    return np.array(counters).reshape(HOST + 1, HOST + 1, 2)
+    return _counters("traffic", HOST + 1, HOST + 1, 2)
+
+
+def launches():
+    """By GPU, how often it has run an XLA cluster so far."""
+    return _counters("launches", HOST)
+
+
+def _counters(name, *shape):
+    counters = (ctypes.c_int64 * int(np.prod(shape))).in_dll(ctypes.CDLL(os.environ[_PLUGIN]), name)
+    return np.array(counters).reshape(shape)
 
 
 @functools.cache
 def _library():
-    digest = hashlib.sha256(_SOURCE.read_bytes() + tf.__version__.encode()).hexdigest()[:16]
+    sources = sorted(_SOURCES.iterdir())
+    digest = hashlib.sha256(b"".join(map(Path.read_bytes, sources)) + tf.__version__.encode()).hexdigest()[:16]
     library = Path.home() / ".cache" / "tfpar" / "stand-in" / f"{digest}.so"
-    if not library.exists():
-        library.parent.mkdir(parents=True, exist_ok=True)
-        draft = library.with_suffix(f".{os.getpid()}")
-        flags = [*tf.sysconfig.get_compile_flags(), *tf.sysconfig.get_link_flags()]
-        subprocess.run(["g++", "-shared", "-fPIC", "-w", "-DNDEBUG", _SOURCE, "-o", draft, *flags], check=True)
-        draft.replace(library)
+    library.parent.mkdir(parents=True, exist_ok=True)
+    with library.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not library.exists():
+            # As one unit, since TensorFlow's headers take most of the time.
+            unit = "".join(f'#include "{each}"\n' for each in sources if each.suffix == ".cc")
+            draft = library.with_suffix(".draft")
+            flags = [*tf.sysconfig.get_compile_flags(), *tf.sysconfig.get_link_flags(), "-l:libtensorflow_cc.so.2"]
+            command = ["g++", "-shared", "-fPIC", "-w", "-DNDEBUG", "-xc++", "-", "-o", draft, *flags]
+            subprocess.run(command, input=unit, text=True, check=True)
+            draft.replace(library)
     return library

@@ -1,48 +1,33 @@
-// A device of type "GPU" for machines without one, which runs whole programs and counts the bytes on its links.
-//
-// TensorFlow places ops on it, and keeps their arguments in host or device memory, by its real table of GPU kernels.
-// But each of those kernels is replaced by the CPU's, and "device memory" is ordinary memory.
-// It has no CUDA, and so no XLA, cuDNN or NCCL.
+// The device: its memory, its copies and their count.
 
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <map>
 #include <mutex>
-#include <set>
-#include <string>
 
+#include "stand_in.h"
 #include "tensorflow/c/experimental/stream_executor/stream_executor.h"
-#include "tensorflow/core/framework/kernel_def.pb.h"
-#include "tensorflow/core/framework/node_properties.h"
-#include "tensorflow/core/framework/op_kernel.h"
-
-namespace tf = tensorflow;
-
-constexpr int kMostGpus = 8, kHost = kMostGpus;
 
 // By source and destination: the bytes, and the number of copies. The last place is the host's.
 extern "C" {
-int64_t traffic[kMostGpus + 1][kMostGpus + 1][2];
+std::atomic<int64_t> traffic[kMostGpus + 1][kMostGpus + 1][2];
 }
 
 namespace {
 
+struct Allocation {
+  int gpu;
+  uint64_t bytes;
+};
+
 constexpr int64_t kCapacity = int64_t{1} << 32;
 std::mutex lock;
-std::map<const char*, int> owners;  // of each allocation, by its start
-
-int OwnerOf(const SP_DeviceMemoryBase* memory) {
-  std::lock_guard<std::mutex> held(lock);
-  auto next = owners.upper_bound(static_cast<const char*>(memory->opaque));
-  return next == owners.begin() ? kHost : std::prev(next)->second;
-}
+std::map<const char*, Allocation> allocations;  // by their start
 
 void Copy(int source, int destination, void* to, const void* from, uint64_t bytes) {
   std::memcpy(to, from, bytes);
-  std::lock_guard<std::mutex> held(lock);
-  traffic[source][destination][0] += bytes;
-  traffic[source][destination][1] += 1;
+  CountCopy(source, destination, bytes);
 }
 
 void* Aligned(uint64_t bytes) { return std::aligned_alloc(256, (bytes + 255) / 256 * 256); }
@@ -67,11 +52,11 @@ void Describe(SP_StreamExecutor& gpu) {
   gpu.allocate = [](const SP_Device* device, uint64_t bytes, int64_t, SP_DeviceMemoryBase* memory) {
     *memory = {SP_DEVICE_MEMORY_BASE_STRUCT_SIZE, nullptr, Aligned(bytes), bytes};
     std::lock_guard<std::mutex> held(lock);
-    owners[static_cast<char*>(memory->opaque)] = device->ordinal;
+    allocations[static_cast<char*>(memory->opaque)] = {device->ordinal, bytes};
   };
   gpu.deallocate = [](const SP_Device*, SP_DeviceMemoryBase* memory) {
     std::lock_guard<std::mutex> held(lock);
-    owners.erase(static_cast<char*>(memory->opaque));
+    allocations.erase(static_cast<char*>(memory->opaque));
     std::free(memory->opaque);
   };
   gpu.host_memory_allocate = [](const SP_Device*, uint64_t bytes) { return Aligned(bytes); };
@@ -87,7 +72,9 @@ void Describe(SP_StreamExecutor& gpu) {
   gpu.sync_memcpy_dtoh = [](const SP_Device* device, void* to, const SP_DeviceMemoryBase* from, uint64_t bytes,
                             TF_Status*) { Copy(device->ordinal, kHost, to, from->opaque, bytes); };
   gpu.sync_memcpy_dtod = [](const SP_Device*, SP_DeviceMemoryBase* to, const SP_DeviceMemoryBase* from, uint64_t bytes,
-                            TF_Status*) { Copy(OwnerOf(from), OwnerOf(to), to->opaque, from->opaque, bytes); };
+                            TF_Status*) {
+    Copy(OwnerOf(from->opaque), OwnerOf(to->opaque), to->opaque, from->opaque, bytes);
+  };
   static const SP_StreamExecutor direct = gpu;
   gpu.memcpy_htod = [](const SP_Device* device, SP_Stream, auto... rest) { direct.sync_memcpy_htod(device, rest...); };
   gpu.memcpy_dtoh = [](const SP_Device* device, SP_Stream, auto... rest) { direct.sync_memcpy_dtoh(device, rest...); };
@@ -126,29 +113,23 @@ void Describe(SP_StreamExecutor& gpu) {
   gpu.synchronize_all_activity = kNothing;
 }
 
-// The CPU's kernel for a node on a GPU, with its arguments in the memory where the GPU's kernel has them.
-tf::OpKernel* CpuKernel(tf::OpKernelConstruction* node) {
-  std::shared_ptr<const tf::NodeProperties> properties;
-  tf::OpKernel* kernel = nullptr;
-  absl::Status status = tf::NodeProperties::CreateFromNodeDef(node->def(), tf::OpRegistry::Global(), &properties);
-  if (status.ok()) {
-    status = tf::CreateOpKernel(tf::DeviceType("CPU"), node->device(), node->device()->GetAllocator({}),
-                                node->function_library(), node->resource_manager(), properties,
-                                node->graph_def_version(), &kernel);
-  }
-  if (!status.ok()) {
-    node->SetStatus(status);
-    return nullptr;
-  }
-  auto take = [](const tf::MemoryTypeVector& own, const tf::MemoryTypeSlice& wanted) {
-    const_cast<tf::MemoryTypeVector&>(own).assign(wanted.begin(), wanted.end());
-  };
-  take(kernel->input_memory_types(), node->input_memory_types());
-  take(kernel->output_memory_types(), node->output_memory_types());
-  return kernel;
+}  // namespace
+
+int OwnerOf(const void* address) {
+  const char* byte = static_cast<const char*>(address);
+  std::lock_guard<std::mutex> held(lock);
+  auto next = allocations.upper_bound(byte);
+  if (next == allocations.begin()) return kHost;
+  const auto& [start, allocation] = *std::prev(next);
+  return byte < start + allocation.bytes ? allocation.gpu : kHost;
 }
 
-}  // namespace
+int GpuOf(tf::OpKernelContext* context) { return context->device()->tensorflow_accelerator_device_info()->gpu_id; }
+
+void CountCopy(int source, int destination, uint64_t bytes) {
+  traffic[source][destination][0] += bytes;
+  traffic[source][destination][1] += 1;
+}
 
 extern "C" void SE_InitPlugin(SE_PlatformRegistrationParams* plugin, TF_Status*) {
   SP_Platform& platform = *plugin->platform;
@@ -178,19 +159,4 @@ extern "C" void SE_InitPlugin(SE_PlatformRegistrationParams* plugin, TF_Status*)
   calls.destroy_timer_fns = kNothing;
   plugin->destroy_platform = kNothing;
   plugin->destroy_platform_fns = kNothing;
-}
-
-// Of two kernels that fit a node, the one of higher priority is used. tf.data's have one already, and need no CUDA.
-extern "C" void TF_InitKernel() {
-  const tf::KernelList all = tf::GetAllRegisteredKernels();
-  std::set<std::string> on_cpu;
-  for (const tf::KernelDef& each : all.kernel()) {
-    if (each.device_type() == "CPU") on_cpu.insert(each.op());
-  }
-  for (const tf::KernelDef& each : all.kernel()) {
-    if (each.device_type() != "GPU" || each.priority() || !on_cpu.count(each.op())) continue;
-    auto* replacement = new tf::KernelDef(each);
-    replacement->set_priority(1);
-    tf::kernel_factory::OpKernelRegistrar(replacement, "CpuKernel", CpuKernel);
-  }
 }
