@@ -20,9 +20,10 @@ _SOURCES = Path(__file__).with_name("stand_in_gpu")
 _PLUGIN = "TF_PLUGGABLE_DEVICE_LIBRARY_PATH"
 
 
-def environment(gpus):
-    """The variables with which a process has so many."""
-    return {_PLUGIN: str(_library()), "STAND_IN_GPUS": str(gpus), "CUDA_VISIBLE_DEVICES": None}
+def environment(gpus, nccl=False):
+    """The variables with which a process has so many. With `nccl` they claim to be CUDA's, so that tfpar uses NCCL."""
+    claim = {"STAND_IN_COMPUTE_CAPABILITY": "8.0" if nccl else None}
+    return {_PLUGIN: str(_library()), "STAND_IN_GPUS": str(gpus), "CUDA_VISIBLE_DEVICES": None} | claim
 
 
 @contextlib.contextmanager
@@ -34,8 +35,7 @@ def compiling_by_default(compiles):
 
 
 def prepare_process():
-    if _PLUGIN in os.environ:  # its kernels exist only for CUDA
-        keras.src.backend.tensorflow.rnn.cudnn_ok = lambda *args, **kwargs: False
+    """`environment` is all that a process needs."""
 
 
 def traffic():
@@ -46,6 +46,11 @@ def traffic():
 def launches():
     """By GPU, how often it has run an XLA cluster so far."""
     return _counters("launches", HOST)
+
+
+def nccl_calls():
+    """By GPU, how many of its collectives have gone to NCCL so far. Their bytes are not in `traffic`."""
+    return _counters("nccl_calls", HOST)
 
 
 def _counters(name, *shape):

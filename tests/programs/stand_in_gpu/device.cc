@@ -25,6 +25,16 @@ constexpr int64_t kCapacity = int64_t{1} << 32;
 std::mutex lock;
 std::map<const char*, Allocation> allocations;  // by their start
 
+// The GPU that holds this address, or kHost.
+int OwnerOf(const void* address) {
+  const char* byte = static_cast<const char*>(address);
+  std::lock_guard<std::mutex> held(lock);
+  auto next = allocations.upper_bound(byte);
+  if (next == allocations.begin()) return kHost;
+  const auto& [start, allocation] = *std::prev(next);
+  return byte < start + allocation.bytes ? allocation.gpu : kHost;
+}
+
 void Copy(int source, int destination, void* to, const void* from, uint64_t bytes) {
   std::memcpy(to, from, bytes);
   CountCopy(source, destination, bytes);
@@ -115,15 +125,6 @@ void Describe(SP_StreamExecutor& gpu) {
 
 }  // namespace
 
-int OwnerOf(const void* address) {
-  const char* byte = static_cast<const char*>(address);
-  std::lock_guard<std::mutex> held(lock);
-  auto next = allocations.upper_bound(byte);
-  if (next == allocations.begin()) return kHost;
-  const auto& [start, allocation] = *std::prev(next);
-  return byte < start + allocation.bytes ? allocation.gpu : kHost;
-}
-
 int GpuOf(tf::OpKernelContext* context) { return context->device()->tensorflow_accelerator_device_info()->gpu_id; }
 
 void CountCopy(int source, int destination, uint64_t bytes) {
@@ -134,7 +135,7 @@ void CountCopy(int source, int destination, uint64_t bytes) {
 extern "C" void SE_InitPlugin(SE_PlatformRegistrationParams* plugin, TF_Status*) {
   SP_Platform& platform = *plugin->platform;
   platform.struct_size = SP_PLATFORM_STRUCT_SIZE;
-  platform.name = "STAND_IN";
+  platform.name = kPlatform;
   platform.type = "GPU";
   platform.use_bfc_allocator = platform.force_memory_growth = true;
 

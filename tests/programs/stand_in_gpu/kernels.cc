@@ -48,11 +48,12 @@ extern "C" void TF_InitKernel() {
     if (each.device_type() == "CPU") on_cpu.insert(each.op());
   }
   for (const tf::KernelDef& each : all.kernel()) {
-    KernelFactory factory = nullptr;
-    if (on_cpu.count(each.op())) factory = CpuKernel;
-    if (Imitations().count(each.op())) factory = Imitations()[each.op()];
-    const bool is_collective = each.device_type() == "DEFAULT" && each.op().rfind("Collective", 0) == 0;
-    if (!factory || each.priority() || !(each.device_type() == "GPU" || is_collective)) continue;
+    const bool is_imitated = Imitations().count(each.op());
+    const bool calls_nccl = is_imitated && each.device_type() == "DEFAULT" && each.op().rfind("Collective", 0) == 0;
+    if (!(each.device_type() == "GPU" || calls_nccl) || each.priority()) continue;
+    if (!is_imitated && !on_cpu.count(each.op())) continue;
+    KernelFactory factory = CpuKernel;
+    if (is_imitated) factory = Imitations()[each.op()];
     auto* replacement = new tf::KernelDef(each);
     replacement->set_device_type("GPU");
     replacement->set_priority(1);

@@ -16,10 +16,9 @@
 
 namespace tf = tensorflow;
 
+constexpr char kPlatform[] = "STAND_IN";
 constexpr int kMostGpus = 8, kHost = kMostGpus;
 
-// The GPU that holds this address, or kHost.
-int OwnerOf(const void* address);
 int GpuOf(tf::OpKernelContext* context);
 void CountCopy(int source, int destination, uint64_t bytes);
 

@@ -3,7 +3,7 @@
 // TensorFlow's own kernel does the work (xla_kernel_creator.cc, xla_ops.cc), so it also says which arguments are
 // compile-time constants in the host's memory. It chooses the compiler by the type of the device that it is shown.
 
-#include <cstring>
+#include <utility>
 
 #include "stand_in.h"
 #include "tensorflow/compiler/jit/xla_kernel_creator.h"
@@ -116,25 +116,11 @@ class Cluster : public tf::AsyncOpKernel {
     launch_->AsAsync()->ComputeAsync(context, [=] {
       params->device = gpu;
       params->op_device_context = streams;
-      if (context->status().ok()) CopyConstantResults(context);
       done();
     });
   }
 
  private:
-  // A result that is known at compile time goes from the host to the GPU at each launch (xla_launch_util.cc).
-  void CopyConstantResults(tf::OpKernelContext* context) {
-    for (int index = 0; index < num_outputs(); ++index) {
-      tf::Tensor *result = context->mutable_output(index), copy;
-      if (output_memory_types()[index] == tf::HOST_MEMORY || !tf::DataTypeCanUseMemcpy(result->dtype())) continue;
-      if (!result->NumElements() || OwnerOf(result->data()) != kHost) continue;
-      OP_REQUIRES_OK(context, context->allocate_temp(result->dtype(), result->shape(), &copy));
-      std::memcpy(copy.data(), result->data(), copy.TotalBytes());
-      CountCopy(kHost, GpuOf(context), copy.TotalBytes());
-      *result = copy;
-    }
-  }
-
   std::unique_ptr<Disguised> device_;
   std::unique_ptr<tf::OpKernel> launch_;
 };
