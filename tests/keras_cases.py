@@ -35,7 +35,7 @@ class Step:
         specs = [tf.TensorSpec(shape, tf.constant(each).dtype) for shape, each in zip(shapes, arrays, strict=True)]
         components = Components(tf.nest.pack_sequence_as(self.batch, specs), (0,) * len(specs))
         work = Work(self.model.train_step, (self.model,), Options(), "logs")
-        trace = Trace(work, components, 3, tf.Variable(0.0))
+        trace = Trace(work, components, more.get("replicas", 3), tf.Variable(0.0), more.get("is_on_cpu", True))
         settings = {"autograph": False, "keeps_partial": True, "returns": "logs"} | more
         return Simulation(trace.function, arrays, shapes=shapes, xla=xla, **settings)
 

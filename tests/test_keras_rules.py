@@ -25,13 +25,13 @@ def test_a_step_gathers_nothing(name):
     assert CASES[name]().divided().gathers == []
 
 
-@pytest.mark.parametrize(("name", "loops"), [("layers/GRU", 2), ("layers/LSTM, with dropout, masked, any length", 0)])
-def test_xla_compiles_a_recurrent_layer_unless_it_draws(name, loops):
+@pytest.mark.parametrize("name", ["layers/GRU", "layers/LSTM, with dropout, masked, any length"])
+def test_xla_compiles_a_recurrent_layer_and_its_gradient(name):
     step = CASES[name]()
     simulation = step.divided(xla="model")
     assert simulation.gathers == []
     compiled = [node for node in simulation.divided.compiled("model").walk() if node.type == "Compiled"]
-    assert [each.type for node in compiled for each in node.walk()].count("While") == loops
+    assert [each.type for node in compiled for each in node.walk()].count("While") == 2
     simulation.check(step.arrays, [ROWS - 2, 0, 2], 1e-4)
 
 

@@ -16,6 +16,7 @@ from tfpar.graph.layouts import REPLICATED, Own, Partial, Sharded
 from tfpar.graph.rules import RULES, find
 
 CUDNN = [f"CudnnRNN{kind}{version}" for kind in ("", "Backprop") for version in ("", "V2", "V3")]
+PLAIN_BATCH_NORM = {"LocalBatchNorm", "LocalBatchNormGrad", "NormalizeInputGrad"}  # see test_gpu_graphs.py
 ONLY_LENGTHS = {"Range", "TensorListElementShape"}  # their rules prove lengths, and divide nothing
 
 
@@ -99,7 +100,7 @@ def indices(layout, counts, rank, fixed_rows):
 
 def test_every_rule_has_a_case():
     tested = {name.split("/")[0] for cases in FAMILIES.values() for name in cases}
-    assert tested | set(CUDNN) == set(RULES)
+    assert tested | set(CUDNN) | PLAIN_BATCH_NORM == set(RULES)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -198,7 +199,7 @@ def test_the_plan_for_cudnn(op, mode):
     """It has no kernel for a CPU. Sequences are `[time, rows, width]`, and states `[layers, rows, width]`."""
     rows, is_lstm = Sharded.rows(7), mode == "lstm"
     sequence, state, steps = ((5, 7, 3), rows.on(1)), ((1, 7, 3), rows.on(1)), ((7,), rows)
-    cell, reserve = state if is_lstm else ((), REPLICATED), ((9,), Own(rows.segments))
+    cell, reserve = state if is_lstm else ((), REPLICATED), (None, Own(rows.segments))
     reserves = [reserve] * (1 if "V" not in op else 2)
     inputs = [sequence, state, cell, ((99,), REPLICATED), *[steps] * op.endswith("V3")]
     outputs = [sequence, state, cell, *reserves]

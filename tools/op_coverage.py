@@ -30,7 +30,8 @@ from tfpar.graph.weight_layouts import Use  # noqa: E402
 def findings(make: Any, options: argparse.Namespace) -> list[str]:
     step = make()
     in_parts = {"use": Use[options.parts.upper()], "axis": options.axis, "regathers": True} if options.parts else {}
-    simulation = step.divided(options.fixed_rows, options.xla, piece_rows=options.micro_batch_size, **in_parts)
+    settings = {"piece_rows": options.micro_batch_size, "is_on_cpu": not options.for_gpu, **in_parts}
+    simulation = step.divided(options.fixed_rows, options.xla, **settings)
     transfers = [each for each in costs.list_costs(simulation.divided.step) if each.kind != "whole"]
     found = []
     for place, in_branch in ("", False), (" in a branch", True):
@@ -53,6 +54,7 @@ def main() -> None:
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression that selects cases by name")
     parser.add_argument("--exact", action="store_true", help="also run each step, and compare it with one device")
     parser.add_argument("--xla", choices=["off", "optimizer", "model"], default="off", help="for --exact")
+    parser.add_argument("--for-gpu", action="store_true", help="make the graph that a GPU gets, and run it on the CPU")
     parser.add_argument("--fixed-rows", action="store_true", help="trace for one batch size")
     parser.add_argument("--micro-batch-size", type=int, help="run each share in pieces")
     parser.add_argument("--parts", choices=["gathered", "stays"], help="keep every weight in parts, for this use")

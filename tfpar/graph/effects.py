@@ -42,6 +42,12 @@ def is_pure(node: Node) -> bool:
     return strongest(node) is Effect.NONE
 
 
+def only_checks(node: Node) -> bool:
+    if not node.bodies:
+        return node.effect is Effect.CHECK
+    return {each.effect for each in node.walk()} - {Effect.NONE, Effect.READ} == {Effect.CHECK}
+
+
 def accesses(node: Node) -> Iterator[tuple[Value, bool]]:
     """Each resource that the node or its bodies use, and whether it may change."""
     for each in node.walk():

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfpar.graph import effects, ops, placement, transfers
+from tfpar.graph import effects, ops, placement, reserves, transfers
 from tfpar.graph.ir import COLLECTIVES, Effect, Graph, Node, Value
 from tfpar.graph.transfers import Collectives
 
@@ -28,6 +28,7 @@ class Replica:
 
 def emit(graph: Graph, arguments: Sequence[tf.Tensor], replica: Replica, name: str) -> list[tf.Tensor]:
     """`name` tells this graph's collectives from those of others."""
+    reserves.require_whole_pairs(graph)
     with placement.placing():
         return _Emitter(replica, name).run(graph, arguments)
 

@@ -31,7 +31,7 @@ class _Padded:
         padded = list(inputs)
         for index, wanted in enumerate(plan.inputs):
             if isinstance(wanted, Sharded):
-                padded[index] = ops.pad_along(inputs[index], wanted.axis, 0, missing)
+                padded[index] = ops.pad_along(inputs[index], wanted.axis, 0, missing, plan.fillers.get(index))
             elif isinstance(wanted, Dims) and inputs[index].shape.rank == 1:  # the shape of a gradient of images
                 padded[index] = tf.maximum(inputs[index], 1)
         outputs = plan.function(*padded) if plan.function else ops.run_op(node, padded)

@@ -187,6 +187,11 @@ def communicates(node: Node) -> bool:
     return any(each.type in COLLECTIVES for each in node.walk())
 
 
+def compiled_nodes(graph: Graph) -> set[Node]:
+    """Those inside XLA's clusters."""
+    return {inner for node in graph.walk() if node.type == "Compiled" for inner in node.bodies[0].walk()}
+
+
 def copy_node(node: Node, copies: dict[Any, Any]) -> Node:
     copy = dataclasses.replace(
         node,

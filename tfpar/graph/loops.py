@@ -39,9 +39,13 @@ def without_lists_of_invariants(graph: Graph) -> None:
     graph.substitute(replaced)
 
 
+def measures(node: Node) -> bool:
+    return node.type in _MEASURES
+
+
 def keeps_measure(node: Node) -> bool:
     source = node.inputs[1].node if node.type == "TensorListPushBack" else None
-    return source is not None and source.type in _MEASURES
+    return source is not None and measures(source)
 
 
 def _list_ops(loop: Node, kind: str) -> Iterator[tuple[int, Node]]:

@@ -85,7 +85,7 @@ class Divided:
     axes: dict[int, int]  # along which variables are in parts, by the id of their handle
     staying: set[int]  # those of them on whose parts the ops work
     has_recomputed: bool
-    shares_process: bool
+    settings: Settings
 
     @functools.cached_property
     def trains(self) -> bool:
@@ -99,8 +99,8 @@ class Divided:
         graph = self.step.copy()
         for node, function in {} if allows_empty_shares else empty_shares.padded_for_the_batch(graph).items():
             node.function = function
-        xla.compile_stretches(graph, mode)
-        if self.shares_process:
+        xla.compile_stretches(graph, mode, self.settings.is_on_cpu)
+        if self.settings.shares_process and self.settings.is_on_cpu:
             pacing.keep_pace(graph)
         return graph
 
@@ -116,8 +116,8 @@ def divide(function: Any, inputs: Sequence[Input], settings: Settings) -> Divide
     later, results = _sort_results(graph, settings.returns, set(wishes))
     in_pieces = settings.piece_limits is not None
     is_divided = settings.replicas > 1 or in_pieces or settings.strands > 1
-    if is_divided:
-        _prepare(graph, settings)
+    if is_divided or not settings.is_on_cpu:
+        _prepare(graph, settings, is_divided)
     if wishes:
         weight_layouts.with_plain_reads(graph, wishes)
     infer(graph, inputs)
@@ -133,7 +133,11 @@ def divide(function: Any, inputs: Sequence[Input], settings: Settings) -> Divide
     step = partition(graph, groups, settings.replicas * settings.strands, in_pieces, deferral, sharding)
     if settings.strands > 1:
         step = strands.fold(step, groups, settings.strands)
-    speedups.speed_up(step, settings.is_on_cpu)
+    if settings.is_on_cpu:
+        speedups.speed_up(step)
+    else:
+        loops.without_lists_of_invariants(step)
+        pruning.prune(step)
     if in_pieces:
         micro_batches.in_pieces(step, settings.piece_limits)
     blocks = None if isinstance(settings.recompute, bool) else settings.recompute
@@ -146,7 +150,7 @@ def divide(function: Any, inputs: Sequence[Input], settings: Settings) -> Divide
     }
     axes = {key: layout.axis for key, layout in layouts.items()}
     staying = {key for key, layout in layouts.items() if stays(layout)}
-    return Divided(step, later, results, partial, axes, staying, has_recomputed, settings.shares_process)
+    return Divided(step, later, results, partial, axes, staying, has_recomputed, settings)
 
 
 def _sort_results(graph: Graph, returns: str, in_parts: set[Value]) -> tuple[Graph, list[Result]]:
@@ -162,8 +166,11 @@ def _sort_results(graph: Graph, returns: str, in_parts: set[Value]) -> tuple[Gra
     return later, [Result.READING if each else next(others) for each in is_reading]
 
 
-def _prepare(graph: Graph, settings: Settings) -> None:
-    graph.rewrite(lambda node: batch_norm.with_global_statistics(node) or rewrites.with_small_checks(node))
+def _prepare(graph: Graph, settings: Settings, is_divided: bool) -> None:
+    """Makes ops divisible. One GPU needs that too, so that XLA can have its random ops."""
+    if is_divided:
+        graph.rewrite(lambda node: batch_norm.divisible(node, settings.is_on_cpu))
+    graph.rewrite(rewrites.with_small_checks)
     if settings.generator:
         rewrites.with_stateless_draws(graph, settings.generator)
     if settings.shares_process:

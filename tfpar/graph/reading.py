@@ -80,7 +80,7 @@ class _Reader:
             if node.effect is Effect.CHECK and values:  # so a worker that lacks the check has the same graph
                 outputs = [_Operand(node.inputs[0], (node,))]
         self._outputs[op] = outputs
-        self._checks[op] = tuple(node for node in self._graph.nodes[first:] if _only_checks(node))
+        self._checks[op] = tuple(node for node in self._graph.nodes[first:] if effects.only_checks(node))
 
     def _origin(self, op: tf.Operation, inputs: Sequence[tf.Tensor]) -> Origin:
         outer = self._outer
@@ -156,12 +156,6 @@ def _either(declared: tf.TensorShape, *actual: tf.TensorShape) -> tf.TensorShape
     for shape in actual:
         declared = declared if declared.is_compatible_with(shape) else declared.most_specific_compatible_shape(shape)
     return declared
-
-
-def _only_checks(node: Node) -> bool:
-    if not node.bodies:
-        return node.effect is Effect.CHECK
-    return {each.effect for each in node.walk()} - {Effect.NONE, Effect.READ} == {Effect.CHECK}
 
 
 def _distinct(groups: Any) -> tuple[Node, ...]:

@@ -9,6 +9,7 @@ import tensorflow as tf
 from tfpar.graph import effects, ops, shapes
 from tfpar.graph.ir import Effect, Facts, Graph, Node, Origin, Value, uses
 from tfpar.graph.planning import COST_OF_A_GATHER
+from tfpar.graph.rules.random import PHILOX
 
 _STATELESS = {
     "RandomUniform": "StatelessRandomUniformV2",
@@ -17,7 +18,6 @@ _STATELESS = {
     "TruncatedNormal": "StatelessTruncatedNormalV2",
 }
 _COUNTS_PER_NUMBER = 256  # that the stateful kernels set aside
-_PHILOX = 1
 
 
 def with_stateless_draws(graph: Graph, generator: Callable[[int, int, int], tf.Tensor]) -> None:
@@ -38,7 +38,7 @@ def with_stateless_draws(graph: Graph, generator: Callable[[int, int, int], tf.T
         parts = [Value(tf.uint64, [1]), Value(tf.uint64, [2]), Value(tf.int64, [3])]
         advance = Node("Advance", [read.output, shape], parts, origin=origin, function=_advance)
         write = Node("AssignVariableOp", [handle, parts[2]], [], int64, origin, Effect.WRITE)
-        algorithm = ops.constant(_PHILOX, tf.int32, origin)
+        algorithm = ops.constant(PHILOX, tf.int32, origin)
         attrs = {"dtype": ops.attribute(type=node.output.dtype.as_datatype_enum)}
         draw = Node(_STATELESS[node.type], [shape, *parts[:2], algorithm.output, *limits], node.outputs, attrs, origin)
         return [read, advance, write, algorithm, draw]

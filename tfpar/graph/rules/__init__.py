@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tfpar.graph import reserves
 from tfpar.graph.ir import Node
 from tfpar.graph.rules import (  # noqa: F401 - they register their rules
     containers,
@@ -23,9 +24,8 @@ from tfpar.graph.rules.base import RULES, Rule
 
 def find(node: Node) -> Rule | None:
     maker = RULES.get(node.type)
-    # That gradient's last input is a reserve whose rank only the kernel knows.
-    inputs = node.inputs[:-1] if node.type == "FusedBatchNormGradV3" else node.inputs
-    return maker(node) if maker and all(value.dims is not None for value in inputs) else None
+    # Only the kernel knows the rank of a reserve.
+    return maker(node) if maker and all(value.dims is not None for value in reserves.other_inputs(node)) else None
 
 
 def output_dims(node: Node) -> Sequence[Sequence[Any] | None]:

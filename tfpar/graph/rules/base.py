@@ -38,6 +38,7 @@ class Plan:
     function: Callable[..., Any] | None = None  # replaces the op; takes the inputs, and then `lengths`
     lengths: Sequence[Length] = ()
     needs_rows: bool = False  # the kernel fails on an empty share
+    fillers: dict[int, int] = dataclasses.field(default_factory=dict)  # by input, what its added row holds if not 0
     broadcast: Sequence[Length] = ()  # lengths of the whole that are broadcast together, and may not fit
 
     @classmethod

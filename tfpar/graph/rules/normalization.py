@@ -1,6 +1,5 @@
 """BatchNorm's fused kernels."""
 
-import dataclasses
 from typing import Any
 
 import tensorflow as tf
@@ -9,14 +8,14 @@ from tfpar.graph import ops, tags
 from tfpar.graph.ir import Node
 from tfpar.graph.layouts import Sharded
 from tfpar.graph.rules.base import Plan, Rule, rule
-from tfpar.graph.rules.signatures import OWN, define, parse
+from tfpar.graph.rules.signatures import define, parse
 
 
 def has_global_statistics(node: Node) -> bool:
     return bool(node.attr("is_training", True)) and tags.LOCAL_STATISTICS not in node.origin.tags
 
 
-@rule("FusedBatchNormV3")
+@rule("FusedBatchNormV3 LocalBatchNorm")
 def batch_norm(node: Node) -> Rule | None:
     if has_global_statistics(node) or node.attr("data_format", "NHWC") != "NHWC":
         return None
@@ -38,16 +37,16 @@ def batch_norm(node: Node) -> Rule | None:
     return parse(node, "bHWC -> bHWC, ?, ?, ?, ?, ?", needs_rows=True)
 
 
-@rule("FusedBatchNormGradV3")
+@rule("FusedBatchNormGradV3 LocalBatchNormGrad")
 def batch_norm_gradient(node: Node) -> Rule | None:
     if has_global_statistics(node) or node.attr("data_format", "NHWC") != "NHWC":
         return None
     statistics = "?, ?" if node.attr("is_training", True) else "C, C"
-    found = parse(node, f"bHWC, bHWC, C, {statistics} -> bHWC, C, C, ?, ?", combine="sum", needs_rows=True)
-    return found and dataclasses.replace(found, inputs=[*found.inputs, OWN])  # `parse` would need that one's rank
+    return parse(node, f"bHWC, bHWC, C, {statistics}, ? -> bHWC, C, C, ?, ?", combine="sum", needs_rows=True)
 
 
 # The parts into which `batch_norm.py` takes a kernel with global statistics.
 define("BatchMoments", "bHWC -> _C", combine="sum")
 define("Normalize", "bHWC -> bHWC", needs_rows=True)
 define("NormalizeGrad", "bHWC, bHWC -> bHWC, C, C", combine="sum", needs_rows=True)
+define("NormalizeInputGrad", "bHWC, bHWC -> bHWC")

@@ -1,6 +1,7 @@
 """Random draws. A share of a draw is the same draw with Philox's counter moved on to the share's first number."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -18,7 +19,7 @@ DRAWS = (
     "StatelessRandomUniformIntV2",
     "StatelessRandomUniformFullIntV2",
 )
-_PHILOX, _CHOSEN_BY_DEVICE = 1, 3  # outside XLA, every device chooses Philox
+PHILOX, CHOSEN_BY_DEVICE = 1, 3  # outside XLA, every device chooses Philox
 _MOST_RANGES = 16
 _BYTES_PER_COUNT = 16
 _COUNTS_PER_TRUNCATED = 64  # set aside for each number, since some are drawn again
@@ -34,7 +35,7 @@ class Draw(Rule):
 
     def from_output(self, node: Node, index: int, layout: Sharded) -> Plan | None:
         shape, segments = node.inputs[0].lengths(), layout.unrolled()
-        if shape is None or node.inputs[3].constants() not in ([_PHILOX], [_CHOSEN_BY_DEVICE]):
+        if shape is None or node.inputs[3].constants() not in ([PHILOX], [CHOSEN_BY_DEVICE]):
             return None
         if tags.COMPILED in node.origin.tags:  # XLA has its own way from the counter to the numbers
             return None
@@ -49,9 +50,15 @@ class Draw(Rule):
             ranges += [offset + segment.start * segment.inner, segment.length]
             offset += segment.total
         local = Dims.replacing(shape, layout.axis, layout.length)
-        return Plan.of(node, {0: local}, layout, function=self._share, lengths=[width, *ranges])
+        return Plan.of(node, {0: local}, layout, function=ShareOfDraw(node), lengths=[width, *ranges])
 
-    def _share(self, shape: tf.Tensor, *more: tf.Tensor) -> tf.Tensor:
+
+@dataclasses.dataclass(frozen=True)
+class ShareOfDraw:
+    node: Node
+    draw: Callable[..., tf.Tensor] | None = None  # takes the place of the node's op
+
+    def __call__(self, shape: tf.Tensor, *more: tf.Tensor) -> tf.Tensor:
         count = len(self.node.inputs) - 1
         width, *ranges = (tf.cast(each, tf.int64) for each in more[count:])
         pieces = [
@@ -65,7 +72,8 @@ class Draw(Rule):
         counts = group * _COUNTS_PER_TRUNCATED if "Truncated" in self.node.type else 1
         surplus = start % group
         shape = tf.cast([surplus + length], shape_type)
-        (drawn,) = ops.run_op(self.node, [shape, key, _advanced(counter, start // group * counts), *rest])
+        inputs = [shape, key, _advanced(counter, start // group * counts), *rest]
+        drawn = self.draw(*inputs) if self.draw else ops.run_op(self.node, inputs)[0]
         return drawn[tf.cast(surplus, tf.int32) :]  # a GPU would hold the constants of an int64 slice
 
 

@@ -114,7 +114,7 @@ def parse(node: Node, text: str, **options: Any) -> Signature | None:
     spans: dict[int, Sequence[Any]] = {}
     for index, (value, term) in enumerate(zip(node.inputs, inputs, strict=False)):
         dims = value.lengths() if term[:1] == ["#"] else value.dims
-        if dims is None:
+        if dims is None and term != ["?"]:
             return None
         if "..." in term:
             axes = term[term[0] == "#" :]
@@ -124,7 +124,7 @@ def parse(node: Node, text: str, **options: Any) -> Signature | None:
     dots = dict(zip(spans, broadcast, strict=True))
     taken = []
     for index, (value, term) in enumerate(zip(node.inputs, inputs, strict=False)):
-        rank = len(value.lengths() or ()) if term[:1] == ["#"] else value.rank
+        rank = len((value.lengths() if term[:1] == ["#"] else value.dims) or ())
         taken.append(_labels(term, dots.get(index, ()), rank))
         if taken[-1] is not OWN and len(taken[-1]) != rank:
             return None

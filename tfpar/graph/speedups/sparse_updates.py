@@ -25,7 +25,7 @@ _BROADCASTING = {"Add", "AddV2", "Sub", "Mul", "RealDiv", "Maximum", "Minimum", 
 _COMBINED = {"AssignAddVariableOp": "AddV2", "AssignSubVariableOp": "Sub"}
 
 
-def without_dense_gradients(graph: Graph, is_on_cpu: bool) -> None:
+def without_dense_gradients(graph: Graph) -> None:
     if any(not effects.is_captured(handle) for node in graph.nodes for handle, _ in effects.accesses(node)):
         return  # two handles may be one variable
     for each in graph.graphs():
@@ -35,7 +35,7 @@ def without_dense_gradients(graph: Graph, is_on_cpu: bool) -> None:
                 if ordering.can_merge(before, set(update)):
                     each.nodes = ordering.merged_order(before, dict.fromkeys(update, merged))
                     position = each.nodes.index(merged)
-                    each.nodes[position : position + 1] = _in_two_parts(update, is_on_cpu)
+                    each.nodes[position : position + 1] = _in_two_parts(update)
 
 
 def _is_sparse_sum(node: Node) -> bool:
@@ -93,7 +93,7 @@ def _connected(start: Node, nodes: list[Node]) -> list[Node]:
     return [node for node in nodes if links[node] <= reached]
 
 
-def _in_two_parts(update: list[Node], is_on_cpu: bool) -> list[Node]:
+def _in_two_parts(update: list[Node]) -> list[Node]:
     total = next(node for node in update if node.type == "UnsortedSegmentSum")
     indices = total.inputs[1]
     touched, places = indices.like(), indices.like()
@@ -104,7 +104,7 @@ def _in_two_parts(update: list[Node], is_on_cpu: bool) -> list[Node]:
     gathers = tuple(node for node in rows if node.type == "TableRows")
     whole = [
         dataclasses.replace(node, checks=gathers) if node.effect is Effect.WRITE else node
-        for node in (adam.fused if is_on_cpu else list)(_with_zero_gradient(update))
+        for node in adam.fused(_with_zero_gradient(update))
     ]
     return [unique, *rows, *whole, *writes]
 
