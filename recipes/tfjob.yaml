@@ -28,7 +28,12 @@ spec:
               volumeMounts:
                 - name: shared
                   mountPath: /shared
+                - name: shared-memory # NCCL needs more than a container's 64 MB
+                  mountPath: /dev/shm
           volumes:
             - name: shared
               persistentVolumeClaim:
                 claimName: YOUR_CLAIM
+            - name: shared-memory
+              emptyDir:
+                medium: Memory

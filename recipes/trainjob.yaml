@@ -1,4 +1,4 @@
-# Two nodes with four GPUs each, on Kubeflow Trainer v2. Set the image (see the Dockerfile) and the bucket, then:
+# Two nodes with four GPUs each, on Kubeflow Trainer 2.2 or later. Set the image (see the Dockerfile) and the bucket, then:
 # kubectl apply -f trainjob.yaml
 apiVersion: trainer.kubeflow.org/v1alpha1
 kind: TrainJob
@@ -15,3 +15,23 @@ spec:
     resourcesPerNode:
       limits:
         nvidia.com/gpu: "4"
+  runtimePatches: # NCCL needs more of /dev/shm than a container's 64 MB
+    - manager: tfpar/shared-memory
+      trainingRuntimeSpec:
+        template:
+          spec:
+            replicatedJobs:
+              - name: node
+                template:
+                  spec:
+                    template:
+                      spec:
+                        containers:
+                          - name: node
+                            volumeMounts:
+                              - name: shared-memory
+                                mountPath: /dev/shm
+                        volumes:
+                          - name: shared-memory
+                            emptyDir:
+                              medium: Memory

@@ -13,6 +13,7 @@ from processes import run
 
 from tfpar import SetupError, _private
 from tfpar.backends import devices, horovod
+from tfpar.cluster import slurm
 from tfpar.cluster.detection import detect
 from tfpar.cluster.placement import Placement
 
@@ -104,6 +105,7 @@ def four_gpus(monkeypatch):
     machine = {"visible": gpus, "growing": []}
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(_private, "runtime_has_started", lambda: False)
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda _: gpus)
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda _: machine["visible"])
     monkeypatch.setattr(tf.config, "list_logical_devices", lambda _: machine["visible"])
     monkeypatch.setattr(tf.config, "set_visible_devices", lambda chosen, _: machine.update(visible=chosen))
@@ -120,15 +122,41 @@ def test_a_worker_takes_its_share_of_the_gpus(four_gpus, local_rank, local_size,
     gpus, machine = four_gpus
     with warnings.catch_warnings(record=True, action="always") as caught:
         found = devices.claim_own_gpus(Placement(local_rank=local_rank, local_size=local_size), count)
-    assert machine == {"visible": [gpus[i] for i in taken], "growing": [gpus[i] for i in taken]}
+    assert machine == {"visible": [gpus[i] for i in taken], "growing": gpus}
     assert len(found) == len(taken) and bool(caught) == (local_size * len(taken) < 4)
 
 
-def test_gpus_that_slurm_gives_to_one_task_are_its_own_and_talk_through_the_host(four_gpus, monkeypatch):
-    monkeypatch.setattr(os, "environ", {"SLURM_GPUS_PER_TASK": "4"})
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"SLURM_GPUS_PER_TASK": "4"},
+        {"SLURM_GPUS_PER_TASK": "a100:4", "SLURM_TRES_PER_TASK": "cpu=8"},
+        {"SLURM_TRES_PER_TASK": "cpu=8,gres/gpu=4", "SLURM_STEP_TASKS_PER_NODE": "2(x3)"},
+        {"SLURM_TRES_PER_TASK": "gres/gpu:a100=4"},
+        {"SLURM_TRES_PER_TASK": "cpu:8,gres:gpu:3090:4"},
+    ],
+)
+def test_gpus_that_slurm_gives_to_one_task_are_its_own_and_talk_through_the_host(four_gpus, monkeypatch, variables):
+    monkeypatch.setattr(os, "environ", dict(variables))
     with pytest.warns(UserWarning, match="--gpus-per-node"):
         assert len(devices.claim_own_gpus(Placement(local_rank=1, local_size=2), None)) == 4
     assert os.environ["NCCL_P2P_DISABLE"] == "1"
+
+
+def test_workers_inside_a_nodes_only_task_share_its_gpus(four_gpus, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"SLURM_TRES_PER_TASK": "gres/gpu=4", "SLURM_STEP_TASKS_PER_NODE": "1(x2)"})
+    assert len(devices.claim_own_gpus(Placement(local_rank=1, local_size=2), None)) == 2
+    assert "NCCL_P2P_DISABLE" not in os.environ
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from(["", ":a100", ":3090", ":1g.5gb"]), st.integers(1, 16)), max_size=3),
+    st.sampled_from(["gres/gpu{}={}", "gres/gpu{}:{}", "gres:gpu{}:{}"]),
+    st.lists(st.sampled_from(["cpu=4", "cpu:4", "gres/gpumem=16", "gres/shard=2"]), unique=True),
+)
+def test_gpus_per_task_in_any_spelling(gpus, form, others):
+    text = ",".join([*others, *(form.format(*each) for each in gpus)])
+    assert slurm.gpus_bound_to_task({"SLURM_TRES_PER_TASK": text}) == sum(count for _, count in gpus)
 
 
 def test_more_workers_than_gpus(four_gpus):

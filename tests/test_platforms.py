@@ -156,6 +156,17 @@ def test_the_trainjob_fits_kubeflows_schema():
     assert TrainerV1alpha1TrainJob.from_dict(manifest).to_dict() == manifest  # it drops what it does not know
 
 
+@pytest.mark.parametrize("name", ["kubernetes", "trainjob", "tfjob"])
+def test_each_pod_has_shared_memory_for_nccl(name):
+    def pods(value):
+        members = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+        return [value] if members and "containers" in value else [pod for each in members for pod in pods(each)]
+
+    (pod,) = pods(list(yaml.safe_load_all((ROOT / f"recipes/{name}.yaml").read_text())))
+    mounts = {each["mountPath"]: each["name"] for each in pod["containers"][0]["volumeMounts"]}
+    assert {"name": mounts["/dev/shm"], "emptyDir": {"medium": "Memory"}} in pod["volumes"]
+
+
 def test_the_dockerfile_copies_what_the_package_needs():
     text, project = (ROOT / "Dockerfile").read_text(), tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     copied = {name for line in re.findall(r"^COPY (.*) \S+$", text, re.MULTILINE) for name in line.split()}

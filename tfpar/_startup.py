@@ -23,7 +23,7 @@ def prepare_process() -> None:
         cores.configure(place.local_size, place.size > place.local_size)
         if program.startswith("tfpar.recipes."):
             imports.import_tensorflow_quietly()
-        if place.backend in (None, "single") or _is_child_of_worker():
+        if place.backend == "single" or not (place.backend or place.replicas) or _is_child_of_worker():
             return
         imports.require_tensorflow_keras()
         from tfpar.backends import joining

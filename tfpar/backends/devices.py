@@ -6,7 +6,7 @@ import warnings
 import tensorflow as tf
 
 from tfpar import _porting, _private
-from tfpar.cluster import cores
+from tfpar.cluster import cores, slurm
 from tfpar.cluster.placement import Placement
 from tfpar.errors import SetupError
 
@@ -53,7 +53,7 @@ def claim_own_gpus(place: Placement, count: int | None) -> list[str]:
             "Start one worker for each GPU.",
             stacklevel=2,
         )
-    if sharers < place.local_size and "SLURM_GPUS_PER_TASK" in os.environ:
+    if sharers < place.local_size and slurm.gpus_bound_to_task(os.environ):
         _without_peer_to_peer(place)
     if not _private.runtime_has_started():
         _use(gpus[place.local_rank % sharers * count :][:count])
@@ -63,7 +63,7 @@ def claim_own_gpus(place: Placement, count: int | None) -> list[str]:
 def _are_own(gpus: list[tf.config.PhysicalDevice]) -> bool:
     """Schedulers and users often show each worker only its own. Joining checks that no two share one."""
     is_chosen = assigned_gpu() is not None or len(tf.config.list_physical_devices("GPU")) > 1
-    return (len(gpus) == 1 and is_chosen) or os.environ.get("SLURM_GPUS_PER_TASK") == str(len(gpus))
+    return (len(gpus) == 1 and is_chosen) or slurm.gpus_bound_to_task(os.environ) == len(gpus)
 
 
 def _without_peer_to_peer(place: Placement) -> None:
@@ -83,15 +83,19 @@ def assigned_gpu() -> str | None:
     return listed if listed and "," not in listed else None
 
 
+def keep_first_gpus(count: int | None) -> None:
+    """Hides the others, if that is still possible. It does not start TensorFlow's runtime."""
+    if (gpus := tf.config.get_visible_devices("GPU")) and not _private.runtime_has_started():
+        _use(gpus[:count])
+
+
 def claim_local_devices(count: int | None) -> list[str]:
     """`count` GPUs, or all of them; logical CPUs where there is no GPU."""
+    keep_first_gpus(count)
     gpus = tf.config.get_visible_devices("GPU")
-    if not _private.runtime_has_started():
-        if gpus:
-            _use(gpus[:count])
-        elif count:
-            cpu = tf.config.list_physical_devices("CPU")[0]
-            tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * count)
+    if count and not gpus and not _private.runtime_has_started():
+        cpu = tf.config.list_physical_devices("CPU")[0]
+        tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * count)
     found = [device.name for device in tf.config.list_logical_devices("GPU" if gpus else "CPU")]
     if count and len(found) < count:
         if gpus:
@@ -109,6 +113,7 @@ def too_few_gpus(replicas: int, gpus: int) -> SetupError:
 
 def _use(gpus: list[tf.config.PhysicalDevice]) -> None:
     tf.config.set_visible_devices(gpus, "GPU")
-    for gpu in gpus:
+    # Hidden ones too. Scripts set it on all GPUs after their imports, which raises unless it changes nothing.
+    for gpu in tf.config.list_physical_devices("GPU"):
         if not tf.config.get_logical_device_configuration(gpu):  # a memory limit excludes growth
             tf.config.experimental.set_memory_growth(gpu, True)

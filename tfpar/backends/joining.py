@@ -63,6 +63,8 @@ def prepare(place: Placement) -> None:
     """Does what cannot wait for `init`, because the first tensor fixes devices and cluster."""
     if place.backend == "horovod" and place.knows_neighbours:
         devices.claim_own_gpus(place, 1)
+    elif place.backend is None:  # the program may still choose one
+        devices.keep_first_gpus(place.replicas)
     else:
         _join(place)
 

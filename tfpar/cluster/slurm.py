@@ -13,6 +13,7 @@ from tfpar.errors import SetupError
 # Below Linux's range for outgoing connections. Each step has a block, far from those of the jobs and steps beside it.
 _FIRST_PORT, _BLOCKS, _PORTS_IN_BLOCK, _BLOCKS_BETWEEN_STEPS = 20000, 311, 32, 97
 _SPECIAL_STEPS = 0xFFFFFFF0  # from here up: the batch script's own step, and an interactive shell's
+_GPUS = re.compile(r"(gres[/:])?gpu(:[^:=]+)??([:=](?P<count>\d+))?")  # as in gres/gpu=2, or gres:gpu:a100:2
 
 
 def read(environment: Mapping[str, str]) -> Placement | None:
@@ -37,6 +38,21 @@ def describe_interactive(environment: Mapping[str, str]) -> str | None:
         f"This is the terminal of an interactive Slurm step of {count} tasks, so it trains alone. To use all tasks, "
         "run `srun --overlap python ...` here."
     )
+
+
+def gpus_bound_to_task(environment: Mapping[str, str]) -> int:
+    """How many `--gpus-per-task` gives this task and hides from the others on its node, or 0.
+
+    A node's only task has all its GPUs, and may share them among workers that it starts.
+    """
+    tasks = environment.get("SLURM_STEP_TASKS_PER_NODE") or environment.get("SLURM_TASKS_PER_NODE", "")
+    if re.fullmatch(r"1(\(x\d+\))?", tasks):
+        return 0
+    older = (f"gpu:{item}" for item in environment.get("SLURM_GPUS_PER_TASK", "").split(",") if item)
+    for items in environment.get("SLURM_TRES_PER_TASK", "").split(","), older:  # the first, from Slurm 23.11 on
+        if found := list(filter(None, map(_GPUS.fullmatch, items))):
+            return sum(int(each["count"] or 1) for each in found)
+    return 0
 
 
 def _tasks(environment: Mapping[str, str]) -> tuple[list[str], int] | None:
