@@ -1,12 +1,16 @@
 import json
+import types
 
+import keras
 import pytest
+import tensorflow as tf
 from processes import run
 
+import tfpar
 from tfpar.cli import main
 from tfpar.cluster import probe
 from tfpar.cluster.hosts import Host
-from tfpar.diagnostics import doctor, findings
+from tfpar.diagnostics import checkup, doctor, findings
 from tfpar.errors import SetupError
 
 NVIDIA_SMI = """#!/bin/sh
@@ -16,7 +20,7 @@ case $1 in
   *) exit 2;;
 esac
 """
-GOOD = {"usable": True, "replicas": 2, "devices": ["CPU"], "transports": [], "difference": 0.0, "gpu_processes": {}}
+GOOD = {"usable": True, "replicas": 2, "devices": ["CPU"], "transports": [], "checks": [], "gpu_processes": {}}
 
 
 @pytest.fixture
@@ -35,7 +39,8 @@ def test_a_real_check_up_gives_a_link_that_plan_reads(tmp_path):
     result = json.loads(saved.read_text())
     assert code == 0 and result["ok"], (output, result)
     outcome = result["backends"][backend]
-    assert outcome["replicas"] == 2 and outcome["difference"] < 1e-5
+    assert outcome["replicas"] == 2 and outcome["difference"] < 1e-2
+    assert [(each["shard"], each["sharded_bytes"] > 0) for each in outcome["checks"]] == [(None, False), ("all", True)]
     assert "Gloo" in outcome["transports"]
     saved.write_text(saved.read_text().replace("\n", "\r\n"), "utf-16")  # as PowerShell redirects
     links, cores = doctor.read_links(saved)
@@ -90,8 +95,20 @@ def test_horovod_must_match_tensorflow(facts):
     assert [findings.against("horovod", {host: facts}, each)[0].level for each in (False, True)] == ["note", "failure"]
 
 
-@pytest.mark.parametrize("difference", [0.01, float("nan")])
-def test_other_weights_are_a_failure(difference):
-    assert [each.level for each in findings.of_check_up("horovod", GOOD | {"difference": difference}, {})] == [
-        "failure"
-    ]
+def test_a_step_that_differs_is_a_failure_and_a_gpus_compiled_step_is_verified_too(monkeypatch):
+    def verify(net, x, y, rows, shares, shard):
+        assert shares[-1] == 1 and sum(shares) == rows == len(y)
+        if net.jit_compile and shard:
+            raise tfpar.VerificationError("It differs in convolution.\nAdvice.", ["convolution"], 0.4)
+        return types.SimpleNamespace(difference=0.0, unchecked=(), sharded_bytes=1)
+
+    def as_on_a_gpu(net):
+        return not any(isinstance(each, keras.layers.LSTM) for each in net.layers)
+
+    monkeypatch.setattr(checkup, "verify", verify)
+    monkeypatch.setattr(keras.Model, "_resolve_auto_jit_compile", as_on_a_gpu)
+    monkeypatch.setattr(tf.config.experimental, "enable_tensor_float_32_execution", lambda _: None)
+    checks = checkup.verify_training(types.SimpleNamespace(num_replicas=3))
+    assert [each["is_compiled"] for each in checks] == [False, False, True, True]
+    ((level, text),) = said(findings.of_check_up("mirrored", GOOD | {"checks": checks}, {}))
+    assert level == "failure" and "(compiled by XLA, with shard='all') failed:\nIt differs in convolution." in text

@@ -12,6 +12,7 @@ from processes import PROGRAMS, launch, run
 
 import tfpar
 from tfpar.cli import main
+from tfpar.diagnostics import scaling
 
 ROWS = 64
 X = np.random.default_rng(0).random((ROWS, 4, 8), "float32")
@@ -63,6 +64,27 @@ def test_batch_norm_costs_two_all_reduces_unless_it_is_local():
     assert (exact.collectives, sizes(exact, "sum", "forward")) == (3, {"norm": 2 * 8 * 8})
     assert (local.collectives, local.gathered_bytes) == (1, 0)
     assert tfpar.explain(model, X, Y, micro_batch_size=4).gathered_bytes == 0
+
+
+def test_local_batch_norm_is_advised_only_where_the_waits_of_gpus_make_it_pay(tmp_path):
+    def normalised(**settings):
+        return stack(layers.Dense(8), layers.BatchNormalization(**settings), optimizer="sgd")
+
+    model, on_gpus = normalised(), {"replicas": 4, "device": "A100"}
+    found = tfpar.explain(model, X, Y, **on_gpus)
+    assert 'batch_norm="local"' in str(found) and "gives up the result of one device" in found.as_dict()["advice"]
+    assert (found.is_on_gpu, found.waits.count, found.waits.of_batch_norm) == (True, 3, 2)
+    assert found.waits.seconds == pytest.approx(scaling.HOST_WAIT + 6 * scaling.LINKS["PCIe 4"].latency)
+    huge_batches = tf.data.Dataset.from_tensor_slices((X, Y)).repeat().shuffle(2).batch(10**8)
+    long_step = tfpar.explain(model, huge_batches, **on_gpus)
+    assert long_step.advice is None and "3 collective(s), 0.16 ms each (assumed" in str(long_step)
+    assert tfpar.explain(normalised(synchronized=True), X, Y, **on_gpus).advice is None
+    assert tfpar.explain(stack(optimizer="sgd"), X, Y, **on_gpus).advice is None
+    assert tfpar.explain(model, X, Y, replicas=4).waits is None
+    link = {"usable": True, "cores": 1, "link": {"latency": 1e-3, "bandwidth": 1e9, "slowdown": 1.0}}
+    (tmp_path / "doctor.json").write_text(json.dumps({"format": 1, "backends": {"horovod": link}}))
+    measured = tfpar.explain(model, X, Y, link=tmp_path / "doctor.json", step_ms=22, **on_gpus).waits
+    assert (measured.seconds, measured.saving) == pytest.approx((6e-3, 0.3))
 
 
 def test_an_op_without_a_rule_is_named_with_its_layer():
@@ -140,6 +162,7 @@ def test_a_nested_function_keeps_the_variables_that_it_made():
         ((), {}, "x is missing"),
         ((X, Y), {"replicas": 0}, "replicas is 0. Pass a whole number"),
         ((X, Y), {"batch_norm": "sync"}, "batch_norm is 'sync'. Choose one of"),
+        ((X, Y), {"step_ms": 0}, "step_ms is 0. Pass"),
         ((X, Y[:3]), {}, "differ in length"),
         ((iter([]),), {}, "The data is empty"),
         (((X, Y), 16), {}, "pass batch_size=16"),

@@ -16,21 +16,26 @@ from tfpar.errors import SetupError
 
 
 def test_the_command(tmp_path):
-    model = keras.Sequential([keras.Input((None, 16)), *(layers.Dense(16, "tanh") for _ in range(12))])
+    stack = [*(layers.Dense(16, "tanh") for _ in range(12)), layers.BatchNormalization()]
+    model = keras.Sequential([keras.Input((None, 16)), *stack])
     model.compile("adam", "mse")
     model.save(tmp_path / "$a b$.keras")
-    command = "tfpar plan '$a b$.keras' --batch-size 8 --lengths 512 --device 1GB --step-ms 2 --json > plan.json"
+    command = "tfpar plan '$a b$.keras' --batch-size 8 --lengths 512 --device T4 --step-ms 2 --json > plan.json"
     code, output = run(["sh", "-c", command], cwd=tmp_path, timeout=240)
     assert (code, output) == (0, "")
     result = json.loads((tmp_path / "plan.json").read_text())
-    plain, size = result["memory"]["plain"], 4 * model.count_params()
-    assert plain["weights"] == plain["gradients"] == size and plain["optimizer"] == pytest.approx(2 * size, abs=100)
+    plain, size = result["memory"]["plain"], 4 * (model.count_params() - 2 * 16)  # without the moving statistics
+    assert plain["gradients"] == size < plain["weights"] and plain["optimizer"] == pytest.approx(2 * size, abs=100)
     assert plain["activations"] > 12 * 8 * 512 * 16 * 4  # the backward pass needs each layer's output
     assert plain["largest_batch"] < result["memory"]["recompute"]["largest_batch"]
     curve = next(each for each in result["scaling"] if each["link"] == "10 GbE")
     assert (curve["workers"][0], curve["workers"][-1], curve["step_seconds"][0]) == (1, 512, pytest.approx(0.002))
+    sending = scaling.LINKS["10 GbE"].seconds(scaling.METHODS[0], 2, size)
+    waiting = 2 * 2 * scaling.LINKS["10 GbE"].latency + 3 * scaling.HOST_WAIT  # BatchNorm's two, and the gradients'
+    assert curve["step_seconds"][1] == pytest.approx(0.002 + sending + waiting)
     text = plan_views.as_text(result)
-    assert all(words in text for words in ("predictions", "parameter server", "NVLink", "stop paying", "in 1.0 GB"))
+    assert 'batch_norm="local" would remove 2' in result["advice"] and result["advice"] in text
+    assert all(words in text for words in ("predictions", "parameter server", "NVLink", "stop paying", "in 16.0 GB"))
     assert Image.open(tmp_path / "plan.png").format == "PNG"
 
 

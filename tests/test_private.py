@@ -185,6 +185,12 @@ def test_training_state():
     assert not _private.profiles_batches(keras.callbacks.TensorBoard())
 
 
+def test_an_optimizer_tells_what_it_trains():
+    optimizer, variable = keras.optimizers.SGD(), tf.Variable(1.0)
+    optimizer.build([variable])
+    assert _private.trained_by([optimizer, keras.optimizers.SGD()]) == [variable]
+
+
 def test_seeds_names_and_table_defaults_can_be_read():
     keras.utils.set_random_seed(3)
     tf.random.set_seed(4)

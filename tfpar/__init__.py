@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from tfpar import _startup
 from tfpar.backends.imports import require_tensorflow_keras
-from tfpar.errors import Interrupted, SetupError, WorkerError
+from tfpar.errors import Interrupted, SetupError, VerificationError, WorkerError
 
 if TYPE_CHECKING:
     from tfpar import data
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from tfpar.backends.joining import init
     from tfpar.diagnostics.explaining import explain
     from tfpar.diagnostics.explanation import Explanation
+    from tfpar.diagnostics.verification import Verification
+    from tfpar.diagnostics.verifying import verify
     from tfpar.engine.creation import sharded
     from tfpar.launching.calling import launch
     from tfpar.sweeps.pruning import PruningCallback
@@ -32,6 +34,8 @@ __all__ = [
     "PruningCallback",
     "Report",
     "SetupError",
+    "Verification",
+    "VerificationError",
     "WorkerError",
     "data",
     "evaluate",
@@ -44,6 +48,7 @@ __all__ = [
     "save",
     "sharded",
     "sweep",
+    "verify",
 ]
 
 # Imported on first use, so that the command line does not wait for TensorFlow.
@@ -60,6 +65,8 @@ _HOMES = {
     "Report": "tfpar.training.report",
     "explain": "tfpar.diagnostics.explaining",
     "Explanation": "tfpar.diagnostics.explanation",
+    "verify": "tfpar.diagnostics.verifying",
+    "Verification": "tfpar.diagnostics.verification",
     "launch": "tfpar.launching.calling",
     "sweep": "tfpar.sweeps.sweeping",
     "PruningCallback": "tfpar.sweeps.pruning",

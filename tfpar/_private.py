@@ -254,6 +254,11 @@ def output_loss_trackers(model: keras.Model) -> list[Any]:
     return list(model._compile_loss.metrics) if model._compile_loss else []
 
 
+def trained_by(optimizers: list[keras.Optimizer]) -> list[keras.Variable | tf.Variable]:
+    """The variables that they were built for, which may belong to no layer."""
+    return [variable for optimizer in optimizers for variable in optimizer._trainable_variables]
+
+
 def restored_epoch(model: keras.Model) -> int | None:
     """Where BackupAndRestore leaves the epoch to go on from."""
     return model._initial_epoch

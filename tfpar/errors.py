@@ -21,5 +21,16 @@ class WorkerError(RuntimeError):
         self.ranks = tuple(ranks)
 
 
+class VerificationError(RuntimeError):
+    """`tfpar.verify` has found that tfpar's step differs from plain Keras's. `layers` names those in which it does.
+
+    `difference` is the largest, in parts of the change that Keras made to that variable; infinite for a NaN.
+    """
+
+    def __init__(self, message: str, layers: Sequence[str] = (), difference: float = 0.0) -> None:
+        super().__init__(message)
+        self.layers, self.difference = tuple(layers), difference
+
+
 class Interrupted(SystemExit):
     """A job with a checkpoint_dir has saved and stopped for a signal. `code` is 128 plus its number."""

@@ -6,6 +6,7 @@ import promises
 import shard_promises  # noqa: F401
 import share_promises  # noqa: F401
 import step_promises  # noqa: F401
+import verify_promises  # noqa: F401
 import worker_promises  # noqa: F401
 
 ALL = promises.CHECKS

@@ -6,7 +6,7 @@ import sys
 
 from tfpar.cli import arguments
 from tfpar.cluster import commands, probe, timeouts
-from tfpar.diagnostics import doctor
+from tfpar.diagnostics import doctor, findings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,9 +37,11 @@ def _as_text(result: doctor.Result) -> str:
             continue
         built = f"; built with {', '.join(outcome['transports'])}" if outcome["transports"] else ""
         lines.append(
-            f"{name}: {outcome['replicas']} replica(s) on {', '.join(dict.fromkeys(outcome['devices']))}{built}. "
-            f"Training differs from one device by {outcome['difference']:.0e}."
+            f"{name}: {outcome['replicas']} replica(s) on {', '.join(dict.fromkeys(outcome['devices']))}{built}."
         )
+        for check in outcome["checks"]:
+            verdict = "failed; see below" if check["error"] else f"equals plain Keras's, to {check['difference']:.0e}"
+            lines.append(f"  The step of a net {findings.describe_check(check)} {verdict}.")
         if link := outcome["link"]:
             lines.append(
                 f"  All-reduce: latency {1000 * outcome['all_reduce_seconds']:.2f} ms, bandwidth "

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+from pathlib import Path
 
 from tfpar.backends import imports
 from tfpar.cli.arguments import add_device, count
@@ -18,6 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--compression", choices=("float16", "bfloat16"), help="as for tfpar.fit")
     parser.add_argument("--shard", nargs="+", metavar="WHAT", help="optimizer, all, or the names of layers")
     add_device(parser)
+    parser.add_argument("--link", type=Path, metavar="FILE", help="the latency that `tfpar doctor --json` measured")
+    parser.add_argument("--step-ms", type=float, help="one replica's step (default: a rough estimate, on GPUs)")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 
@@ -41,6 +44,8 @@ def run(options: argparse.Namespace) -> int:
             compression=options.compression,
             shard=options.shard[0] if options.shard in (["optimizer"], ["all"]) else options.shard,
             device=options.device,
+            link=options.link,
+            step_ms=options.step_ms,
         )
     except ValueError as error:
         raise SetupError(str(error)) from error

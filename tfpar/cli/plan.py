@@ -9,7 +9,7 @@ from pathlib import Path
 from tfpar.backends import imports
 from tfpar.cli.arguments import add_device, count
 from tfpar.cluster import cores
-from tfpar.diagnostics import capacities, doctor, plan_views, scaling
+from tfpar.diagnostics import doctor, plan_views
 from tfpar.errors import SetupError
 
 
@@ -33,7 +33,7 @@ def run(options: argparse.Namespace) -> int:
         raise SetupError(
             f"The plot cannot go to {options.plot}. Pass a .png, .svg or .pdf in a folder you can write to."
         )
-    measured, threads = doctor.read_links(options.link) if options.link else ({}, None)
+    threads = doctor.read_links(options.link)[1] if options.link else None
     cores.configure(max(1, cores.available() // threads) if threads else 1)  # compute as one of those workers would
     os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")  # the CPU allocator that counts every tensor
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
@@ -43,9 +43,9 @@ def run(options: argparse.Namespace) -> int:
     plan = plans.make(
         options.model,
         options.batch_size,
-        capacity=options.device and capacities.parse(options.device),
+        device=options.device,
         replicas=options.replicas,
-        links=measured | scaling.LINKS,
+        link=options.link,
         divided=options.divide_batch,
         step_seconds=options.step_ms and options.step_ms / 1000,
         open_lengths=options.lengths,

@@ -97,6 +97,20 @@ class PythonBatches(FromPython):
         return iter(self._data)
 
 
+class SingleBatch(PythonBatches):
+    """One batch of tensors, for which a step is traced as for a source whose batches have the type `spec`."""
+
+    def __init__(self, job: Communicator, batch: object, spec: object) -> None:
+        super().__init__(job, [batch])
+        self._spec = spec
+
+    def spec(self) -> object:
+        return self._spec
+
+    def open(self, number: int, seed: int, skip: int) -> Cursor:
+        return ChiefsBatches(self._job, Replicas.of(self._job, self.weights), self._start(), spec=self._spec)
+
+
 def _use_up(batches: Iterator[Any], count: int) -> None:
     collections.deque(itertools.islice(batches, count), maxlen=0)
 
@@ -106,12 +120,14 @@ class ChiefsBatches(Cursor):
 
     one_at_a_time = True
 
-    def __init__(self, job: Communicator, replicas: Replicas, batches: Iterator[Any], owner: Any = None) -> None:
+    def __init__(
+        self, job: Communicator, replicas: Replicas, batches: Iterator[Any], owner: Any = None, spec: object = None
+    ) -> None:
         self._job, self._replicas = job, replicas
         self.reader, self.fixed, self.carry = OneBatch(self._replicas, one_length=True), None, None
         self._start = first_index()
         self._batches = read_ahead.ReadAhead(batches, self._prepare, owner)
-        self._spec: Any = None
+        self._spec: Any = spec
         self._differed = False
 
     def allow(self, batches: int | None) -> None:

@@ -1,7 +1,8 @@
-"""Runs on every worker for `tfpar doctor`: times the link, and trains beside a single device."""
+"""Runs on every worker for `tfpar doctor`: times the link, and verifies training against plain Keras."""
 
 import dataclasses
 import importlib
+import itertools
 import json
 import socket
 import statistics
@@ -12,33 +13,64 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from keras import layers
 
 from tfpar.backends.communicator import Communicator
 from tfpar.backends.joining import communicator
 from tfpar.cluster import cores, probe
-from tfpar.diagnostics.doctor import MARK
+from tfpar.diagnostics.doctor import MARK, Result
 from tfpar.diagnostics.scaling import Link
-from tfpar.training.fitting import fit
+from tfpar.diagnostics.verifying import verify
+from tfpar.errors import VerificationError
 
+_ROWS = 5  # on each replica but the last
+_WORDS = 300  # so that the table is large enough to be sharded
 _ROUNDS = 7
 _REPEATS = 4  # in one graph call, to hide Python
 _LARGEST = 2**24  # bytes, about one bucket of gradients
 _LONG_ENOUGH = 0.05
 
 
-def difference_from_one_device(job: Communicator) -> float:
-    """The largest in any weight, after batches that the replicas share unevenly."""
-    tf.config.experimental.enable_tensor_float_32_execution(False)  # its rounding would hide a real fault
-    batch_size = 4 * job.num_replicas + 1
-    x = np.random.default_rng(0).normal(size=(3 * batch_size + 1, 8)).astype("float32")
-    weights = []
-    for train in keras.Model.fit, fit:
-        keras.utils.set_random_seed(0)
-        model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(16, "tanh"), keras.layers.Dense(1)])
-        model.compile(keras.optimizers.SGD(0.05, momentum=0.9), "mse", jit_compile=False)
-        train(model, x, np.sin(x[:, :1]), batch_size=batch_size, epochs=2, shuffle=False, verbose=0)
-        weights.append(np.concatenate([weight.ravel() for weight in model.get_weights()]))
-    return float(job.all_reduce(np.abs(weights[0] - weights[1]).max(), "max"))
+def verify_training(job: Communicator) -> list[Result]:
+    """A net with each kind of layer that has kernels of its own on a GPU, plain and sharded.
+
+    An LSTM makes Keras turn XLA off on a GPU, so where Keras compiles a net without one, that is verified too.
+    """
+    tf.config.experimental.enable_tensor_float_32_execution(False)  # its rounding would hide a small fault
+    shares = [*[_ROWS] * (job.num_replicas - 1), 1] if job.num_replicas > 1 else [_ROWS]
+    generator, rows = np.random.default_rng(0), sum(shares)
+    x = [generator.normal(size=(rows, 16, 16, 3)).astype("float32"), generator.integers(_WORDS, size=(rows, 5))]
+    y, checks = generator.integers(10, size=rows), []
+    nets = {"with an LSTM": _net(recurrent=True)}
+    if (compiled := _net(recurrent=False)).jit_compile and not nets["with an LSTM"].jit_compile:
+        nets["without an LSTM"] = compiled
+    for (name, net), shard in itertools.product(nets.items(), [None, "all"][: job.num_replicas]):
+        check: Result = {"net": name, "shard": shard, "is_compiled": bool(net.jit_compile), "error": None}
+        try:
+            found = verify(net, x, y, rows, shares=shares, shard=shard)
+        except VerificationError as error:
+            checks.append(check | {"difference": error.difference, "error": str(error).rpartition("\n")[0]})
+            continue
+        if found.unchecked or (shard and not found.sharded_bytes):
+            check["error"] = found.caveat if found.unchecked else "Nothing was sharded."
+        checks.append(check | {"difference": found.difference, "sharded_bytes": found.sharded_bytes})
+    return checks
+
+
+def _net(recurrent: bool) -> keras.Model:
+    """The last BatchNorm has one value a channel on a replica with one row."""
+    keras.utils.set_random_seed(0)
+    images, words = keras.Input((16, 16, 3)), keras.Input((5,), dtype="int64")
+    maps = layers.Conv2D(8, 3, padding="same", name="convolution")(images)
+    maps = layers.ReLU()(layers.BatchNormalization(name="image_norm")(maps))
+    maps = layers.Flatten()(layers.Conv2D(8, 4, 4, activation="tanh", name="strided_convolution")(maps))
+    vectors = layers.Embedding(_WORDS, 16, name="embedding")(words)
+    text = (layers.LSTM(8, name="lstm") if recurrent else layers.Flatten())(vectors)
+    hidden = layers.Dense(32, "tanh", name="hidden")(layers.Concatenate()([maps, text]))
+    hidden = layers.Dropout(0.25, name="dropout")(layers.BatchNormalization(name="hidden_norm")(hidden))
+    net = keras.Model([images, words], layers.Dense(10, name="head")(hidden))
+    net.compile(keras.optimizers.SGD(0.05, momentum=0.9), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    return net
 
 
 def measure_link(job: Communicator) -> tuple[Link, float]:
@@ -87,7 +119,7 @@ def _median_of(job: Communicator, seconds: Callable[[], float]) -> float:
 
 
 def describe(job: Communicator) -> dict[str, Any]:
-    difference = difference_from_one_device(job)
+    checks = verify_training(job)
     link, latency = measure_link(job) if job.num_replicas > 1 else (None, 0.0)
     gpus = tf.config.get_visible_devices("GPU")
     names = [tf.config.experimental.get_device_details(gpu).get("device_name", "GPU") for gpu in gpus] or ["CPU"]
@@ -98,7 +130,8 @@ def describe(job: Communicator) -> dict[str, Any]:
         "devices": [name for worker in job.all_gather(names) for name in worker],
         "cores": cores.share(job.backend.place.local_size),
         "transports": [name for name in ("Gloo", "MPI", "NCCL") if hvd and getattr(hvd, f"{name.lower()}_built")()],
-        "difference": difference,
+        "difference": max(each["difference"] for each in checks),
+        "checks": checks,
         "all_reduce_seconds": latency,
         "link": link and dataclasses.asdict(link),
         "gpu_processes": {host: listed for worker in processes for host, listed in worker.items()},

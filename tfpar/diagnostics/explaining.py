@@ -5,34 +5,30 @@ import dataclasses
 import functools
 import math
 import numbers
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from tfpar.backends import devices
-from tfpar.backends.communicator import Communicator
-from tfpar.backends.single import Single
-from tfpar.cluster.placement import Placement
-from tfpar.data import inspection, pipelines
-from tfpar.data.inputs import as_source
-from tfpar.data.shares import count_rows, has_rows, row_leaves, spec_of
-from tfpar.data.source import NO_BATCHES, Source, require_count
-from tfpar.diagnostics import capacities, choices
+from tfpar.data.source import require_count
+from tfpar.diagnostics import capacities, choices, doctor, scaling, subjects
 from tfpar.diagnostics.explanation import Entry, Explanation
-from tfpar.diagnostics.undoing import Snapshot, keeping_random_state
-from tfpar.engine import memory, parts
+from tfpar.diagnostics.waiting import Waits
+from tfpar.engine import memory
 from tfpar.engine.components import Components
-from tfpar.engine.options import Options
 from tfpar.engine.step import Division, PieceSize
 from tfpar.engine.tracing import Trace, Work
 from tfpar.graph import costs
+from tfpar.graph.ir import COLLECTIVES, Graph
 from tfpar.graph.lengths import UNKNOWN_LENGTH
-from tfpar.training import model_steps, models
-from tfpar.training.loop import Loop, work_of
+from tfpar.training.loop import Loop
 
 _LEAST_TO_COMPARE = 10e6  # bytes of variables; comparing divides the step four more times
+_ASSUMED_LINK = "PCIe 4"
+_ASSUMED_EFFICIENCY = 0.25  # not measured: the part of a GPU's memory bandwidth at which a step writes its tensors
 
 
 def explain(
@@ -49,6 +45,8 @@ def explain(
     micro_batch_size: int | str | None = None,
     shard: str | Sequence[str | keras.Layer] | None = None,
     device: str | None = None,
+    link: str | os.PathLike[str] | None = None,
+    step_ms: float | None = None,
 ) -> Explanation:
     """What one step would sum, gather and compute whole on `replicas`. It runs no step, and needs no cluster.
 
@@ -59,117 +57,76 @@ def explain(
         replicas: How many to explain it for, whatever job this process is in.
         batch_norm, compression, micro_batch_size, shard: As for `fit`. By default, a Loop's own.
         device: Its memory, as in "24GB", or a GPU's name. The result names the cheapest `shard` that fits it. By
-            default it is what is free here.
+            default it is what is free here. If it names a GPU, or there is one here, the step is that of GPUs.
+        link: A file from `tfpar doctor --json`. Its latency replaces the assumed one in the time of each wait.
+        step_ms: The time of one replica's share of the step, without collectives. On GPUs, it is roughly estimated.
     """
     require_count("replicas", 0 if replicas is None else replicas)
+    if step_ms is not None and not (isinstance(step_ms, numbers.Real) and 0 < step_ms < math.inf):
+        raise ValueError(f"step_ms is {step_ms!r}. Pass one step's milliseconds, above 0.")
     given = {"batch_norm": batch_norm, "compression": compression, "micro_batch_size": micro_batch_size, "shard": shard}
-    capacity = None if device is None else capacities.parse(str(device))
-    work = _work(model, class_weight, {name: value for name, value in given.items() if value is not None})
-    data = _data(model, x, y, sample_weight)
-    with keeping_random_state():
-        alone = Communicator(Single(Placement()))  # so that one worker of a job can call this without the others
-        source = as_source(alone, data, batch_size, None, shuffle=False, ordered=True)
-        before, can_undo = Snapshot(work.roots), True
-        unsettled = parts.unsettled()
-        try:
-            first_rows = tf.Variable(0.0, trainable=False)
-            frugal = dataclasses.replace(work.options, shard="all")  # so that the optimizer's state takes no memory
-            trace, components, rows = _trace(
-                dataclasses.replace(work, options=frugal), data, source, replicas, first_rows
-            )
-            can_undo = _can_undo(trace, first_rows)
-            return _explanation(work, trace, components, rows, int(replicas), capacity)
-        finally:
-            parts.settle_new(alone, keeps=not can_undo, but=unsettled)
-            if can_undo:
-                before.restore()
+    capacity, replicas = None if device is None else capacities.parse(str(device)), int(replicas)
+    is_on_gpu = capacities.names_gpu(device) or "GPU" in devices.default()
+    links = doctor.read_links(Path(link))[0] if link else {_ASSUMED_LINK: scaling.LINKS[_ASSUMED_LINK]}
+    if link and not (is_on_gpu or step_ms):
+        raise ValueError("To weigh a link's latency on CPUs, explain needs the time of a step. Pass step_ms too.")
+    options = {name: value for name, value in given.items() if value is not None}
+    with subjects.examining(model, "explain", class_weight, options) as subject:
+        data = subjects.packed(model, x, y, sample_weight)
+        source, work = subject.source(data, batch_size), subject.work
+        # With shard="all", the optimizer's state takes no memory.
+        traced = functools.partial(subject.trace, data, source, replicas, not is_on_gpu, shard="all")
+        trace, components, rows = traced()
+        if replicas == 1:
+            return Explanation(1, rows, 0, (), 0, None, None, is_on_gpu=is_on_gpu)
+        divide = _divider(work, trace, components, rows, replicas, is_on_gpu)
+        found = _explanation(work, divide, components, rows, replicas, capacity)
+        if not (is_on_gpu or link):
+            return found
+        remaining = found.waited_collectives
+        has_batch_norm = any(isinstance(each, keras.layers.BatchNormalization) for each in trace.calls.values())
+        if has_batch_norm and work.options.batch_norm == "global" and not work.options.micro_batch_size:
+            local = _divider(work, *traced(batch_norm="local"), replicas, is_on_gpu)
+            remaining = _count_waits(local(work.options.shard).divided.step)
+    name = min(links, key=lambda name: links[name].latency)
+    waits = Waits(
+        found.waited_collectives,
+        of_batch_norm=found.waited_collectives - remaining,
+        seconds=scaling.wait_seconds(name, links[name], scaling.METHODS[0], replicas, is_on_gpu),
+        link=name if link else f"assumed, {name}",
+        compute_seconds=step_ms / 1000 if step_ms else _gpu_seconds(divide(work.options.shard), replicas, device),
+        is_compute_estimated=not step_ms,
+    )
+    return dataclasses.replace(found, is_on_gpu=is_on_gpu, waits=waits)
 
 
-def _work(model: Any, class_weight: Mapping[Any, float] | None, options: dict[str, Any]) -> Work:
-    if isinstance(model, Loop):
-        if class_weight is not None:
-            raise ValueError("class_weight is for a model's own step. Remove it, and weight the rows in the Loop's.")
-        work = work_of(model)
-        is_eager = work.options.run_eagerly
-    elif isinstance(model, keras.Model):
-        models.require_model(model, "explain")
-        work, is_eager = model_steps.work_for(model, "train", Options(), class_weight), model.run_eagerly
-    else:
-        raise TypeError(
-            f"tfpar.explain takes a Keras 3 model or a tfpar.Loop first, not {type(model).__name__}. For a step of "
-            "your own, pass tfpar.Loop(step, state)."
-        )
-    if is_eager or tf.config.functions_run_eagerly():
-        raise ValueError(
-            "This step runs eagerly, so it has no graph to explain: every worker gathers the whole batch and runs "
-            "all of it. Remove run_eagerly."
-        )
-    return dataclasses.replace(work, options=dataclasses.replace(work.options, **options))
-
-
-def _data(model: Any, x: Any, y: Any, sample_weight: Any) -> Any:
-    if isinstance(y, numbers.Integral):
-        raise ValueError(f"y is {y}, where the targets were expected. If that is the batch, pass batch_size={y}.")
-    data = models.pack(x, y, sample_weight)
-    if isinstance(model, Loop) and y is None and sample_weight is None:
-        data = x
-    return pipelines.uncached(data) if isinstance(data, pipelines.Pipeline) else data
-
-
-def _trace(
-    work: Work, data: Any, source: Source, replicas: int, first_rows: tf.Variable
-) -> tuple[Trace, Components, int]:
-    """The trace, its inputs, and the rows of the first batch."""
-    spec = source.spec() if source.length != 0 else None
-    if spec is None:
-        raise ValueError(NO_BATCHES)
-    lengths = _leaf_lengths(data, source, spec)
-    components = Components(spec, tuple(map(lengths.index, lengths)))
-    try:
-        return Trace(work, components, replicas, first_rows), components, lengths[0]
-    except (TypeError, ValueError):
-        # As in training, a step that uses `x.shape[0]` is traced for the length of its batch.
-        if (known := spec_of(source.sample())) == spec:
-            raise
-    components = Components(known, components.groups)
-    return Trace(work, components, replicas, first_rows), components, lengths[0]
-
-
-def _leaf_lengths(data: Any, source: Source, spec: Any) -> list[int]:
-    """The rows of each tensor in the first batch."""
-    leaves = row_leaves(spec)
-    stages = inspection.stages(data) if isinstance(data, tf.data.Dataset) else ()
-    if source.batch_size and any(inspection.kind(stage) == "Shuffle" for stage in stages):
-        return [source.batch_size] * len(leaves)  # reading it would move its order on
-    sample = source.sample()
-    if sample is None:
-        raise ValueError(NO_BATCHES)
-    count_rows(sample)  # refuses single values
-    pairs = zip(tf.nest.flatten(sample), tf.nest.flatten(spec), strict=True)
-    return [int(count_rows(leaf)) if leaf.shape.rank else 1 for leaf, each in pairs if has_rows(each)]
-
-
-def _can_undo(trace: Trace, plain: tf.Variable) -> bool:
-    """Not if objects outside the state may hold on to what was built, or a nested tf.function has made variables.
-
-    Such a function refuses to make them again. Its variables have a type of their own.
-    """
-    listed = {id(plain), *(id(entry.variable) for entry in trace.inventory.entries)}
-    return all(
-        id(each) in listed and (type(each) is type(plain) or parts.is_in_parts(each)) for each in trace.variables
+def _divider(
+    work: Work, trace: Trace, components: Components, rows: int, replicas: int, is_on_gpu: bool
+) -> choices.Divide:
+    inputs, job = components.inputs(rows)[1], {"is_on_cpu": not is_on_gpu, "can_overlap": is_on_gpu}
+    piece_size = PieceSize(1) if work.options.micro_batch_size else None  # the graph is the same for any size
+    return functools.cache(
+        lambda shard: Division(work, trace, inputs, piece_size, replicas=replicas, shard=shard, **job)
     )
 
 
+def _count_waits(step: Graph) -> int:
+    """A bucket of gradients that is sent during the backward pass holds nothing up."""
+    return sum(node.type in COLLECTIVES and not node.attr("overlaps") for node in step.walk())
+
+
+def _gpu_seconds(division: Division, replicas: int, device: str | None) -> float:
+    """A rough estimate, from the bytes that a replica's ops write. It counts no multiplications."""
+    outputs = (value for node in division.divided.step.walk() for value in node.outputs if value.dtype.is_floating)
+    written = sum(value.bytes / (replicas if value.is_share else 1) for value in outputs)
+    return written / (_ASSUMED_EFFICIENCY * capacities.bandwidth(device))
+
+
 def _explanation(
-    work: Work, trace: Trace, components: Components, rows: int, replicas: int, capacity: float | None
+    work: Work, divide: choices.Divide, components: Components, rows: int, replicas: int, capacity: float | None
 ) -> Explanation:
-    if replicas == 1:
-        return Explanation(1, rows, 0, (), 0, None, None)
-    specs, inputs = components.inputs(rows)
-    piece_size = PieceSize(1) if work.options.micro_batch_size else None  # the graph is the same for any size
-    divide = functools.cache(lambda shard: Division(work, trace, inputs, piece_size, replicas=replicas, shard=shard))
-    division = divide(work.options.shard)
-    compares = capacity or work.options.shard or choices.whole_bytes(trace.variables) >= _LEAST_TO_COMPARE
+    division, specs = divide(work.options.shard), components.inputs(rows)[0]
+    compares = capacity or work.options.shard or choices.whole_bytes(division.variables) >= _LEAST_TO_COMPARE
     free = memory.free(devices.default()) if compares and not capacity else math.inf
     found = costs.list_costs(division.divided.step)
     is_open = any(not spec.shape[1:].is_fully_defined() for spec in specs)
@@ -183,6 +140,7 @@ def _explanation(
         warning=division.costly_fallback(),
         choices=choices.compare(divide, work.options.shard, replicas) if compares else (),
         capacity=capacity or (free if free < math.inf else None),
+        waited_collectives=_count_waits(division.divided.step),
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from tfpar.diagnostics.capacities import USABLE
 from tfpar.diagnostics.tables import size_text, table
+from tfpar.diagnostics.waiting import Waits
 
 FORMAT = 1
 _TITLES = {"sum": "Summed", "gather": "Gathered", "broadcast": "Broadcast", "whole": "Computed whole"}
@@ -54,6 +55,14 @@ class Explanation:
     warning: str | None  # the one that training would give
     choices: tuple[Choice, ...] = ()  # none for a small model
     capacity: float | None = None  # the memory of the device that they are judged for
+    is_on_gpu: bool = False
+    waited_collectives: int = 0  # those that do not overlap the backward pass
+    waits: Waits | None = None  # None for CPUs without a measured link
+
+    @property
+    def advice(self) -> str | None:
+        """To pass batch_norm="local", where that saves much of the step."""
+        return self.waits.advice if self.waits else None
 
     @property
     def cheapest(self) -> Choice | None:
@@ -87,7 +96,8 @@ class Explanation:
             dataclasses.asdict(each) | {"memory": each.memory, "is_cheapest": each is self.cheapest}
             for each in self.choices
         ]
-        return {"format": FORMAT, **totals, **dataclasses.asdict(self), "entries": entries, "choices": choices}
+        rest = dataclasses.asdict(self) | {"entries": entries, "choices": choices, "advice": self.advice}
+        return {"format": FORMAT, **totals, **rest}
 
     def __repr__(self) -> str:
         rows = []
@@ -109,6 +119,7 @@ class Explanation:
             lines.append("What is in a loop is counted for one iteration.")
         if self.assumed_length:
             lines.append(f"Axes whose length the data leaves open are counted as {self.assumed_length} long.")
+        lines += self.waits.lines() if self.waits else []
         advice = choices_as_lines(self.as_dict()) if self.choices else []
         return "\n".join([*lines, *filter(None, [self.warning]), *advice])
 

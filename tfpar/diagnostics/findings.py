@@ -10,7 +10,6 @@ from tfpar.cluster.hosts import Host
 from tfpar.cluster.preflight import Facts
 
 LEVELS = ("failure", "warning", "note")
-TOLERANCE = 1e-4  # between the weights of the short training and those of one device
 _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 _SAFE_CONNECTIONS, _MANY_PROCESSES = 16, 8
 
@@ -71,9 +70,9 @@ def of_check_up(backend: str, outcome: dict[str, Any], alive: Mapping[Host, Fact
         fix = f"Follow that message. `tfpar launch --backend {backend} ... -m tfpar.diagnostics.checkup` shows it all."
         yield Finding("failure", f"The check-up of {backend} ended with:\n{outcome['output']}", fix)
         return
-    if not outcome["difference"] <= TOLERANCE:  # NaN fails too
-        problem = f"On {backend}, training differs from one device by {outcome['difference']:.1e}."
-        yield Finding("failure", problem, "Do not train on it. Try another backend, and then one host at a time.")
+    for check in (each for each in outcome["checks"] if each["error"]):
+        problem = f"On {backend}, the net {describe_check(check)} failed:\n{check['error']}"
+        yield Finding("failure", problem, "Do not train that way. Try another backend, and then one host at a time.")
     if "CPU" in outcome["devices"] and any(facts["gpus"] for facts in alive.values()):
         problem = "There are GPUs, but TensorFlow trains on the CPU."
         yield Finding("warning", problem, "Check CUDA_VISIBLE_DEVICES, and run `pip install 'tensorflow[and-cuda]'`.")
@@ -82,6 +81,11 @@ def of_check_up(backend: str, outcome: dict[str, Any], alive: Mapping[Host, Fact
         yield Finding("warning", problem, "Install nvcc and NCCL's headers, and run `tfpar install-horovod`.")
     for host, processes in outcome["gpu_processes"].items():
         yield from _shared_gpus(host, processes)
+
+
+def describe_check(check: Mapping[str, object]) -> str:
+    sharded = f", with shard={check['shard']!r}" * bool(check["shard"])
+    return f"{check['net']} ({'compiled by XLA' if check['is_compiled'] else 'not compiled'}{sharded})"
 
 
 def _shared_gpus(host: str, processes: list[list[str]]) -> list[Finding]:

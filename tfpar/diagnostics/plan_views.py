@@ -5,7 +5,8 @@ from typing import Any
 
 from tfpar.diagnostics.explanation import choices_as_lines
 from tfpar.diagnostics.scaling import METHODS
-from tfpar.diagnostics.tables import size_text, table
+from tfpar.diagnostics.tables import size_text, table, time_text
+from tfpar.diagnostics.waiting import Waits
 
 Plan = dict[str, Any]
 
@@ -32,13 +33,15 @@ def as_text(plan: Plan) -> str:
     for method in METHODS:
         curves = [curve for curve in plan["scaling"] if curve["method"] == method]
         rows = [
-            [str(count), *(f"{_time(c['step_seconds'][index])} {c['efficiency'][index]:4.0%}" for c in curves)]
+            [str(count), *(f"{time_text(c['step_seconds'][index])} {c['efficiency'][index]:4.0%}" for c in curves)]
             for index, count in enumerate(curves[0]["workers"])
         ]
         ends = [f"{c['pays_up_to']}{' or more' * (c['pays_up_to'] == c['workers'][-1])}" for c in curves]
         lines.append(f"\nPredicted step time and scaling efficiency, with {'a ' * (method != METHODS[0])}{method}")
         lines += table([["workers", *(curve["link"] for curve in curves)], *rows, ["pays up to", *ends]])
     lines.append('\nMore workers stop paying after "pays up to": it has 80% of the best speed that any number reaches.')
+    if plan["waits"]:
+        lines += [f"\nOn {plan['sharding']['replicas']} replicas", *Waits(**plan["waits"]).lines()]
     return "\n".join(lines)
 
 
@@ -61,7 +64,3 @@ def draw(plan: Plan, path: Path) -> None:
     figure.axes[0].legend(frameon=False)
     figure.suptitle(f"Predicted scaling of {Path(plan['model']).name}", parse_math=False)
     figure.savefig(path, dpi=100)
-
-
-def _time(seconds: float) -> str:
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{1000 * seconds:.3g} ms"

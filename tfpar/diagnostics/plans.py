@@ -2,12 +2,13 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from tfpar.backends import devices
 from tfpar.backends.joining import init
-from tfpar.diagnostics import capacities, explaining, footprint, model_files, scaling
+from tfpar.diagnostics import capacities, doctor, explaining, footprint, model_files, scaling
 from tfpar.diagnostics.samples import Samples
 from tfpar.engine import memory
 from tfpar.errors import SetupError
@@ -20,16 +21,17 @@ def make(
     name: str,
     batch_size: int,
     *,
-    capacity: float | None,
+    device: str | None,
     replicas: int,
-    links: Mapping[str, scaling.Link],
+    link: Path | None,
     divided: bool,
     step_seconds: float | None,
     open_lengths: Sequence[int],
 ) -> dict[str, Any]:
     """With `divided`, workers share the batch; otherwise each has one of that size."""
     init("single")
-    capacity = capacity or memory.free(devices.default())
+    links = (doctor.read_links(link)[0] if link else {}) | scaling.LINKS
+    capacity = capacities.parse(device) if device else memory.free(devices.default())
     if capacity == float("inf"):
         raise SetupError("nvidia-smi does not tell this GPU's memory. Give it, as in --device 24GB.")
     if os.path.isfile(name) and 2 * os.path.getsize(name) > memory.free(devices.default()):
@@ -40,9 +42,17 @@ def make(
     example = model_files.example(model, open_lengths)
     bench, rows = footprint.Bench(model, example), batch_size * (1 if divided else replicas)
     loop, batch = model_files.stand_in_loop(model, bench.optimizer), model_files.repeated(example, rows)
-    explained = explaining.explain(
-        loop, batch, batch_size=rows, replicas=replicas, device=f"{capacity / 1e6:f}MB"
-    ).as_dict()
+    is_timed_here = not capacities.names_gpu(device) or "GPU" in devices.default()
+    explanation = explaining.explain(
+        loop,
+        batch,
+        batch_size=rows,
+        replicas=replicas,
+        device=device or f"{capacity / 1e6:f}MB",
+        link=link,
+        step_ms=1 if is_timed_here else None,  # it is replaced once the step has been timed
+    )
+    explained, waits = explanation.as_dict(), explanation.waits
     needed = explained["choices"][0]["weights"] * 2 + explained["choices"][0]["optimizer"]
     if needed > memory.free(devices.default()):
         raise SetupError(f"{name} {_TOO_LARGE}")
@@ -53,11 +63,14 @@ def make(
         compute = Samples([0, batch_size], [0, step_seconds])
     else:
         compute = bench.step_seconds(sizes[-1:] if timed == batch_size and not divided else sizes)
+    if waits and (step_seconds or is_timed_here):  # a CPU's time says nothing of a GPU's
+        waits = dataclasses.replace(waits, compute_seconds=compute.at(rows / replicas), is_compute_estimated=False)
     footprint.use_mixed_precision(model)
     prints["mixed precision"] = bench.footprint(batch_size)
     prints["both"] = bench.footprint(batch_size, recompute=True)
     batches = [batch_size / count if divided else batch_size for count in scaling.WORKERS]
     batches, size = [batch for batch in batches if batch >= 1], prints["plain"].gradients
+    waiting = max(1, explanation.waited_collectives), explanation.is_on_gpu
     return {
         "format": FORMAT,
         "model": name,
@@ -79,8 +92,11 @@ def make(
         },
         "sharding": {key: explained[key] for key in ("replicas", "capacity", "choices")},
         "scaling": [
-            dataclasses.asdict(scaling.predict(key, link, method, size, batches, compute.at))
+            dataclasses.asdict(scaling.predict(key, each, method, size, batches, compute.at, *waiting))
             for method in scaling.METHODS
-            for key, link in links.items()
+            for key, each in links.items()
         ],
+        **{key: explained[key] for key in ("is_on_gpu", "waited_collectives")},
+        "waits": waits and dataclasses.asdict(waits),
+        "advice": waits and waits.advice,
     }

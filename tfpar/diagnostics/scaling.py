@@ -1,10 +1,13 @@
-"""Predicts the time of a synchronous step from the size of its gradients and the link between workers."""
+"""Predicts the time of a synchronous step from its gradients' size, its collectives and the workers' link."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
 
 WORKERS = tuple(2**power for power in range(10))
 METHODS = ("ring all-reduce", "parameter server")
+# Assumed, not measured. An NCCL op returns only when its kernel has ended, so the GPU's queue is empty by then, and
+# stays so until the host has noticed and launched the next cluster. A link that `doctor` has measured includes this.
+HOST_WAIT = 100e-6
 _NEAR_ENOUGH = 0.8  # of the best speed; beyond it, more workers do not pay
 
 
@@ -53,16 +56,31 @@ class Curve:
     pays_up_to: int
 
 
+def wait_seconds(name: str, link: Link, method: str, workers: int, is_on_gpu: bool) -> float:
+    """What one collective costs a step that must wait for it, apart from its bytes."""
+    return link.seconds(method, workers, 0) + HOST_WAIT * (is_on_gpu and workers > 1 and name in LINKS)
+
+
 def predict(
-    name: str, link: Link, method: str, size: float, batches: Sequence[float], compute: Callable[[float], float]
+    name: str,
+    link: Link,
+    method: str,
+    size: float,
+    batches: Sequence[float],
+    compute: Callable[[float], float],
+    waits: int = 1,
+    is_on_gpu: bool = False,
 ) -> Curve:
     """`batches` is one worker's for each of the first counts in WORKERS, and `compute` its seconds for a batch.
 
+    The step `waits` at so many collectives, which send `size` bytes in all.
     Sending is taken to start when computing has ended, which is the slow side of the truth on GPUs.
     """
     workers = list(WORKERS[: len(batches)])
     seconds = [
-        compute(batch) * (link.slowdown if count > 1 else 1) + link.seconds(method, count, size)
+        compute(batch) * (link.slowdown if count > 1 else 1)
+        + (link.seconds(method, count, size) - link.seconds(method, count, 0))
+        + waits * wait_seconds(name, link, method, count, is_on_gpu)
         for count, batch in zip(workers, batches, strict=True)
     ]
     speeds = [count * batch / step for count, batch, step in zip(workers, batches, seconds, strict=True)]

@@ -1,4 +1,4 @@
-"""Tables and sizes as text."""
+"""Tables, sizes and times as text."""
 
 from collections.abc import Sequence
 
@@ -18,3 +18,7 @@ def size_text(size: float) -> str:
         if size >= least:
             return f"{size / unit:,.1f} {name}"
     return f"{size:.0f} B"
+
+
+def time_text(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{1000 * seconds:.3g} ms"

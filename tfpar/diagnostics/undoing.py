@@ -1,4 +1,4 @@
-"""Takes back what tracing a step does to Keras objects: it builds models, optimizers, losses and metrics."""
+"""Takes back what tracing or running a step does. Tracing builds models, optimizers, losses and metrics."""
 
 import collections
 import contextlib
@@ -7,8 +7,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from tfpar import _private
+from tfpar.engine import parts
 
 _CONTAINERS = (collections.OrderedDict, dict, list, set)
 
@@ -38,6 +40,17 @@ def keeping_random_state() -> Iterator[None]:
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
+
+
+@contextlib.contextmanager
+def keeping_values(variables: Iterable[tf.Variable]) -> Iterator[None]:
+    saved = [(each, each.numpy()) for each in variables]
+    try:
+        yield
+    finally:
+        for variable, value in saved:
+            if not parts.is_in_parts(variable):  # as a job that has lost a worker leaves it
+                variable.assign(value)
 
 
 def _containers(pending: list[Any]) -> Iterator[tuple[Any, Any]]:

@@ -32,6 +32,11 @@ def runner_for(
     return runner
 
 
+def training_work(model: keras.Model, options: Options, class_weight: ClassWeight) -> Work:
+    """What `fit` would run now, for a caller that leaves the model's own runners alone."""
+    return _ModelSteps(model, "train", options, class_weight).current()
+
+
 def work_for(
     model: keras.Model, mode: str, options: Options, class_weight: ClassWeight, step: Step | None = None
 ) -> Work:

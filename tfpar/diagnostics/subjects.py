@@ -1,0 +1,140 @@
+"""The step and the data that `explain` and `verify` are given, traced in a way that can be undone."""
+
+import contextlib
+import dataclasses
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfpar.backends.communicator import Communicator
+from tfpar.backends.single import Single
+from tfpar.cluster.placement import Placement
+from tfpar.data import inspection, pipelines
+from tfpar.data.inputs import as_source
+from tfpar.data.shares import count_rows, has_rows, row_leaves, spec_of
+from tfpar.data.source import NO_BATCHES, Source
+from tfpar.diagnostics.undoing import Snapshot, keeping_random_state
+from tfpar.engine import parts
+from tfpar.engine.components import Components
+from tfpar.engine.options import Options
+from tfpar.engine.tracing import Trace, Work
+from tfpar.training import model_steps, models
+from tfpar.training.loop import Loop, work_of
+
+
+class Subject:
+    """Made by `examining`. `work` is what `fit` or `Loop.run` would give the engine."""
+
+    def __init__(self, work: Work, alone: Communicator) -> None:
+        self.work, self._alone = work, alone
+        self._first_rows = tf.Variable(0.0, trainable=False)
+        self.can_undo = True
+
+    def source(self, data: object, batch_size: int | None, steps: int | None = None) -> Source:
+        """The data as one device reads it, without the other workers."""
+        data = pipelines.uncached(data) if isinstance(data, pipelines.Pipeline) else data
+        return as_source(self._alone, data, batch_size, steps, shuffle=False, ordered=True)
+
+    def trace(
+        self, data: object, source: Source, replicas: int, is_on_cpu: bool, **options: object
+    ) -> tuple[Trace, Components, int]:
+        """The trace with these `options` changed, its inputs, and the rows of the first batch."""
+        spec = source.spec() if source.length != 0 else None
+        if spec is None:
+            raise ValueError(NO_BATCHES)
+        work, lengths = with_options(self.work, options), _leaf_lengths(data, source, spec)
+        components = Components(spec, tuple(map(lengths.index, lengths)))
+        try:
+            trace = Trace(work, components, replicas, self._first_rows, is_on_cpu)
+        except (TypeError, ValueError):
+            # As in training, a step that uses `x.shape[0]` is traced for the length of its batch.
+            if (known := spec_of(source.sample())) == spec:
+                raise
+            components = Components(known, components.groups)
+            trace = Trace(work, components, replicas, self._first_rows, is_on_cpu)
+        self.can_undo &= _can_undo(trace, self._first_rows)
+        return trace, components, lengths[0]
+
+    def variables(self, trace: Trace) -> list[tf.Variable]:
+        """The user's own, of those that the step uses."""
+        return [each for each in trace.variables if each is not self._first_rows]
+
+
+@contextlib.contextmanager
+def examining(
+    model: keras.Model | Loop, call: str, class_weight: model_steps.ClassWeight, options: Mapping[str, object]
+) -> Iterator[Subject]:
+    """Afterwards, what the block has built is not built, and Python's and NumPy's generators are as they were."""
+    if not isinstance(model, keras.Model | Loop):
+        raise TypeError(
+            f"tfpar.{call} takes a Keras 3 model or a tfpar.Loop first, not {type(model).__name__}. For a step of "
+            "your own, pass tfpar.Loop(step, state)."
+        )
+    with keeping_random_state():
+        before = Snapshot(work_of(model).roots if isinstance(model, Loop) else [model])
+        alone, unsettled, subject = Communicator(Single(Placement())), parts.unsettled(), None
+        try:
+            yield (subject := Subject(_work(model, call, class_weight, options), alone))
+        finally:
+            can_undo = subject is None or subject.can_undo
+            parts.settle_new(alone, keeps=not can_undo, but=unsettled)
+            if can_undo:
+                before.restore()
+
+
+def packed(model: keras.Model | Loop, x: object, y: object, sample_weight: object) -> object:
+    """The data in the form that the step takes."""
+    if isinstance(y, numbers.Integral):
+        raise ValueError(f"y is {y}, where the targets were expected. If that is the batch, pass batch_size={y}.")
+    data = models.pack(x, y, sample_weight)
+    return x if isinstance(model, Loop) and y is None and sample_weight is None else data
+
+
+def with_options(work: Work, options: Mapping[str, Any]) -> Work:
+    return dataclasses.replace(work, options=dataclasses.replace(work.options, **options))
+
+
+def _work(
+    model: keras.Model | Loop, call: str, class_weight: model_steps.ClassWeight, options: Mapping[str, Any]
+) -> Work:
+    if isinstance(model, Loop):
+        if class_weight is not None:
+            raise ValueError("class_weight is for a model's own step. Remove it, and weight the rows in the Loop's.")
+        work = with_options(work_of(model), options)
+    else:
+        models.require_model(model, call)
+        work = model_steps.training_work(model, Options(**options), class_weight)
+    if work.options.run_eagerly or tf.config.functions_run_eagerly():
+        raise ValueError(
+            f"This step runs eagerly, so it has no graph to {call}: every worker gathers the whole batch and runs "
+            "all of it. Remove run_eagerly, and any train_function of your own."
+        )
+    return work
+
+
+def _leaf_lengths(data: object, source: Source, spec: object) -> list[int]:
+    """The rows of each tensor in the first batch."""
+    leaves = row_leaves(spec)
+    stages = inspection.stages(data) if isinstance(data, tf.data.Dataset) else ()
+    if source.batch_size and any(inspection.kind(stage) == "Shuffle" for stage in stages):
+        return [source.batch_size] * len(leaves)  # reading it would move its order on
+    sample = source.sample()
+    if sample is None:
+        raise ValueError(NO_BATCHES)
+    count_rows(sample)  # refuses single values
+    pairs = zip(tf.nest.flatten(sample), tf.nest.flatten(spec), strict=True)
+    return [int(count_rows(leaf)) if leaf.shape.rank else 1 for leaf, each in pairs if has_rows(each)]
+
+
+def _can_undo(trace: Trace, plain: tf.Variable) -> bool:
+    """Not if objects outside the state may hold on to what was built, or a nested tf.function has made variables.
+
+    Such a function refuses to make them again. Its variables have a type of their own.
+    """
+    listed = {id(plain), *(id(entry.variable) for entry in trace.inventory.entries)}
+    return all(
+        id(each) in listed and (type(each) is type(plain) or parts.is_in_parts(each)) for each in trace.variables
+    )
