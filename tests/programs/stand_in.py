@@ -34,10 +34,6 @@ def compiling_by_default(compiles):
         yield
 
 
-def prepare_process():
-    """`environment` is all that a process needs."""
-
-
 def traffic():
     """By source and destination, the bytes and the number of copies so far."""
     return _counters("traffic", HOST + 1, HOST + 1, 2)
