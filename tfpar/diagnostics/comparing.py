@@ -115,13 +115,12 @@ def compare(quantities: Sequence[Quantity], keras: Run, ours: Run, probes: Itera
             measure.add_probe(keras.change(index), probe.change(index))
         if count >= _FEWEST_PROBES and not any(each.differs(tolerance) and not each.is_broken for each in measures):
             break
-    clear = [each.as_difference() for each in measures if each.is_checked(tolerance)]
-    learned = [each for each in measures if each.quantity.is_learned and each.size]
+    checked = [each for each in measures if each.quantity.shows_scale and each.is_checked(tolerance)]
     return Verdict(
         [each.as_difference() for each in measures if each.differs(tolerance)],
-        max(clear, key=lambda each: each.distance, default=None),
-        {each.quantity.owner for each in learned if each.quantity.shows_scale and each.is_checked(tolerance)},
-        {each.quantity.owner for each in learned},
+        max((each.as_difference() for each in checked), key=lambda each: each.distance, default=None),
+        {each.quantity.owner for each in checked if each.quantity.is_learned},
+        {each.quantity.owner for each in measures if each.quantity.is_learned and each.size},
     )
 
 

@@ -8,6 +8,7 @@ from tfpar.diagnostics.tables import size_text, table
 from tfpar.errors import VerificationError
 
 _MOST_ROWS = 12
+_COARSE = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +45,8 @@ class Verification:
             f"{len(self.layers)} layer(s) were checked. The largest difference is {self.difference:.1e} of the "
             f"change{where}.",
         ]
+        if self.difference > _COARSE:
+            lines.append("Rounding alone changes Keras's own step about that much, so this check is a coarse one.")
         return "\n".join([*lines, *[self.caveat] * bool(self.unchecked)])
 
     @property
