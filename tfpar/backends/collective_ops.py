@@ -88,9 +88,6 @@ class CollectiveOps(Collectives):
         super().__init__(rank, group.size)
         self._group, self._device, self._on_gpu = group, device, "GPU" in device.upper()
         self._on_nccl = self._on_gpu and devices.have_nccl()
-        # There TensorFlow's leader resolves a reduce-scatter without the hint, and finds no implementation; and its
-        # all-to-all reaches only the members in one process. An all-reduce and an all-gather take their places.
-        self._is_on_nccl_across_processes = self._on_nccl and not group.is_local
         self._functions: dict[tuple[Any, ...], Any] = {}
         self._step: tf.Graph | None = None
         with tf.init_scope(), tf.device(device):
@@ -176,9 +173,9 @@ class CollectiveOps(Collectives):
         return unpad_shards(shards, lengths, width, self._group.order)
 
     def _scatter_sum(self, key: tf.Tensor, values: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
-        if self._is_on_nccl_across_processes:
-            start = tf.reduce_sum(lengths[: self.rank])
-            total = self._reduce(key, values, "sum")[start:]
+        # Across processes, the leader resolves NCCL's reduce-scatter without the hint, and finds no implementation.
+        if self._on_nccl and not self._group.is_local:
+            total = self._reduce(key, values, "sum")[tf.reduce_sum(lengths[: self.rank]) :]
         elif self._on_nccl:
             key, width = _rounded_up(key, tf.reduce_max(lengths))
             shards = pad_shards(values, lengths, width, self._group.order)
@@ -198,7 +195,7 @@ class CollectiveOps(Collectives):
 
     def _transpose(self, key: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
         lengths = tf.fill([self.size], tf.size(values) // self.size)
-        if self._is_on_nccl_across_processes:
+        if self._on_nccl:  # its all-to-all reaches only this process's members, and orders them by GPU, not by rank
             everyones = tf.reshape(self._gather(key, values, self.size * lengths), [self.size, self.size, lengths[0]])
             return tf.reshape(everyones[:, self.rank], [-1])
         rows = self._exchange_shards(key, values, lengths)

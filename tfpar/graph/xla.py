@@ -94,7 +94,9 @@ def _may_be_compiled(node: Node) -> bool:
 
 def _compiles_alike(node: Node) -> bool:
     is_left_out = _LEFT_OUT.match(node.type) and not draws.compiles_alike(node)
-    return _may_be_compiled(node) and not (is_left_out or _is_open_list(node) or _is_sized_by_data(node))
+    return _may_be_compiled(node) and not (
+        is_left_out or _is_open_list(node) or _may_reshape(node) or _is_sized_by_data(node)
+    )
 
 
 def _is_sized_by_data(node: Node) -> bool:
@@ -133,6 +135,12 @@ def _is_branch_of_optimizer(node: Node) -> bool:
     if node.type != "If" or tags.OPTIMIZER not in node.origin.tags:
         return False
     return {each.type for each in node.walk() if _LEFT_OUT.match(each.type)} == {"Where"}
+
+
+def _may_reshape(node: Node) -> bool:
+    """In XLA, the variables of a loop keep their shapes."""
+    pairs = zip(node.inputs, node.outputs, strict=True) if node.type == "While" else ()
+    return any(first.dims != last.dims and not last.shape.is_fully_defined() for first, last in pairs)
 
 
 def _is_open_list(node: Node) -> bool:
