@@ -231,7 +231,8 @@ class CollectiveOps(Collectives):
 
     def _pick(self, key: tf.Tensor, values: tf.Tensor, root: int) -> tf.Tensor:
         """A broadcast within one process, where every member would wait as rank 0 does in `_send_from`."""
-        lengths = tf.one_hot(root, self.size, tf.size(values), 0)
+        with tf.device(CPU):
+            lengths = tf.one_hot(root, self.size, tf.size(values), 0)
         return self._gather(key, values[: lengths[self.rank]], lengths)
 
     def _where(self, key: tf.Tensor) -> dict[str, Any]:

@@ -4,6 +4,8 @@ import abc
 
 import tensorflow as tf
 
+from tfpar.backends.devices import CPU
+
 REDUCTIONS = ("sum", "max", "min")
 
 
@@ -75,7 +77,8 @@ def pad_shards(values: tf.Tensor, lengths: tf.Tensor, width: tf.Tensor, order: l
 
 def unpad_shards(padded: tf.Tensor, lengths: tf.Tensor, width: tf.Tensor, order: list[int]) -> tf.Tensor:
     """Undoes `pad_shards`."""
-    ordered = tf.gather(lengths, order)
+    with tf.device(CPU):  # a GPU would hold the result, which the host needs
+        ordered = tf.gather(lengths, order)
     pieces = tf.split(padded, tf.reshape(tf.stack([ordered, width - ordered], 1), [-1]), num=2 * len(order))
     shards = dict(zip(order, pieces[::2], strict=True))
     return tf.concat([shards[rank] for rank in range(len(order))], 0)

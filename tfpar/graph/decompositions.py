@@ -59,6 +59,11 @@ def _classes(scores: tf.Tensor, axis: int, dtype: tf.DType) -> tf.Tensor:
     return tf.reshape(tf.range(scores.shape[axis], dtype=dtype), [-1] + [1] * (scores.shape.rank - axis - 1))
 
 
+def _counting_type(scores: tf.Tensor, axis: int) -> tf.DType:
+    """It holds each class's number exactly. A GPU would send a whole matrix of int32 to the host to reduce it."""
+    return tf.float32 if scores.shape[axis] <= 1 << 24 else tf.float64
+
+
 def _exponentials(logits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     shifted = logits - tf.reduce_max(logits, -1, keepdims=True)
     powers = tf.exp(shifted)
@@ -77,10 +82,11 @@ def _cross_entropy(_: Node, __: int, logits: tf.Tensor, labels: tf.Tensor) -> li
 
 def _sparse_cross_entropy(_: Node, axis: int, logits: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
     shifted, powers, total = _exponentials(logits)
-    # As in the kernel, a label that is out of range raises on a CPU, and gives NaN on a GPU, which looks up a 0.
+    # As in the kernel, a label that is out of range raises on a CPU. It gives NaN on a GPU, which looks up a 0, and in
+    # XLA, which looks up the nearest class.
     places = tf.gather(tf.range(1, logits.shape[axis] + 1, dtype=labels.dtype), labels)[:, None]
     is_label = tf.equal(places - 1, _classes(logits, axis, labels.dtype))
-    total = tf.where(places > 0, total, math.nan)
+    total = tf.where((places > 0) & tf.equal(places - 1, labels[:, None]), total, math.nan)
     loss = tf.math.log(total) - tf.reduce_sum(tf.where(is_label, shifted, tf.zeros([], shifted.dtype)), -1, True)
     return [tf.squeeze(loss, 1), powers / total - tf.cast(is_label, powers.dtype)]
 
@@ -90,15 +96,17 @@ def _position_of_extreme(node: Node, axis: int, scores: tf.Tensor, _: tf.Tensor)
     reduce, worst = (tf.reduce_max, -math.inf) if node.type == "ArgMax" else (tf.reduce_min, math.inf)
     scores = tf.where(tf.math.is_nan(scores), tf.constant(worst, scores.dtype), scores)
     is_best = tf.equal(scores, reduce(scores, axis, keepdims=True))
-    return [tf.reduce_min(tf.where(is_best, _classes(scores, axis, tf.int32), tf.int32.max), axis)]
+    classes = _classes(scores, axis, _counting_type(scores, axis))
+    return [tf.reduce_min(tf.where(is_best, classes, tf.cast(scores.shape[axis], classes.dtype)), axis)]
 
 
 def _in_top_k(_: Node, axis: int, scores: tf.Tensor, labels: tf.Tensor, k: tf.Tensor) -> list[tf.Tensor]:
-    is_label = tf.equal(labels[:, None], _classes(scores, axis, labels.dtype))
+    dtype = _counting_type(scores, axis)
+    is_label = tf.equal(tf.cast(labels[:, None], dtype), _classes(scores, axis, dtype))
     own = tf.reduce_sum(tf.where(is_label, scores, 0.0), -1, keepdims=True)
-    ahead = tf.reduce_sum(tf.cast(scores > own, k.dtype), -1)
+    ahead = tf.reduce_sum(tf.cast(scores > own, dtype), -1)
     is_valid = tf.reduce_all(tf.math.is_finite(scores), -1) & (labels >= 0) & (labels < scores.shape[axis])
-    return [is_valid & (ahead < k)]
+    return [is_valid & (ahead < tf.cast(k, dtype))]
 
 
 _FUNCTIONS: dict[str, Callable[..., list[Any]]] = {

@@ -93,10 +93,14 @@ def _may_be_compiled(node: Node) -> bool:
 
 
 def _compiles_alike(node: Node) -> bool:
-    is_left_out = _LEFT_OUT.match(node.type) and not draws.compiles_alike(node)
     return _may_be_compiled(node) and not (
-        is_left_out or _is_open_list(node) or _may_reshape(node) or _is_sized_by_data(node)
+        _is_left_out(node) or _is_open_list(node) or _may_reshape(node) or _is_sized_by_data(node)
     )
+
+
+def _is_left_out(node: Node) -> bool:
+    picks_own_rows = node.type.startswith("ResourceScatter") and node.function is not None  # of a sharded table
+    return picks_own_rows or bool(_LEFT_OUT.match(node.type) and not draws.compiles_alike(node))
 
 
 def _is_sized_by_data(node: Node) -> bool:
@@ -134,7 +138,7 @@ def _is_branch_of_optimizer(node: Node) -> bool:
     """Keras divides a sparse gradient in one, as for RMSprop. Its sizes depend on the data, but XLA bounds them."""
     if node.type != "If" or tags.OPTIMIZER not in node.origin.tags:
         return False
-    return {each.type for each in node.walk() if _LEFT_OUT.match(each.type)} == {"Where"}
+    return {each.type for each in node.walk() if _is_left_out(each)} == {"Where"}
 
 
 def _may_reshape(node: Node) -> bool:

@@ -43,14 +43,14 @@ class Lookup(Signature):
         table, indices, _ = node.inputs
         if index or not _has_rows_in_parts(layout, indices.dtype) or not table.dtype.is_floating:
             return super().from_input(node, index, layout)
-        divided = weight_rows(layout)
-        may_be_empty = divided is not None and not all(divided.counts)
+        may_be_empty = _may_be_empty(layout)
 
         def look_up(part: tf.Tensor, places: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
-            is_elsewhere = tf.equal(places, ELSEWHERE)
+            # An id out of range raises on a CPU, and gives zeros on a GPU. XLA would take each part's nearest row.
+            is_absent = (places < 0) | (places >= tf.shape(part, places.dtype)[0])
             part = ops.pad_along(part, 0, 0, 1 - tf.sign(tf.shape(part)[0])) if may_be_empty else part
-            rows = tf.gather(part, tf.where(is_elsewhere, tf.zeros_like(places), places))
-            return tf.where(is_elsewhere[(..., *[None] * (table.rank - 1))], tf.zeros([], rows.dtype), rows)
+            rows = tf.gather(part, tf.where(tf.equal(places, ELSEWHERE), tf.zeros_like(places), places))
+            return tf.where(is_absent[(..., *[None] * (table.rank - 1))], tf.zeros([], rows.dtype), rows)
 
         return Plan.of(node, {0: layout, 1: WithinPart(layout)}, Partial(), function=look_up)
 
@@ -61,7 +61,13 @@ class Segments(Signature):
     def from_output(self, node: Node, index: int, layout: Sharded) -> Plan | None:
         if not _has_rows_in_parts(layout, node.inputs[1].dtype):
             return super().from_output(node, index, layout)
-        return Plan.of(node, {1: WithinPart(layout), 2: Dims((layout.length,))}, layout)
+
+        def with_a_segment(rows: tf.Tensor, places: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+            """XLA refuses to scatter into no rows."""
+            return ops.run_op(node, [rows, places, tf.maximum(count, 1)])[0][:count]
+
+        function = with_a_segment if _may_be_empty(layout) else None
+        return Plan.of(node, {1: WithinPart(layout), 2: Dims((layout.length,))}, layout, function=function)
 
 
 class Classes(Signature):
@@ -71,6 +77,11 @@ class Classes(Signature):
         if self.outputs[0][layout.axis] != "new" or not _has_rows_in_parts(layout.on(0), node.inputs[0].dtype):
             return super().from_output(node, index, layout)
         return Plan.of(node, {0: WithinPart(layout), 1: Dims((layout.length,))}, layout)
+
+
+def _may_be_empty(layout: Sharded) -> bool:
+    rows = weight_rows(layout)
+    return rows is not None and not all(rows.counts)
 
 
 def _has_rows_in_parts(layout: Sharded, index_type: tf.DType) -> bool:

@@ -79,7 +79,8 @@ class ShareOfDraw:
 
 def _advanced(counter: tf.Tensor, steps: tf.Tensor) -> tf.Tensor:
     """Adds to a number of 128 bits."""
-    low, high = tf.unstack(tf.bitcast(counter, tf.int64)[:2], 2)
+    halves = tf.bitcast(counter, tf.int64)
+    low, high = halves[0], halves[1]  # a GPU would unstack them on the host
     moved = low + steps
     carry = tf.cast((low < 0) & (moved >= 0), tf.int64)
     return tf.bitcast(tf.stack([moved, high + carry]), tf.uint64)
