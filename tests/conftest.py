@@ -10,11 +10,13 @@ os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PAT
 os.environ["PYTHONPATH"] = str(Path(__file__).parent / "quick_start")
 sys.path.insert(0, str(Path(__file__).parent / "programs"))
 
+import added_ops
 import hypothesis
 import pytest
 import simulated
 
 simulated.claim_devices()
+added_ops.watch()
 
 hypothesis.settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 hypothesis.settings.load_profile("quick")

@@ -19,7 +19,6 @@ from processes import PROGRAMS, Started
 JOB_SECONDS = 1500
 PROGRAM = PROGRAMS / "run_cases.py"
 CASES = [*parity.CASES, *methods.CASES, *loops.CASES]
-ASKING_FOR_XLA = ("compiled_with_xla", "outputs_with_every_reduction_in_less_memory", "xla_around_the_update")
 # The oracle is uncompiled, since XLA draws other numbers. But it also turns infinity times a mask's zero into zero.
 CHANGED_BY_XLA = ("overflow_in_one_row",)
 

@@ -7,16 +7,16 @@ import sys
 
 import pytest
 import stand_in
-from exactness import ASKING_FOR_XLA, CASES, JOB_SECONDS, Job, compiled
+from exactness import CASES, JOB_SECONDS, Job, compiled
 from processes import launch, run
 
 pytestmark = [pytest.mark.timeout(JOB_SECONDS + 60), pytest.mark.filterwarnings("ignore")]
 if count := os.environ.get("STAND_INS"):
-    GPUS, NAMES = stand_in.environment(int(count)), [name for name in CASES if name not in ASKING_FOR_XLA]
+    GPUS = stand_in.environment(int(count), nccl=True)
 else:
     visible = os.environ["REAL_GPUS"]
     GPUS = {"CUDA_VISIBLE_DEVICES": None if visible == "all" else visible, "NVIDIA_TF32_OVERRIDE": 0}  # TF32 rounds
-    NAMES = CASES + compiled(CASES)
+NAMES = CASES + compiled(CASES)
 
 
 @functools.cache

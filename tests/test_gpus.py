@@ -1,4 +1,4 @@
-"""Jobs on the stand-in GPU of programs/stand_in_gpu.cc. on_gpus.py runs the same cases on real ones."""
+"""Jobs on the stand-in GPU of programs/stand_in_gpu/. on_gpus.py runs the same cases on real ones."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import stand_in
-from exactness import ASKING_FOR_XLA, CASES, JOB_SECONDS, Job, each_name
+from exactness import CASES, JOB_SECONDS, Job, compiled, each_name
 from processes import PROGRAMS, Started, launch, run
 
 from tfpar.cluster.probe import free_ports
@@ -24,22 +24,38 @@ ON_FOUR = [
     "ignored_class_in_less_memory",
     "gan_with_a_conditional_update_and_a_target_network",
 ]
+ON_ONE = compiled(["large_table_with_few_rows_used"])
 ON_TWO_MACHINES = [
     "filtered_dataset_and_a_map_that_mixes_rows",
     "generator_of_varying_shapes",
 ]
 if os.environ.get("FULL"):
-    ON_FOUR = ON_TWO_MACHINES = [name for name in CASES if name not in ASKING_FOR_XLA]
+    ON_ONE = ON_FOUR = ON_TWO_MACHINES = CASES + compiled(CASES)
 LINKS, ERROR = "each_link_carries_one_share_and_no_more_round_trips_than_keras", "on_nccl_an_error_ends_the_job"
+GRADIENTS, COLLECTIVES = "convolutions_before_batch_norm_get_their_gradients", "every_collective_works_on_nccl"
+RECIPE = "the_recipes_first_steps_equal_plain_keras"
 
 
-def pods(*gpus):
+def pods(*gpus, nccl=False):
     """As Kubeflow Trainer starts them. They share this host's GPUs, so each is shown twice its own."""
     variables = {"PET_NNODES": len(gpus), "PET_MASTER_ADDR": "localhost", "PET_MASTER_PORT": free_ports(1)[0] - 1}
-    return [stand_in.environment(2 * count) | variables | {"PET_NODE_RANK": rank} for rank, count in enumerate(gpus)]
+    shown = [stand_in.environment(2 * count, nccl) for count in gpus]
+    return [each | variables | {"PET_NODE_RANK": rank} for rank, each in enumerate(shown)]
 
 
 JOBS = {
+    "one GPU": Job(
+        "single",
+        1,
+        1,
+        [sys.executable],
+        [
+            *compiled([GRADIENTS, RECIPE, "a_step_with_dropout_is_one_launch_and_copies_nothing_back"]),
+            "a_large_table_stays_on_the_gpu_under_determinism",
+            *ON_ONE,
+        ],
+        lambda: [stand_in.environment(1)],
+    ),
     "one process": Job(
         "mirrored",
         4,
@@ -51,9 +67,15 @@ JOBS = {
             "the_next_share_is_on_the_gpu_during_a_step",
             "batches_of_any_form_are_sent_ahead",
             "nccl_gets_only_its_own_types",
+            COLLECTIVES,
+            *compiled([RECIPE]),
+            "local_batch_norm_is_the_same_with_xla",
+            "batch_norm_trains_under_determinism",
+            "a_replica_with_one_row_gives_no_nan",
+            "recurrent_layers_are_divided",
             *ON_FOUR,
         ],
-        lambda: [stand_in.environment(4)],
+        lambda: [stand_in.environment(4, nccl=True)],
     ),
     "two of two GPUs": Job(
         "multiworker",
@@ -69,6 +91,18 @@ JOBS = {
         ],
         lambda: pods(2, 2),
     ),
+    "two of two GPUs on NCCL": Job(
+        "multiworker",
+        4,
+        2,
+        [sys.executable],
+        [
+            COLLECTIVES,
+            *compiled(["weights_are_sharded_over_nccl", "the_doctor_verifies_cudnn_xla_and_sharding"]),
+            ERROR,
+        ],
+        lambda: pods(2, 2, nccl=True),
+    ),
     "horovod": Job(
         "horovod", 2, 2, launch("horovod", 2), ["loss_that_pairs_rows", ERROR], lambda: [stand_in.environment(2)]
     ),
@@ -78,6 +112,17 @@ JOBS = {
 @pytest.mark.parametrize(("job", "name"), each_name(JOBS))
 def test_case(job, name):
     JOBS[job].check(name)
+
+
+def test_a_script_may_set_memory_growth_and_build_its_model_before_it_joins():
+    command = [sys.executable, PROGRAMS / "claims_gpus.py"]
+    environments = [stand_in.environment(4) | {"TFPAR_REPLICAS": 2}]
+    shared = {"LOCAL_WORLD_SIZE": 2, "WORLD_SIZE": 2, "MASTER_ADDR": "localhost", "MASTER_PORT": free_ports(1)[0] - 1}
+    environments += [stand_in.environment(4) | shared | {"RANK": r, "LOCAL_RANK": r, "SETS_GROWTH": 1} for r in (0, 1)]
+    with contextlib.ExitStack() as stack:
+        started = [stack.enter_context(Started(command, each)) for each in environments]
+        for each, replicas in zip(started, (2, 4, 4), strict=True):
+            assert each.finish() == 0 and f"{replicas} replicas, 2 visible, growth True" in each.output, each.output
 
 
 def test_workers_with_and_without_a_gpu_are_refused():

@@ -9,7 +9,9 @@ import warnings
 from functools import partial
 from pathlib import Path
 
+import added_ops
 import checks
+import gpu_faults  # noqa: F401 - it adds to the checks of gpu_promises
 import gpu_promises
 import loops
 import methods
@@ -19,7 +21,7 @@ import stand_in
 import tfpar
 
 warnings.simplefilter("ignore")
-stand_in.prepare_process()
+added_ops.watch()
 job = tfpar.init()
 cases = {name: partial(parity.outcome, name, tfpar.fit) for name in parity.CASES}
 cases |= {name: partial(methods.outcome, name, tfpar.fit) for name in methods.CASES}
