@@ -18,7 +18,7 @@ from tfpar.engine.state import State
 from tfpar.engine.step import DistributedStep, PieceSize
 from tfpar.engine.tracing import Work
 from tfpar.errors import WorkerError
-from tfpar.graph import costs, ranks, xla
+from tfpar.graph import compilable, costs, ranks
 
 # Long enough to hide Python, short enough for progress bars, signals and checkpoints.
 _CALL_SECONDS = 0.3
@@ -198,7 +198,7 @@ class Tuner:
             cores.share(backend.place.local_size), _MOST_STRANDS, step.example_rows // _FEWEST_ROWS_IN_A_STRAND
         )
         in_strands = [Form("model", strands)] * (strands > 1 and step.may_have_strands)
-        elementwise = [Form("elementwise")] * bool(xla.library_kernels(graph))
-        if backend.is_on_cpu and xla.has_convolutions(graph):  # of which XLA's are mostly the slower
+        elementwise = [Form("elementwise")] * bool(compilable.library_kernels(graph))
+        if backend.is_on_cpu and compilable.has_convolutions(graph):  # of which XLA's are mostly the slower
             return [*elementwise, *optimizer, Form("model"), *in_strands * (best.xla == "model")]
         return [Form("model"), *in_strands, *elementwise, *optimizer]

@@ -125,7 +125,8 @@ def _fused_fixed_gradients(node: Node, *inputs: tf.Tensor) -> list[tf.Tensor]:
 
 
 def _moments(x: tf.Tensor) -> tf.Tensor:
-    return _sums(x, *tf.nn.moments(tf.cast(x, tf.float32), _ROWS_AND_PIXELS), is_unbiased=False)
+    mean, variance = tf.nn.moments(tf.cast(x, tf.float32), _ROWS_AND_PIXELS)
+    return _sums(x, mean, variance, is_unbiased=False)
 
 
 def _normalize(node: Node, x: tf.Tensor, *vectors: tf.Tensor) -> tf.Tensor:
