@@ -56,7 +56,8 @@ def differences(variables: Sequence[Variable], got: Summary, wanted: Summary, to
         else:  # an update cannot be seen more finely than its variable is rounded
             rounding = 2**-23 * np.hypot(variable.center, variable.spread) * np.sqrt(np.prod(variable.shape))
             error = np.maximum(distance - rounding, 0) / max(size, np.finfo(np.float32).tiny)
-            found.append(Difference(name, float(error), tolerance.update))
+            power = 2 if "velocity" in name else 1  # Adam's holds squares, whose errors are twice as large
+            found.append(Difference(name, float(error), power * tolerance.update))
     return found
 
 
