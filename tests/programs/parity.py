@@ -316,7 +316,8 @@ def callbacks_that_steer():
 
 @case
 def program_masked_text_model():
-    stack = [layers.Embedding(12, 4, mask_zero=True), layers.LSTM(4, return_sequences=True), layers.Dense(12)]
+    lstm = layers.LSTM(4, return_sequences=True, zero_output_for_mask=True)  # as cuDNN does, and the metric sees it
+    stack = [layers.Embedding(12, 4, mask_zero=True), lstm, layers.Dense(12)]
     model = keras.Sequential([keras.Input((None,), dtype="int32"), *stack])
     loss = losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(optimizers.RMSprop(0.01), loss, weighted_metrics=["accuracy"])

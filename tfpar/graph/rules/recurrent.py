@@ -23,7 +23,7 @@ def cudnn(node: Node) -> Rule | None:
 
     def adapt(plan: Plan, *_: Any) -> Plan:
         plan.outputs[2] = plan.outputs[2] if is_lstm else REPLICATED
-        plan.fillers = {4: 1} if node.type.endswith("V3") else {}  # cuDNN refuses a sequence without steps
+        plan.fillers = {4: 1} if node.type.endswith("V3") else {}  # cuDNN refuses a batch without any steps
         return plan
 
     text = f"{','.join(inputs)}->{','.join(outputs)}"
