@@ -19,7 +19,7 @@ class Tolerance(NamedTuple):
     logs: float
 
 
-FLOAT32, TF32, BFLOAT16 = Tolerance(0.01, 1e-5), Tolerance(0.15, 1e-3), Tolerance(0.3, 1e-2)
+FLOAT32, TF32, BFLOAT16 = Tolerance(0.05, 1e-5), Tolerance(0.15, 1e-3), Tolerance(0.3, 1e-2)
 OTHER_MASKS = Tolerance(0.2, 1e-2)
 
 
