@@ -10,6 +10,6 @@ atexit.register(gc.freeze)  # or Python searches all of TensorFlow for garbage a
 sys.modules["scipy.signal"] = None  # Keras imports it for audio, if it is there
 # TensorFlow and Keras import JAX, if it is there. SciPy would stumble over a None in sys.modules.
 _find = PathFinder.find_spec
-PathFinder.find_spec = staticmethod(
-    lambda name, path=None, target=None: None if name == "jax" else _find(name, path, target)
+PathFinder.find_spec = classmethod(
+    lambda _, name, *args, **kwargs: None if name == "jax" else _find(name, *args, **kwargs)
 )
