@@ -10,7 +10,7 @@ from pathlib import Path
 import tensorflow as tf
 
 PAGE = Path(__file__).parents[2] / "docs" / "gpu-ops.md"
-_PACKAGE, _LIBRARIES = str(Path(tfpar.__file__).parent), (str(Path(tf.__file__).parent), functools.__file__, "<")
+_PACKAGE, _LIBRARIES = str(Path(tfpar.__file__).parent), (str(Path(tf.__file__).parent), functools.__file__)
 
 
 def listed():
