@@ -24,7 +24,8 @@ hypothesis.settings.load_profile("quick")
 # These files have timeouts or judge where time went, so they never run beside each other, only beside the lane with all
 # other files. The two lanes take about equally long.
 IN_TURN = ("test_faults", "test_hosts", "test_doctor", "test_profile", "test_collectives", "test_backends")
-IN_TURN += ("test_calls", "test_sweeps")  # only to balance the lanes
+# Only to balance the lanes:
+IN_TURN += ("test_calls", "test_sweeps", "test_gpu_graphs", "test_gpu_replay", "test_stand_in", "test_verify")
 
 
 @pytest.hookimpl(tryfirst=True)
