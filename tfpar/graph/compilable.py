@@ -35,7 +35,9 @@ def choose(graph: Graph, mode: str, is_on_cpu: bool) -> Callable[[Node], bool]:
             return False
         if mode == "optimizer" and tags.OPTIMIZER in node.origin.tags:
             return all(v.shape.is_fully_defined() or v.has_fixed_dims for v in (*node.inputs, *node.outputs))
-        return mode in ("model", "elementwise") and node not in kernels
+        if mode == "elementwise":  # its many small clusters leave a core free for the random ops' own kernels
+            return node not in kernels and not (is_on_cpu and draws.compiles_alike(node))
+        return mode == "model"
 
     def is_compiled(node: Node) -> bool:
         if mode == "model" and not is_on_cpu and _is_branch_of_optimizer(node):
