@@ -154,7 +154,7 @@ class Holdings:
         if isinstance(layout, Sharded) and layout.axis == index:
             return self.builder.length(layout.total)
         length = self.builder.call("Dims", lambda tensor: tf.shape(tensor)[index], [local], scalar)
-        length.is_uniform, length.node.attrs = True, {"measures_shape": True}
+        length.is_uniform, length.node.attrs = True, {"measures_shape": True}  # so XLA may have it
         return length
 
 

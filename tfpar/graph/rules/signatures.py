@@ -114,10 +114,11 @@ def parse(node: Node, text: str, **options: Any) -> Signature | None:
     spans: dict[int, Sequence[Any]] = {}
     for index, (value, term) in enumerate(zip(node.inputs, inputs, strict=False)):
         dims = value.lengths() if term[:1] == ["#"] else value.dims
+        if term == ["?"]:  # only the kernel knows a reserve's rank
+            continue
         if dims is None:
-            if term != ["?"]:  # only the kernel knows a reserve's rank
-                return None
-        elif "..." in term:
+            return None
+        if "..." in term:
             axes = term[term[0] == "#" :]
             start = axes.index("...")
             spans[index] = dims[start : len(dims) - (len(axes) - start - 1)]
