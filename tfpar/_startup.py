@@ -5,7 +5,7 @@ import os
 import sys
 
 from tfpar.backends import imports
-from tfpar.cluster import cores, detection, pid_one
+from tfpar.cluster import cores, detection, listeners, pid_one
 from tfpar.errors import SetupError
 
 _OWNER = "TFPAR_WORKER_PID"
@@ -15,15 +15,18 @@ def prepare_process() -> None:
     """Claims this worker's devices. Users build their model before `fit`, which would be too late."""
     pid_one.heed_signals()
     program = _program()
-    if program == "tfpar":
+    if program in ("tfpar", "tfpar.cluster.horovod_services"):
         return
     # A bad environment is reported by init(), where the program can catch the error.
     with contextlib.suppress(SetupError):
         place = detection.detect(os.environ)
         cores.configure(place.local_size, place.size > place.local_size)
+        is_worker = place.backend != "single" and (place.backend or place.replicas) and not _is_child_of_worker()
+        if is_worker and place.is_on_one_host:  # before TensorFlow's import, which takes seconds
+            listeners.close_launcher(place)
         if program.startswith("tfpar.recipes."):
             imports.import_tensorflow_quietly()
-        if place.backend == "single" or not (place.backend or place.replicas) or _is_child_of_worker():
+        if not is_worker:
             return
         imports.require_tensorflow_keras()
         from tfpar.backends import joining

@@ -27,11 +27,18 @@ class Backend(abc.ABC):
         self.uses_nccl = False  # which cannot be used again once a step has failed
         # Within one host, sending is work for the cores. With one or two, overlapping it would only add messages.
         is_on_one_host = place.local_size == place.size
+        if (
+            is_on_one_host and not self.is_on_cpu and place.size * len(devices) > 1
+        ):  # NCCL listens, also within one process
+            cores.set_default("NCCL_SOCKET_IFNAME", "lo")
         self.can_overlap = not self.is_on_cpu or not is_on_one_host or cores.share(place.local_size) > 2
 
     @abc.abstractmethod
     def collectives(self, local: int) -> Collectives:
         """The collectives of this process's replica number `local`, for the graph that `run` traces."""
+
+    def close_ports(self, gather: Callable[[list[str]], list[list[str]]]) -> None:  # noqa: B027
+        """Comes once the workers can `gather` values, for a backend that learns its hosts only so."""
 
     def connect_devices(self) -> None:  # noqa: B027
         """Comes before `collectives`, once it is known that all workers have the same devices. It may come again."""

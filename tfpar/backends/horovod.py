@@ -10,7 +10,7 @@ import importlib.util
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -20,7 +20,7 @@ from tfpar.backends import devices, heartbeats, watchdog
 from tfpar.backends.base import Backend
 from tfpar.backends.collectives import Collectives
 from tfpar.backends.horovod_ops import HorovodOps, met_a_join
-from tfpar.cluster import timeouts
+from tfpar.cluster import listeners, peers, probe, timeouts
 from tfpar.cluster.placement import Placement
 from tfpar.errors import SetupError
 
@@ -56,12 +56,15 @@ class Horovod(Backend):
                 f"hvd.init() with tfpar.init().{_porting.advice(init=fix)}"
             )
         self._open_blocks, self._stuck_since = 0, math.inf
+        self._listeners = listeners.OfLibrary()
+        self._knows_hosts = place.is_on_one_host or (place.launcher == "horovodrun" and peers.OF_HOSTS in os.environ)
         # Gloo has one limit for the start and for silence, and aborts without a name. So wait here first.
         with watchdog.deadline(timeouts.start(), self._explain_absence):
             if self._board:
                 self._board.await_all()
             try:
-                hvd.init(process_sets=alone)
+                with self._listeners.starting(self._knows_hosts):
+                    hvd.init(process_sets=alone)
             except ValueError as error:  # as it does when a rank of those sets is not in the job
                 raise SetupError(f"Horovod did not start under {place.launcher}. {_OTHER_MPI}") from error
         if place.launcher != "python" and hvd.size() != place.size:
@@ -78,6 +81,12 @@ class Horovod(Backend):
         self._host_collectives = HorovodOps(hvd, devices.CPU)
         if alone:
             heartbeats.repeat(lambda: self._require_progress(alone[hvd.rank()]))
+
+    def close_ports(self, gather: Callable[[list[str]], list[list[str]]]) -> None:
+        if not self._knows_hosts:
+            addresses = {address for own in gather(probe.own_addresses()) for address in own}
+            self._listeners.close_to_all_but(addresses)
+            listeners.close_launcher(self.place, addresses)
 
     def collectives(self, local: int) -> Collectives:
         return self._collectives

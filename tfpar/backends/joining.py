@@ -80,6 +80,7 @@ def _join(place: Placement) -> Communicator:
         backend: Backend = _BACKENDS[name](place)
         job = _jobs[name] = Communicator(backend)
         atexit.register(job.leave)
+        backend.close_ports(functools.partial(job.exchange, "init's addresses"))
     _require_devices_that_fit(_jobs[name])
     _jobs[name].backend.connect_devices()
     return _jobs[name]

@@ -1,6 +1,7 @@
 """Several processes on MultiWorkerMirroredStrategy's cluster runtime, each with its GPUs or one CPU replica."""
 
 import contextlib
+import os
 import re
 import signal
 import threading
@@ -13,8 +14,10 @@ from tfpar.backends import devices, rendezvous, watchdog
 from tfpar.backends.base import Backend, T
 from tfpar.backends.collective_ops import CollectiveOps, Group
 from tfpar.backends.collectives import Collectives
-from tfpar.cluster import start_watch, timeouts
+from tfpar.cluster import listeners, start_watch, timeouts
 from tfpar.cluster.placement import Placement
+
+_NO_PROXY = "grpc.enable_http_proxy=0"
 
 
 class MultiWorker(Backend):
@@ -23,9 +26,11 @@ class MultiWorker(Backend):
     name = "multiworker"
 
     def __init__(self, place: Placement) -> None:
-        place = rendezvous.with_addresses(place)
+        given = place
+        if place.size > 1 and not place.addresses:  # only the meeting tells which workers share this host's GPUs
+            place = rendezvous.attend(given).place
         super().__init__(place, devices.claim_own_gpus(place, place.replicas))
-        self._strategy = self._connect() if place.size > 1 else None
+        self._strategy = self._connect(given) if place.size > 1 else None
         self.uses_nccl = place.size * len(self.devices) > 1 and devices.have_nccl()
         self._groups = [Group([devices.CPU], place.rank, place.size)]
         self._on_host = CollectiveOps(self._groups[0], place.rank, devices.CPU)
@@ -85,8 +90,9 @@ class MultiWorker(Backend):
         if depth:
             self._entered.enter_context(self._scope)
 
-    def _connect(self) -> tf.distribute.Strategy:
+    def _connect(self, given: Placement) -> tf.distribute.Strategy:
         devices.require_unstarted_runtime(self.name)
+        meeting = rendezvous.attend(given)
         resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
             tf.train.ClusterSpec({"worker": list(self.place.addresses)}),
             task_type="worker",
@@ -96,8 +102,11 @@ class MultiWorker(Backend):
         )
         # TensorFlow's own limit on the start comes later, since it would not say who is missing.
         _private.set_cluster_timeouts(self.place.size, timeouts.silence(), 2 * timeouts.start() + 30)
-        with start_watch.watching(timeouts.start(), self.place.addresses):
+        with start_watch.watching(timeouts.start(), self.place.addresses), _grpc_settings():
+            if self.place.rank:
+                rendezvous.await_server(self.place.addresses[0])
             strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
+        listeners.keep_from_children(meeting.gates[0].port)
         _private.close_cluster(_refuse_another_strategy)
         if threading.current_thread() is threading.main_thread():
             # The strategy installs a handler that swallows SIGTERM.
@@ -110,6 +119,18 @@ class MultiWorker(Backend):
         arguments = (f"tfpar/failure/{self._failures}", cancel, self._has_left_step if self.uses_nccl else None)
         threading.Thread(target=_cancel_on_notice, args=arguments, daemon=True, name="tfpar-failures").start()
         return scope
+
+
+@contextlib.contextmanager
+def _grpc_settings() -> Iterator[None]:
+    """TensorFlow's server shares its port with the firewall's decoy. Its channels, and no others, ignore http_proxy."""
+    options = os.environ.get("TF_GRPC_DEFAULT_OPTIONS", "").split(",")
+    os.environ["TF_GRPC_DEFAULT_OPTIONS"] = ",".join(filter(None, dict.fromkeys([*options, _NO_PROXY])))
+    before, os.environ["TF_GRPC_REUSE_PORT"] = os.environ.get("TF_GRPC_REUSE_PORT", "false"), "true"
+    try:
+        yield
+    finally:
+        os.environ["TF_GRPC_REUSE_PORT"] = before
 
 
 def _refuse_another_strategy(*_: object, **__: object) -> None:

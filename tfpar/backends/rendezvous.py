@@ -1,83 +1,293 @@
-"""Tells the workers each other's addresses, where a launcher has given them only the host of rank 0.
+"""The workers of a multiworker job meet at rank 0 before TensorFlow starts.
 
-They write them into a table on a TensorFlow server, which that rank runs.
+So each has its port before it touches another's, none can enter another job, and all learn the addresses of the job's
+hosts, to which alone their ports are open. They exchange lines of JSON.
 """
 
 import contextlib
 import dataclasses
 import ipaddress
+import itertools
+import json
+import math
+import os
 import socket
+import threading
 import time
-
-import numpy as np
-import tensorflow as tf
+from collections.abc import Iterator
+from typing import TypedDict
 
 from tfpar.backends import watchdog
-from tfpar.cluster import placement, probe, timeouts
-from tfpar.cluster.placement import Placement
+from tfpar.cluster import listeners, peers, placement, probe, timeouts
+from tfpar.cluster.firewall import Gate
+from tfpar.cluster.placement import Placement, port_of
 from tfpar.errors import SetupError
 
-_POLL_SECONDS = 0.2
-_CALL_MILLISECONDS = 5000
-_servers: list[tf.distribute.Server] = []  # TensorFlow cannot stop one
+_POLL_SECONDS = 0.1
+_BEAT_SECONDS = 1
+_ANSWER_SECONDS = 10
+_GRACE_SECONDS = 3  # for the job's own worker to come, after another of its rank has found the port taken
+_LONGEST_LINE = 2**24
+_JOB_IDS = {"srun": ("SLURM_JOB_ID", "SLURM_STEP_ID"), "mpirun": ("PMIX_NAMESPACE",)}  # by launcher
 
 
-def with_addresses(place: Placement) -> Placement:
-    if place.addresses or place.size == 1:
-        return place
-    meeting = str(place.rendezvous)
-    if place.rank == 0 and not _servers:
-        _servers.append(_serve(meeting))
-    known = [""] * place.size
-
-    def explain() -> str:
-        absent = [rank for rank, address in enumerate(known) if not address] if any(known) else [0]
-        who = watchdog.naming(dict.fromkeys(absent))
-        return f"{who} has not started, or cannot reach {meeting}, after {timeouts.start():.0f} s."
-
-    (port,) = probe.free_ports(1)
-    with watchdog.deadline(timeouts.start(), explain):
-        while not all(known):
-            # A pod's name resolves only some time after its start.
-            with contextlib.suppress(OSError, tf.errors.UnavailableError, tf.errors.DeadlineExceededError):
-                known = _report(meeting, place, placement.address_of(_own_host(meeting), port))
-            time.sleep(0 if all(known) else _POLL_SECONDS)
-    found = placement.on_hosts(place.launcher, known, place.rank)
-    return dataclasses.replace(found, replicas=place.replicas)
+class _Greeting(TypedDict):
+    job: str
+    rank: int
+    address: str  # of its TensorFlow server
+    sources: list[str]  # all addresses of its host
+    error: str
 
 
-def _serve(meeting: str) -> tf.distribute.Server:
-    threads = tf.config.threading  # the process's first server makes the pools that training will use
-    config = tf.compat.v1.ConfigProto(
-        device_count={"GPU": 0},
-        intra_op_parallelism_threads=threads.get_intra_op_parallelism_threads(),
-        inter_op_parallelism_threads=threads.get_inter_op_parallelism_threads(),
-    )
-    try:
-        return tf.distribute.Server({"rendezvous": [meeting]}, config=config)
-    except tf.errors.OpError as error:
-        raise SetupError(
-            f"Rank 0 cannot listen on {meeting} ({error.message}). Set TFPAR_PORT to a free port."
-        ) from None
+class _Answer(TypedDict, total=False):
+    absent: list[int]  # while rank 0 waits
+    error: str
+    addresses: list[str]
+    sources: list[str]
 
 
-def _report(meeting: str, place: Placement, address: str) -> list[str]:
-    """Enters this worker's address, and returns all that have been entered, by rank."""
-    with tf.Graph().as_default():
-        table = tf.raw_ops.MutableHashTableV2(key_dtype=tf.int64, value_dtype=tf.string, shared_name="addresses")
-        entry = tf.raw_ops.LookupTableInsertV2(table_handle=table, keys=np.int64(place.rank), values=address)
-        with tf.control_dependencies([entry]):
-            found = tf.raw_ops.LookupTableFindV2(table_handle=table, keys=np.arange(place.size), default_value="")
-        config = tf.compat.v1.ConfigProto(operation_timeout_in_ms=_CALL_MILLISECONDS)
-        with tf.compat.v1.Session(f"grpc://{meeting}", config=config) as session:
-            return [each.decode() for each in session.run(found)]
+@dataclasses.dataclass(frozen=True)
+class Meeting:
+    place: Placement  # with its addresses
+    gates: list[Gate]  # the first holds this worker's port
+
+
+_outcomes: dict[Placement, Meeting | str] = {}
+
+
+def attend(place: Placement) -> Meeting:
+    """Waits for all workers, once: after an error at the import, `init` comes here again."""
+    if place not in _outcomes:
+        try:
+            _outcomes[place] = _Worker(place).attend()
+        except SetupError as error:
+            _outcomes[place] = str(error)
+    if isinstance(outcome := _outcomes[place], str):
+        raise SetupError(outcome)
+    return outcome
+
+
+def await_server(address: str) -> None:
+    """Gives rank 0's server a moment to start, because gRPC waits a second after each connection that fails."""
+    for _ in range(25):
+        begun = time.monotonic()
+        with contextlib.suppress(OSError):
+            return socket.create_connection((_name_in(address), port_of(address)), timeout=0.02).close()
+        time.sleep(max(0, begun + 0.02 - time.monotonic()))
+
+
+class _Worker:
+    def __init__(self, place: Placement) -> None:
+        self._place, self._meeting = place, place.addresses[0] if place.addresses else str(place.rendezvous)
+        ids = [os.environ.get(name) for name in _JOB_IDS.get(place.launcher, ())]
+        self._job = json.dumps([place.size, [port_of(each) for each in place.addresses], ids])
+        self._absent, self._gates = [0], list[Gate]()
+
+    def attend(self) -> Meeting:
+        place = self._place
+        try:
+            with watchdog.deadline(timeouts.start(), self._explain_absence):
+                answer = self._meet()
+            if "error" in answer:
+                raise SetupError(answer["error"])
+        except BaseException:
+            for gate in self._gates:
+                gate.close()
+            raise
+        sources = [*answer["sources"], *peers.resolve(map(_name_in, place.addresses))]
+        for gate in self._gates:
+            gate.admit(peers.networks(sources))
+        listeners.close_launcher(place, sources)
+        if not place.addresses:
+            found = placement.on_hosts(place.launcher, answer["addresses"], place.rank)
+            place = dataclasses.replace(found, replicas=place.replicas)
+        return Meeting(place, self._gates)
+
+    def _meet(self) -> _Answer:
+        place = self._place
+        greeting = _Greeting(job=self._job, rank=place.rank, address="", sources=probe.own_addresses(), error="")
+        admitted = peers.networks()
+        try:
+            port = self._reserve(port_of(place.addresses[place.rank]) if place.addresses else 0, admitted).port
+        except SetupError as error:
+            if place.rank:  # or the rest of its job would wait for it
+                greeting["error"] = str(error)
+                self._call(greeting, time.monotonic() + _ANSWER_SECONDS)
+            raise
+        if place.rank == 0 and not place.addresses:
+            is_known = place.is_on_one_host or os.environ.get(peers.ALLOW)
+            self._reserve(port_of(self._meeting), admitted if is_known else peers.networks(peers.EVERYONE))
+        greeting["address"] = "" if place.addresses else placement.address_of(_own_host(self._meeting), port)
+        return self._call(greeting, math.inf) if place.rank else self._lead(greeting)
+
+    def _reserve(self, port: int, admitted: list[peers.Network]) -> Gate:
+        try:
+            self._gates.append(Gate.reserve(port, admitted))
+        except OSError as error:
+            cause = os.strerror(error.errno or 0)
+            raise SetupError(
+                f"Rank {self._place.rank} cannot listen on port {port} of {socket.gethostname()} ({cause}). "
+                f"{self._remedy()}"
+            ) from None
+        return self._gates[-1]
+
+    def _lead(self, greeting: _Greeting) -> _Answer:
+        place, gate = self._place, self._gates[-1]
+        roll, listener = _Roll(place.size, greeting, self._busy()), gate.listen()
+        threading.Thread(target=roll.serve, args=(listener,), name="tfpar-rendezvous", daemon=True).start()
+        try:
+            next_look_up = 0.0
+            while (answer := roll.outcome(_POLL_SECONDS * bool(next_look_up))) is None:
+                self._absent = roll.absent()
+                if time.monotonic() > next_look_up:  # a pod's name resolves only some time after its start
+                    if place.addresses:
+                        gate.admit(peers.networks(peers.resolve(_name_in(place.addresses[n]) for n in self._absent)))
+                    next_look_up = time.monotonic() + _BEAT_SECONDS
+        except BaseException:
+            listener.shutdown(socket.SHUT_RDWR)
+            raise
+        if place.addresses or "error" in answer:  # TensorFlow's server takes its place. Otherwise it turns others away.
+            listener.shutdown(socket.SHUT_RDWR)
+        roll.announce()
+        return answer
+
+    def _call(self, greeting: _Greeting, deadline: float) -> _Answer:
+        for connection in _connections(self._meeting, deadline):
+            has_answered = False
+            with connection, connection.makefile("rb") as lines:
+                try:
+                    connection.settimeout(_ANSWER_SECONDS)
+                    _send(connection, greeting)
+                    while first := lines.peek(1)[:1]:
+                        if first != b"{":
+                            return {"error": self._busy()}
+                        answer: _Answer = json.loads(lines.readline(_LONGEST_LINE))
+                        if "absent" not in answer:
+                            return answer if answer.keys() & {"error", "sources"} else {"error": self._busy()}
+                        self._absent, has_answered = answer["absent"], True
+                except (TimeoutError, ValueError):
+                    if not has_answered:
+                        return {"error": self._busy()}
+                except OSError:  # rank 0 has ended, or a tunnel to it leads nowhere yet
+                    pass
+        return {}
+
+    def _busy(self) -> str:
+        port, host = port_of(self._meeting), _name_in(self._meeting)
+        return f"Port {port} of {host} is taken by another job or program. {self._remedy()}"
+
+    def _remedy(self) -> str:
+        if self._place.launcher == "TF_CONFIG":
+            return "End what uses it, or give this job other ports in TF_CONFIG."
+        return "End what uses it, or set TFPAR_PORT to a free port."
+
+    def _explain_absence(self) -> str:
+        place = self._place
+        who = watchdog.naming({rank: place.addresses[rank] if place.addresses else None for rank in self._absent})
+        text = f"{who} has not started, or cannot be reached, after {timeouts.start():.0f} s."
+        text += f" The workers meet at {self._meeting}."
+        hint = f" If workers connect from other addresses than their names have, list those in {peers.ALLOW}."
+        return text + hint * (not place.is_on_one_host)
+
+
+class _Roll:
+    """Rank 0's list of the workers that have come."""
+
+    def __init__(self, size: int, own: _Greeting, refusal: str) -> None:
+        self._size, self._job, self._refusal = size, own["job"], refusal
+        self._present, self._failed = {0: own}, dict[int, tuple[str, float]]()
+        self._changed, self._announced = threading.Condition(), threading.Event()
+        self._answer: _Answer | None = None
+        self._waiting: list[threading.Thread] = []
+
+    def serve(self, listener: socket.socket) -> None:
+        listener.settimeout(None)
+        with listener, contextlib.suppress(OSError):  # until it is shut down
+            while True:
+                threading.Thread(target=self._receive, args=(listener.accept()[0],), daemon=True).start()
+
+    def absent(self) -> list[int]:
+        return [rank for rank in range(self._size) if rank not in self._present]
+
+    def outcome(self, seconds: float) -> _Answer | None:
+        with self._changed:
+            if self._changed.wait_for(lambda: len(self._present) == self._size, seconds):
+                everyone = [self._present[rank] for rank in range(self._size)]
+                sources = sorted({source for each in everyone for source in each["sources"]})
+                self._answer = {"addresses": [each["address"] for each in everyone], "sources": sources}
+            for rank, (error, since) in self._failed.items():
+                if rank not in self._present and time.monotonic() > since + _GRACE_SECONDS:
+                    self._answer = {"error": error}
+            return self._answer
+
+    def announce(self) -> None:
+        """Returns once all have been told: TensorFlow's start lets no other thread run."""
+        self._announced.set()
+        for thread in self._waiting:
+            thread.join()
+
+    def _receive(self, connection: socket.socket) -> None:
+        with (
+            connection,
+            connection.makefile("rb") as lines,
+            contextlib.suppress(OSError, ValueError, LookupError, TypeError),
+        ):
+            connection.settimeout(_ANSWER_SECONDS)
+            greeting: _Greeting = json.loads(lines.readline(_LONGEST_LINE))
+            greeting["sources"] = [peers.plain(each) for each in (*greeting["sources"], connection.getpeername()[0])]
+            if not self._enter(greeting):
+                return _send(connection, {"error": self._refusal})
+            try:
+                while not self._announced.is_set():
+                    _send(connection, {"absent": self.absent()[:100]})
+                    self._announced.wait(_BEAT_SECONDS)
+                _send(connection, self._answer)
+            except OSError:  # it has ended, and may be started again
+                with self._changed:
+                    del self._present[greeting["rank"]]
+
+    def _enter(self, greeting: _Greeting) -> bool:
+        with self._changed:
+            if self._answer or greeting["job"] != self._job or greeting["rank"] not in self.absent():
+                return False
+            if greeting["error"]:
+                self._failed[greeting["rank"]] = greeting["error"], time.monotonic()
+                return False
+            self._failed.pop(greeting["rank"], None)
+            self._present[greeting["rank"]] = greeting
+            self._waiting.append(threading.current_thread())
+            self._changed.notify_all()
+            return True
+
+
+def _send(connection: socket.socket, message: object) -> None:
+    connection.sendall(f"{json.dumps(message)}\n".encode())
+
+
+def _connections(address: str, deadline: float) -> Iterator[socket.socket]:
+    """Rank 0 may know this host by another address than the route has. So after silence, the next is tried."""
+    others = itertools.cycle([None, *probe.own_addresses()])
+    source = next(others)
+    while time.monotonic() < deadline:
+        try:
+            yield socket.create_connection((_name_in(address), port_of(address)), 2, (source, 0) if source else None)
+        except OSError as error:
+            if source or isinstance(error, TimeoutError):
+                source = next(others)
+        time.sleep(_POLL_SECONDS)
+
+
+def _name_in(address: str) -> str:
+    return address.rpartition(":")[0].strip("[]")
 
 
 def _own_host(meeting: str) -> str:
     """The address by which this host reaches rank 0's; or on that host, the name that all were given."""
-    host, _, port = meeting.rpartition(":")
-    family, *_, target = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, socket.SOCK_DGRAM) as route:
-        route.connect(target)  # only looks up the route
-        own = route.getsockname()[0]
-    return host if own == target[0] or ipaddress.ip_address(own).is_loopback else own
+    while True:
+        with contextlib.suppress(OSError):  # a pod's name resolves only some time after its start
+            family, *_, target = socket.getaddrinfo(_name_in(meeting), port_of(meeting), type=socket.SOCK_DGRAM)[0]
+            with socket.socket(family, socket.SOCK_DGRAM) as route:
+                route.connect(target)  # only looks up the route
+                own = route.getsockname()[0]
+            return _name_in(meeting) if own == target[0] or ipaddress.ip_address(own).is_loopback else own
+        time.sleep(_POLL_SECONDS)

@@ -7,9 +7,9 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 
-from tfpar.cluster import cores, detection, launchers, probe, worker
+from tfpar.cluster import cores, detection, launchers, peers, probe, worker
 from tfpar.cluster.hosts import Host
-from tfpar.cluster.preflight import Ssh
+from tfpar.cluster.preflight import Facts, Ssh
 from tfpar.errors import SetupError
 
 # What an enclosing job has set must not reach the workers of this one.
@@ -68,8 +68,8 @@ def asked_backend(asked: str | None) -> str | None:
     return detection.detect({"TFPAR_BACKEND": os.environ.get("TFPAR_BACKEND", "")}, asked).backend
 
 
-def plan(launch: Launch, places: Mapping[Host, list[int]] | None = None) -> list[Command]:
-    """The commands for `places` (hosts, each with free ports), or for this machine."""
+def plan(launch: Launch, places: Mapping[Host, Facts] | None = None) -> list[Command]:
+    """The commands for `places` (hosts, each with its free ports and its addresses), or for this machine."""
     backend, replicas = launch.backend, launch.replicas
     require_backend(backend)
     environment = {name: value for name, value in cores.users_environment().items() if name not in _INHERITED}
@@ -79,19 +79,23 @@ def plan(launch: Launch, places: Mapping[Host, list[int]] | None = None) -> list
         environment = cores.settings(1 if backend == "mirrored" else replicas) | environment
     if backend in ("single", "mirrored"):
         return [Command(0, [*_PYTHON, *launch.program], environment | {"TFPAR_REPLICAS": str(replicas)}, ["localhost"])]
-    places = places or {Host("localhost", replicas): probe.free_ports(replicas)}
+    places = places or {Host("localhost", replicas): {"ports": probe.free_ports(replicas), "own_addresses": []}}
+    own = {address for facts in places.values() for address in facts["own_addresses"]}
+    environment[peers.OF_HOSTS] = ",".join(sorted(own | peers.resolve(host.name for host in places)))
     return (_horovod if backend == "horovod" else _multiworker)(launch, places, environment)
 
 
-def _horovod(launch: Launch, places: Mapping[Host, list[int]], environment: dict[str, str]) -> list[Command]:
+def _horovod(launch: Launch, places: Mapping[Host, Facts], environment: dict[str, str]) -> list[Command]:
     listed = ",".join(f"{host.name}:{host.slots}" for host in places)
-    horovodrun = [*worker.HOROVODRUN, "--gloo", "--disable-cache", "-np", str(launch.replicas), "-H", listed]
+    admitted = ",".join(map(str, peers.networks(environment[peers.OF_HOSTS].replace(",", " ").split())))
+    horovodrun = ["-m", "tfpar.cluster.horovod_services", admitted, "-m", "horovod.runner.launch"]
+    horovodrun += ["--gloo", "--disable-cache", "-np", str(launch.replicas), "-H", listed]
     names = [host.name for host in places for _ in range(host.slots)]
     return [Command(None, [*_PYTHON, *horovodrun, *launch.ssh.options, *_PYTHON, *launch.program], environment, names)]
 
 
-def _multiworker(launch: Launch, places: Mapping[Host, list[int]], environment: dict[str, str]) -> list[Command]:
-    slots = [(host, port) for host, ports in places.items() for port in ports[: host.slots]]
+def _multiworker(launch: Launch, places: Mapping[Host, Facts], environment: dict[str, str]) -> list[Command]:
+    slots = [(host, port) for host, facts in places.items() for port in facts["ports"][: host.slots]]
     environment = environment | {"TFPAR_REPLICAS": "1"}  # a slot is one replica
     cluster = {"worker": [f"{host.name}:{port}" for host, port in slots]}
     names, planned = [host.name for host, _ in slots], []

@@ -45,12 +45,17 @@ def configure(local_size: int, spans_hosts: bool = False) -> None:
         chosen["TF_NUM_INTEROP_THREADS"] = "2"
     for name, value in chosen.items():
         if name in _THREAD_SETTINGS or "tensorflow" not in sys.modules:  # oneDNN is chosen at the import
-            _configured.update({} if name in os.environ else {name: value})
-            os.environ.setdefault(name, value)
+            set_default(name, value)
+
+
+def set_default(name: str, value: str) -> None:
+    """Sets a variable that the user has not, for this process and not for the jobs that it starts."""
+    if name not in os.environ:
+        os.environ[name] = _configured[name] = value
 
 
 def users_environment() -> dict[str, str]:
-    """Without what `configure` has set, which would not fit the workers that this process starts."""
+    """Without what `set_default` has set, which would not fit the workers that this process starts."""
     return {name: value for name, value in os.environ.items() if _configured.get(name) != value}
 
 

@@ -54,8 +54,8 @@ def _explain(supervisor: Supervisor, failures: list[Failure]) -> int:
     return cause.code
 
 
-def find_places(launch: Launch, listed: Sequence[Host], min_workers: int | None = None) -> dict[Host, list[int]]:
-    """The hosts to use now, each with free ports for its workers."""
+def find_places(launch: Launch, listed: Sequence[Host], min_workers: int | None = None) -> dict[Host, preflight.Facts]:
+    """The hosts to use now, each with its description."""
     if not listed:
         return {}
     script = [] if launch.program[0] == "-m" else [os.path.abspath(launch.program[0])]
@@ -76,4 +76,4 @@ def find_places(launch: Launch, listed: Sequence[Host], min_workers: int | None 
         output.say(f"Going on without a host: {reason}")
     preflight.require_none(preflight.problems(alive, launch.backend))
     used = hosts.first_slots(list(alive), launch.replicas)
-    return {host: facts["ports"] for host, facts in zip(used, alive.values(), strict=False)}
+    return dict(zip(used, alive.values(), strict=False))

@@ -25,6 +25,11 @@ class Placement:
     knows_neighbours: bool = True  # whether the local rank and size were given
     warning: str | None = None  # if it may be leaving out processes that were meant to join it
 
+    @property
+    def is_on_one_host(self) -> bool:
+        """As far as the launcher tells."""
+        return self.local_size == self.size or host_of(self.rendezvous or "") == "localhost"
+
 
 def read_count(environment: Mapping[str, str], name: str, least: int = 0) -> int:
     """A whole number from the environment."""
@@ -43,6 +48,10 @@ def read_port(environment: Mapping[str, str], default: int) -> int:
 
 def address_of(host: str, port: int) -> str:
     return f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def port_of(address: str) -> int:
+    return int(address.rpartition(":")[2])
 
 
 def host_of(address: str) -> str:

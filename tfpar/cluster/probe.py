@@ -3,6 +3,7 @@
 import contextlib
 import importlib.metadata
 import importlib.util
+import ipaddress
 import itertools
 import json
 import os
@@ -11,6 +12,8 @@ import socket
 import subprocess
 import sys
 from typing import Any
+
+import psutil
 
 PACKAGES = ("tfpar", "tensorflow", "tensorflow-cpu", "keras", "horovod")
 
@@ -35,6 +38,13 @@ def address_of(name: str) -> str | None:
         return socket.gethostbyname(name)
     except (OSError, UnicodeError):
         return None
+
+
+def own_addresses() -> list[str]:
+    """Those from which this host may connect to another."""
+    entries = (entry for entries in psutil.net_if_addrs().values() for entry in entries)
+    found = (ipaddress.ip_address(each.address) for each in entries if each.family in (socket.AF_INET, socket.AF_INET6))
+    return [str(each) for each in found if not each.is_loopback and not (each.version == 6 and each.is_link_local)]
 
 
 def gpus() -> list[dict[str, Any]]:
@@ -96,6 +106,7 @@ def describe(names: list[str], paths: list[str], ports: int, details: bool) -> d
         "versions": {"Python": ".".join(platform.python_version_tuple()[:2]), **versions},
         "hostname": socket.gethostname(),
         "addresses": {name: address_of(name) for name in (*names, socket.gethostname())},
+        "own_addresses": own_addresses(),
         "missing": [path for path in paths if not os.path.exists(path)],
         "ports": free_ports(ports),
     } | (_details() if details else {})

@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from tfpar.cluster import output, worker
+from tfpar.cluster import forks, output, worker
 from tfpar.cluster.commands import Command
 from tfpar.errors import OUT_OF_MEMORY_ADVICE
 
@@ -141,8 +141,8 @@ def catching_signals() -> Iterator[list[int]]:
     with contextlib.ExitStack() as stack:
         for number in worker.STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                before = signal.signal(number, lambda number, _: caught.append(number))
-                stack.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
+                before = forks.handle_signal(number, lambda number, _: caught.append(number))
+                stack.callback(signal.signal, number, before)
         yield caught
 
 

@@ -5,10 +5,8 @@ worker and all that it started once the launcher is gone. The file is started by
 nothing of tfpar, so the program starts as under plain `python`.
 """
 
-import codecs
 import contextlib
 import ctypes
-import importlib
 import json
 import os
 import runpy
@@ -20,7 +18,6 @@ import traceback
 
 MARK = "\x1etfpar "  # opens a line on stderr that is for the launcher
 READ_ORDERS = "--orders-on-stdin"
-HOROVODRUN = ["-m", "horovod.runner.launch"]
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _REMOTE = "TFPAR_STOP_AT_END_OF_STDIN"
 _GRACE_SECONDS = 5  # to save a checkpoint, once the launcher is gone
@@ -132,11 +129,6 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # shells ignore it in background jobs
     if remote:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    if sys.argv[1:3] == HOROVODRUN:
-        # It decodes the workers' output strictly, and stops forwarding it at the first byte that is not UTF-8.
-        codecs.register_error("strict", codecs.replace_errors)
-        # To learn this it would import TensorFlow first. Without Gloo, the workers fail to find each other and say so.
-        importlib.import_module("horovod.common.util").gloo_built = lambda **_: True  # type: ignore[attr-defined]
     _run(sys.argv[1:])
 
 
