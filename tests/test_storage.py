@@ -8,10 +8,15 @@ import io
 import json
 import os
 import re
+import shutil
+import signal
+import subprocess
 import sys
+import tempfile
 import time
 import uuid
 import warnings
+from pathlib import Path
 
 import fsspec
 import numpy as np
@@ -27,7 +32,8 @@ from resumable import Crash, at_step, crash
 
 import tfpar
 from tfpar.checkpoints import files
-from tfpar.storage import copies, locks, paths
+from tfpar.storage import copies, locks, outputs, paths, scratch
+from tfpar.training.saving import _atomically
 
 
 @pytest.fixture(scope="module")
@@ -96,6 +102,27 @@ def undisturbed():
 def put(url, data):
     with fsspec.open(url, "wb") as file:
         file.write(data)
+
+
+def open_uploads(url):
+    uploads = fsspec.filesystem("s3").list_multipart_uploads(stores.BUCKET)
+    keys = (f"s3://{stores.BUCKET}/{each['Key']}" for each in uploads)
+    return sorted(key.removeprefix(f"{url}/") for key in keys if key.startswith(url))
+
+
+def filled(place, *steps):
+    folder = files.Folder(place)
+    with folder.held():
+        for step in steps:
+            folder.add({"steps": step})
+    return folder
+
+
+def failing(number):
+    def fail(*_, **__):
+        raise OSError(number, os.strerror(number))
+
+    return fail
 
 
 def picture(shade):
@@ -221,6 +248,243 @@ def test_jobs_that_are_killed_in_mid_upload_resume(server, s3):
     np.testing.assert_allclose(json.loads(re.search(r"result (.*)", output)[1]), expected, rtol=1e-4)
     np.testing.assert_allclose(tfpar.load(f"{s3}/model.keras").get_weights()[2], model.get_weights()[2], atol=2e-5)
     assert len(paths.names_in(paths.as_path(f"{s3}/checkpoints"))) == 2 * files.KEEP
+    assert open_uploads(s3) == []
+
+
+@pytest.mark.parametrize("status", ["403 Forbidden", "404 Not Found"])
+@pytest.mark.parametrize("refused", ["list-type", "000002.zip"])
+def test_a_refused_request_is_not_a_missing_checkpoint(server, s3, status, refused):
+    folder = filled(s3, 1, 2)
+    server.interfere = lambda _, path, __: refused in path and status
+    with warnings.catch_warnings(action="error", category=UserWarning), pytest.raises(OSError):
+        folder.newest()
+
+
+@pytest.mark.parametrize("number", [errno.EIO, errno.ESTALE])
+@pytest.mark.parametrize("call", ["open", "read", "seek"])
+def test_a_disk_that_fails_is_not_a_damaged_file(tmp_path, monkeypatch, number, call):
+    folder, plain_open = filled(tmp_path, 1, 2), io.open
+    shutil.copy(newest := tmp_path / "checkpoint-000002.zip", model := tmp_path / "model.keras")
+    broken = type("Broken", (io.BufferedReader,), {call.replace("open", "__init__"): failing(number)})
+
+    def failing_open(file, *args, **kwargs):
+        return broken(io.FileIO(file)) if str(file) in (str(newest), str(model)) else plain_open(file, *args, **kwargs)
+
+    for module in builtins, io:
+        monkeypatch.setattr(module, "open", failing_open)
+    for read in folder.newest, lambda: tfpar.load(model):
+        with pytest.raises(OSError, match=os.strerror(number)):
+            read()
+    folder.add({"steps": 3})
+    assert newest.exists()
+
+
+def test_a_lock_that_fails_is_not_a_free_one(tmp_path, monkeypatch):
+    with locks.holding(tmp_path / "lock"):
+        monkeypatch.setattr(fcntl, "flock", failing(errno.EIO))
+        with pytest.raises(OSError, match="Input/output"), locks.holding(tmp_path / "lock", 1):
+            pass
+
+
+def test_a_lease_is_checked_before_each_save_and_not_only_at_its_beats(s3, monkeypatch):
+    monkeypatch.setenv("TFPAR_TIMEOUT", "600")
+    with (folder := files.Folder(s3)).held():
+        (lease,) = folder.path.iterdir()
+        lease.unlink()
+        with pytest.raises(OSError, match="another has taken the folder over"):
+            folder.add({"steps": 1})
+
+
+@pytest.mark.parametrize("name", ["s*d?", "seed[1]", "seed1::%31 #2"])
+def test_a_path_is_no_pattern(url, name):
+    filled(f"{url}/seed1", -1)
+    filled(f"{url}/{name}", *range(files.KEEP + 1))
+    kept = [f"{name}/checkpoint-00000{number}.zip" for number in (2, 3, 4)]
+    found = fsspec.filesystem(url[:2]).find(url)
+    assert {key.split("/", 2)[2] for key in found} == {"seed1/checkpoint-000001.zip", *kept}
+    assert files.Folder(f"{url}/{name}").newest() == {"steps": 3}
+    assert len(paths.names_in(copies.local(f"{url}/{name}"))) == files.KEEP
+
+
+@pytest.mark.parametrize("is_url", [False, True])
+def test_only_a_name_that_does_not_exist_is_a_pattern(s3, tmp_path, is_url):
+    root = paths.as_path(s3 if is_url else tmp_path)
+    for name in "seed1/a1", "seed[1]/a1", "seed[1]/a[1]", "seed[1]/b/a2":
+        paths.make_folder((root / name).parent)
+        (root / name).write_bytes(name.encode())
+    for pattern, expected in {
+        "seed[1]/*": ["seed[1]/a1", "seed[1]/a[1]"],
+        "seed[1]/a[1]": ["seed[1]/a[1]"],
+        "seed[0-9]/a?": ["seed1/a1"],
+        "seed[1]/**/a?": ["seed[1]/a1", "seed[1]/b/a2"],
+        "seed[1]/b": [],
+        "none/*": [],
+    }.items():
+        assert [each.read_text() for each in copies.matching(f"{root}/{pattern}")] == expected, pattern
+
+
+FORKING = """
+import errno, fcntl, os, sys, time
+from pathlib import Path
+from tfpar.storage import locks
+
+def lacking(*_):
+    raise OSError(errno.ENOSYS, "no flock")
+
+if sys.argv[2] == "lease":
+    fcntl.flock = lacking
+with locks.holding(lock := Path(sys.argv[1])) as is_held:
+    if not os.fork():
+        sys.exit(is_held())  # through the end of the block
+    assert os.wait()[1] == 0 and is_held()
+    try:
+        with locks.holding(lock, 0.1):
+            sys.exit("the child's end has released it")
+    except locks.Taken:
+        pass
+    parent = os.getpid()
+    if os.fork():
+        os._exit(0)
+    while os.getppid() == parent:
+        time.sleep(0.01)
+    with locks.holding(lock, 0.5):
+        print("free while the child lives", flush=True)
+    os._exit(0)
+"""
+
+
+@pytest.mark.parametrize("kind", ["flock", "lease"])
+def test_a_forked_child_neither_holds_nor_releases_a_lock(tmp_path, kind):
+    command = [sys.executable, "-c", FORKING, tmp_path / "lock", kind]
+    ended = subprocess.run(command, env=os.environ | {"TFPAR_TIMEOUT": "3"}, capture_output=True, text=True, timeout=60)
+    assert (ended.returncode, ended.stdout) == (0, "free while the child lives\n"), ended.stderr
+
+
+KILLED = """
+import os, sys
+from pathlib import Path
+from tfpar.storage import outputs
+
+if sys.argv[2] == "renaming":
+    os.replace = lambda *_: os.kill(os.getpid(), 9)
+with outputs.drafting(Path(sys.argv[1])) as draft:
+    draft.write_bytes(b"half")
+    os.kill(os.getpid(), 9)
+"""
+
+
+def test_a_save_removes_what_killed_ones_have_left_and_spares_running_ones(tmp_path, monkeypatch):
+    for moment in "renaming", "writing":
+        killed = subprocess.run([sys.executable, "-c", KILLED, tmp_path / "epoch-1.keras", moment], timeout=60)
+        assert killed.returncode == -signal.SIGKILL and os.listdir(tmp_path)
+    for age in 0, 100:  # of other hosts
+        (left := tmp_path / f".partial-{'0' * 8}-1-{age}-{'0' * 8}").mkdir()
+        os.utime(left, (time.time() - age,) * 2)
+    with outputs.drafting(tmp_path / "slow.keras") as draft:
+        draft.write_bytes(b"whole")
+        tfpar.save(dense(), tmp_path / "epoch-2.keras")
+        monkeypatch.setattr(scratch, "_has_ended", lambda folder, *_: folder in draft.parents)  # in another container
+        tfpar.save(dense(), tmp_path / "epoch-2.keras")
+    assert sorted(os.listdir(tmp_path)) == [f".partial-{'0' * 8}-1-0-{'0' * 8}", "epoch-2.keras", "slow.keras"]
+
+
+def test_a_save_aborts_the_uploads_of_killed_ones(s3):
+    others = ["checkpoint-other/checkpoint-000001.zip", "model.keras.old"]
+    for name in "model.keras", "checkpoint-000001.zip", "checkpoint-000001-ab.parts/1.zip", *others:
+        key = f"{s3.split('/', 3)[3]}/{name}"
+        fsspec.filesystem("s3").call_s3("create_multipart_upload", Bucket=stores.BUCKET, Key=key)
+    tfpar.save(dense(), f"{s3}/model.keras")
+    filled(s3, 1)
+    assert open_uploads(s3) == others
+
+
+def test_a_save_removes_a_torn_checkpoint_that_was_never_read(mount):
+    filled(mount, 1, 2, 3)
+    (mount / "checkpoint-000002.zip").unlink()
+    for name in "checkpoint-000002.zip", "checkpoint-000002.partial", "probe-0123abcd":
+        (mount / name).write_bytes(b"")
+    filled(mount, 4)
+    assert sorted(os.listdir(mount)) == [f"checkpoint-00000{number}.zip" for number in (1, 3, 4)]
+
+
+def test_a_save_that_fails_without_rename_loses_no_model(mount, monkeypatch):
+    tfpar.save(model := dense(), path := mount / "model.keras")
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        is_it = lambda file: os.readlink(f"/proc/self/fd/{file}") == str(path)  # noqa: E731
+        patch.setattr(os, "fsync", lambda file: is_it(file) and failing(errno.ENOSPC)())
+        tfpar.save(model, path)
+    with pytest.raises(FileNotFoundError, match="was cut short") as caught:
+        tfpar.load(path)
+    np.testing.assert_equal(
+        tfpar.load(re.search(r"Load (\S+),", str(caught.value))[1]).get_weights(), model.get_weights()
+    )
+    tfpar.save(model, path)
+    assert os.listdir(mount) == ["model.keras"]
+
+
+@pytest.fixture
+def other_disk(tmp_path):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        assert os.stat(folder).st_dev != tmp_path.stat().st_dev
+        yield Path(folder)
+
+
+def test_outputs_go_through_links_and_keep_permissions(tmp_path, other_disk):
+    def plain(path):
+        with paths.writing(path) as file:
+            file.write(b"new")
+
+    model = dense()
+    for name, write in {
+        "model.keras": lambda path: tfpar.save(model, path),
+        "model.weights.h5": lambda path: _atomically(model, "save_weights", path),
+        "plain.csv": plain,
+    }.items():
+        (link := tmp_path / name).symlink_to(os.path.relpath(target := other_disk / f"real-{name}", tmp_path))
+        write(link)  # it dangles
+        target.write_bytes(b"")
+        target.chmod(0o640)
+        write(link)
+        assert link.is_symlink() and target.stat().st_size and target.stat().st_mode & 0o777 == 0o640, name
+    assert len(os.listdir(tmp_path)) == len(os.listdir(other_disk)) == 3
+
+
+def test_a_file_beside_the_output_may_be_a_link_to_another_disk(tmp_path, other_disk):
+    (link := tmp_path / "model_00000.weights.h5").symlink_to(other_disk / "shard")
+    _atomically(model := dense(), "save_weights", tmp_path / "model.weights.json", max_shard_size=1)
+    (loaded := dense()).set_weights([0 * each for each in model.get_weights()])
+    loaded.load_weights(tmp_path / "model.weights.json")
+    np.testing.assert_equal(loaded.get_weights(), model.get_weights())
+    assert link.is_symlink() and os.listdir(other_disk) == ["shard"]
+
+
+def test_a_folder_may_be_a_dangling_link_and_no_link_is_followed_to_delete(tmp_path):
+    (tmp_path / "run").symlink_to("disk/run")
+    filled(tmp_path / "run", 1)
+    (tmp_path / "kept").mkdir()
+    (tmp_path / "kept/0.zip").write_bytes(b"")
+    (tmp_path / "disk/run/checkpoint-000009-ab.parts").symlink_to(tmp_path / "kept")
+    assert filled(tmp_path / "run", 2).newest() == {"steps": 2} and os.listdir(tmp_path / "kept") == ["0.zip"]
+
+
+@pytest.mark.parametrize("stranger", ["another run's", "another rank's", "an unlabelled"])
+def test_a_shard_of_another_checkpoint_is_refused(tmp_path, stranger):
+    def save(home):
+        name = (folder := files.Folder(home)).new_parts()
+        for rank in range(2):
+            files.write_parts(home / name, rank, {0: [np.full(1, rank)]})
+        listed = {"folder": name, "workers": 2, "axes": {0: 0}, "labelled": True}
+        folder.add({"engine": {"variables": [None], "parts": listed}})
+        return home / name
+
+    own, other = save(tmp_path / "own"), save(tmp_path / "other")
+    assert np.asarray(files.Folder(own.parent).newest()["engine"]["variables"][0]).tolist() == [0, 1]
+    if stranger == "an unlabelled":
+        files.write(own / "1.zip", {"parts": {0: [np.full(1, 1)]}})
+    else:
+        shutil.copy(other / "1.zip" if stranger == "another run's" else own / "0.zip", own / "1.zip")
+    with pytest.warns(UserWarning, match="a shard of another"), pytest.raises(ValueError, match="Every checkpoint"):
+        files.Folder(own.parent).newest()
 
 
 def test_an_image_folder_follows_its_objects(url):

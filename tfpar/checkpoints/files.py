@@ -22,12 +22,14 @@ import tensorflow as tf
 from tfpar import _archives
 from tfpar.checkpoints import migrations
 from tfpar.storage import locks, paths
+from tfpar.storage.objects import ObjectPath
 
 FORMAT = 3
 KEEP = 3
 _NAME = re.compile(r"checkpoint-(\d+)\.zip")
 _PARTS = re.compile(r"checkpoint-(\d+)-[0-9a-f]+\.parts")
-_PARTIAL = re.compile(r"(checkpoint-\d+|\.[0-9a-f]+)\.partial")
+_LITTER = re.compile(r"(\.?checkpoint-\d+|\.[0-9a-f]{8})\.partial|probe-[0-9a-f]{8}")
+_UPLOAD = re.compile(r"checkpoint-\d+(-[0-9a-f]+\.parts/\d+)?\.zip")
 _LOCK_SECONDS = 3  # a job that was just killed may not have let go yet
 _READ_AT_ONCE_BYTES = 2**12
 _WRITTEN_AT_ONCE_BYTES = 2**24  # a store's client copies what it is given
@@ -36,6 +38,10 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, Runti
 
 class NewerFormat(Exception):
     pass
+
+
+class Damaged(Exception):
+    """All reads succeeded, and what they gave is no whole checkpoint."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +67,7 @@ class StoredArray:
     def _read(self, offset: int, shape: tuple[int, ...]) -> np.ndarray:
         # Members are not compressed, and reading the archive's index again for each would take quadratic time.
         array = np.empty(math.prod(shape) * self.dtype.itemsize, np.uint8)
-        with paths.reaching(self.path), paths.open_to_seek(self.path) as file:
+        with paths.reading(self.path, ahead=False) as file:
             file.seek(_archives.start_of(self.member, file) + offset)
             if file.readinto(array.data) != array.size:  # type: ignore[attr-defined]
                 raise OSError(f"{self.path} has been cut short since it was checked.")
@@ -105,22 +111,53 @@ def _forward_only(file: Any) -> Any:
     return types.SimpleNamespace(write=file.write, flush=lambda: None)
 
 
+def write_parts(folder: Path, rank: int, parts: dict[int, list[np.ndarray]]) -> None:
+    """One worker's parts, labelled so that they fit no other checkpoint and no other rank."""
+    write(folder / f"{rank}.zip", {"parts": parts, "label": _label(folder, rank)})
+
+
+def _label(folder: Path, rank: int) -> str:
+    return f"{folder.name}/{rank}"
+
+
 def read(path: Path) -> dict[str, Any]:
-    """Checks every member's CRC-32. Large arrays come as `StoredArray`s."""
-    with path.open("rb") as file, zipfile.ZipFile(file) as archive:
+    """Checks every member's CRC-32. Large arrays come as `StoredArray`s. An OSError says nothing about the file."""
+    with paths.reading(path) as file, _parsing(), zipfile.ZipFile(file) as archive:
         manifest = json.loads(archive.read("manifest.json"))
         if manifest["format"] > FORMAT:
             raise NewerFormat(manifest["format"])
         if damaged := archive.testzip():
-            raise zipfile.BadZipFile(f"{damaged} has a wrong CRC-32")
+            raise Damaged(f"{damaged} has a wrong CRC-32")
         contents = migrations.upgraded(_decode(manifest["contents"], archive, path), manifest["format"])
     if listed := contents.get("engine", {}).get("parts"):
-        if not _PARTS.fullmatch(listed["folder"]):
-            raise ValueError(f"{listed['folder']!r} is no name for a folder of parts")
-        workers = [read(path.parent / listed["folder"] / f"{rank}.zip")["parts"] for rank in range(listed["workers"])]
-        for index, axis in listed["axes"].items():
-            contents["engine"]["variables"][index] = JoinedArray(axis, [part for own in workers for part in own[index]])
+        workers = _read_parts(path.parent, listed)
+        with _parsing():
+            for index, axis in listed["axes"].items():
+                parts = [part for own in workers for part in own["parts"][index]]
+                contents["engine"]["variables"][index] = JoinedArray(axis, parts)
     return contents
+
+
+def _read_parts(home: Path, listed: dict[str, Any]) -> list[dict[str, Any]]:
+    if not _PARTS.fullmatch(listed["folder"]):
+        raise Damaged(f"{listed['folder']!r} is no name for a folder of parts")
+    folder, workers = home / listed["folder"], []
+    names = paths.names_in(folder)
+    for rank in range(listed["workers"]):
+        if f"{rank}.zip" not in names:
+            raise Damaged(f"{folder.name}/{rank}.zip is missing")
+        workers.append(read(folder / f"{rank}.zip"))
+        if workers[-1].get("label") != (_label(folder, rank) if listed.get("labelled") else None):
+            raise Damaged(f"{folder.name}/{rank}.zip is a shard of another checkpoint, or of another rank")
+    return workers
+
+
+@contextlib.contextmanager
+def _parsing() -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        raise Damaged(error) from error
 
 
 class Folder:
@@ -145,33 +182,33 @@ class Folder:
 
     def newest(self) -> dict[str, Any] | None:
         """The newest checkpoint that is whole; None if there is none at all."""
-        with paths.reaching(self.path):
-            found = next(filter(None, (self._read(path) for _, path in self._numbered()[::-1])), None)
-            if found is None and not all(map(paths.is_unfinished, self._damaged)):
-                raise ValueError(
-                    f"Every checkpoint in {self.path} is damaged. Restore one, or remove them to start again."
-                )
+        found = next(filter(None, (self._read(path) for _, path in self._numbered()[::-1])), None)
+        if found is None and not all(map(paths.is_unfinished, self._damaged)):
+            raise ValueError(f"Every checkpoint in {self.path} is damaged. Restore one, or remove them to start again.")
         return found
 
     def new_parts(self) -> str:
         """Makes the folder for the parts of the next checkpoint. No worker of an earlier job knows its name."""
-        with self._changing():
-            self._remove_unlisted_parts()
-            name = f"checkpoint-{self._next_number():06d}-{secrets.token_hex(4)}.parts"
-            paths.make_folder(self.path / name)
+        self._require_held()
+        self._remove_unlisted_parts()
+        name = f"checkpoint-{self._next_number():06d}-{secrets.token_hex(4)}.parts"
+        paths.make_folder(self.path / name)
         return name
 
     def add(self, contents: dict[str, Any]) -> None:
-        """Old checkpoints go only once the new one is safe."""
-        with self._changing():
-            self._remove_unlisted_parts(but=(contents.get("engine", {}).get("parts") or {}).get("folder"))
-            write(self.path / f"checkpoint-{self._next_number():06d}.zip", contents)
-            whole = [path for _, path in self._numbered() if path not in self._damaged]
-            partial = [self.path / name for name in paths.names_in(self.path) if _PARTIAL.fullmatch(name)]
-            for path in (*whole[:-KEEP], *self._damaged, *partial):
-                path.unlink(missing_ok=True)
-            self._damaged = []
-            self._remove_unlisted_parts()
+        """Old checkpoints, and what killed saves have left, go only once the new one is safe."""
+        self._require_held()
+        self._remove_unlisted_parts(but=(contents.get("engine", {}).get("parts") or {}).get("folder"))
+        write(self.path / f"checkpoint-{self._next_number():06d}.zip", contents)
+        self._require_held()
+        litter = [self.path / name for name in paths.names_in(self.path) if _LITTER.fullmatch(name)]
+        bad = [*self._damaged, *(path for _, path in self._numbered() if path.with_suffix(paths.PARTIAL) in litter)]
+        whole = [path for _, path in self._numbered() if path not in bad]
+        for path in (*whole[:-KEEP], *bad, *litter):
+            path.unlink(missing_ok=True)
+        self._damaged = []
+        self._remove_unlisted_parts()
+        self._abort_uploads()
 
     def _read(self, path: Path) -> dict[str, Any] | None:
         try:
@@ -180,22 +217,21 @@ class Folder:
             raise ValueError(
                 f"{path} has format {error}, and this tfpar reads up to {FORMAT}. Upgrade tfpar."
             ) from None
-        except _DAMAGE as error:
-            for cause in error, error.__context__:  # zipfile calls a file that it cannot read a bad one
-                is_unreachable = paths.is_url(path) and isinstance(cause, OSError)
-                if isinstance(cause, PermissionError) or (is_unreachable and not isinstance(cause, FileNotFoundError)):
-                    raise cause from None  # type: ignore[misc]
+        except Damaged as error:
             self._damaged.append(path)
             if not paths.is_unfinished(path):
                 warnings.warn(f"{path} is damaged ({error}). Trying the checkpoint before it.", stacklevel=2)
             return None
 
-    @contextlib.contextmanager
-    def _changing(self) -> Iterator[None]:
+    def _require_held(self) -> None:
         if not self._is_held():
             raise OSError("this job was silent for so long that another has taken the folder over")
-        with paths.reaching(self.path):
-            yield
+
+    def _abort_uploads(self) -> None:
+        if isinstance(self.path, ObjectPath):
+            for path, upload in (self.path / "checkpoint-").open_uploads():
+                if _UPLOAD.fullmatch(path.key.removeprefix(f"{self.path.key}/")):
+                    path.abort(upload)
 
     def _remove_unlisted_parts(self, but: str | None = None) -> None:
         numbers = {number for number, _ in self._numbered()}

@@ -55,11 +55,11 @@ def write(runner: Runner, folder: files.Folder, watched: dict[int, str]) -> tupl
     name = job.broadcast(name)
     try:
         if name and not problem:
-            files.write(folder.path / name / f"{job.rank}.zip", {"parts": own})
+            files.write_parts(folder.path / name, job.rank, own)
     except OSError as error:
         problem = f"{error}, on rank {job.rank}"
     axes = {index: parts.axis_of(each) for index, each in variables.items()}
-    listed = {"folder": name, "workers": job.num_workers, "axes": axes}
+    listed = {"folder": name, "workers": job.num_workers, "axes": axes, "labelled": True}
     return listed, next(filter(None, job.exchange("the parts of a checkpoint", problem)), None)
 
 

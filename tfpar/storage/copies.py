@@ -5,10 +5,11 @@ import hashlib
 import json
 import shutil
 from pathlib import Path, PurePosixPath
-from typing import Any, cast
+from typing import Any
 
 from tfpar.cluster import cache
 from tfpar.storage import locks, paths
+from tfpar.storage.objects import Facts, ObjectPath
 
 _THREADS = 32
 _DISK_SHARE = 0.9
@@ -21,23 +22,27 @@ class NoRoom(OSError):
 def local(location: Any) -> Path:
     """The path itself; or for a URL, a copy of that object or of all below it. Only what has changed is fetched."""
     path = paths.as_path(location)
-    if not paths.is_url(path):
+    if not isinstance(path, ObjectPath):
         return path
-    with paths.reaching(path):
-        return _copy(path, _store(path).find(_key(path), detail=True)) / _key(path)
+    objects = path.objects()
+    if not objects and (facts := path.facts()) and facts["type"] == "file":
+        objects = {path.key: facts}
+    return _copy(path, objects) / path.key
 
 
 def matching(pattern: str) -> list[Path]:
-    """Copies of the objects that a URL with wildcards names, in the order of their names."""
-    path = paths.as_path(pattern.replace("?", "*"))  # in a URL, that would open a query
-    wanted = pattern.partition("://")[2]
-    with paths.reaching(path):
-        found = {key: each for key, each in _store(path).glob(wanted, detail=True).items() if each["type"] == "file"}
-        home = _copy(path, found)
-    return [home / key for key in sorted(found)]
+    """The files of `paths.matching`; or for a URL, copies of those objects."""
+    path, found = paths.as_path(pattern), paths.matching(pattern)
+    if not isinstance(path, ObjectPath):
+        return found
+    if found == [path]:
+        return [local(path)]
+    listings = {folder: folder.entries() for folder in {each.parent for each in found}}
+    home = _copy(path, {each.key: listings[each.parent][each.name] for each in found})
+    return [home / each.key for each in found]
 
 
-def _copy(path: Path, objects: dict[str, Any]) -> Path:
+def _copy(path: ObjectPath, objects: dict[str, Facts]) -> Path:
     """Returns the folder under which each object has its whole key."""
     home = cache.folder("objects") / hashlib.sha256(str(path).encode()).hexdigest()[:16]
     files, index = home / "files", home / "versions.json"
@@ -58,10 +63,10 @@ def _copy(path: Path, objects: dict[str, Any]) -> Path:
     return files
 
 
-def _fetch(path: Path, sizes: dict[str, int], files: Path) -> None:
+def _fetch(path: ObjectPath, sizes: dict[str, int], files: Path) -> None:
     def fetch(key: str) -> None:
         (files / key).parent.mkdir(parents=True, exist_ok=True)
-        _store(path).get_file(key, str(files / key))
+        path.at(key).download(files / key)
 
     if (size := sum(sizes.values())) > _DISK_SHARE * shutil.disk_usage(files.parent).free:
         raise NoRoom(
@@ -81,7 +86,7 @@ def _remove_others(folder: Path, kept: set[Path]) -> None:
 def _read_index(index: Path) -> dict[str, str]:
     try:
         return dict(json.loads(index.read_bytes()))
-    except (OSError, ValueError, TypeError):
+    except (FileNotFoundError, ValueError, TypeError):
         return {}
 
 
@@ -94,13 +99,5 @@ def _has(file: Path, size: int) -> bool:
     return file.is_file() and file.stat().st_size == size
 
 
-def _version(facts: dict[str, Any]) -> str:
+def _version(facts: Facts) -> str:
     return repr([facts.get(name) for name in ("size", "ETag", "generation", "md5Hash")])
-
-
-def _store(path: Path) -> Any:
-    return cast(Any, path).fs
-
-
-def _key(path: Path) -> str:
-    return str(cast(Any, path).path).rstrip("/")

@@ -1,21 +1,32 @@
-"""Keeps other processes out, however the holder ends: with `flock`, or where that is lacking, with a lease."""
+"""Keeps other processes out, however the holder ends: with `flock`, or where that is lacking, with a lease.
+
+A forked child holds neither, and its end releases neither.
+"""
 
 import contextlib
+import errno
 import fcntl
 import itertools
 import math
+import os
 import re
 import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import IO
 
 from tfpar.cluster import timeouts
 from tfpar.storage import paths
 
 _POLL_SECONDS = 0.1
 _BEATS_IN_A_LEASE = 4
+# Lustre answers ENOSYS, NFS ENOLCK, and Mountpoint for S3 opens no file to append. Any other error is one.
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EINVAL, errno.EPERM)
+
+_open_files: set[IO[bytes]] = set()
+_no_fork = threading.RLock()  # between opening a file and listing it there
 
 
 class Taken(TimeoutError):
@@ -25,31 +36,76 @@ class Taken(TimeoutError):
 @contextlib.contextmanager
 def holding(path: Path, patience: float = math.inf) -> Iterator[Callable[[], bool]]:
     """Waits `patience` seconds for a running holder. Yields a function that tells whether the lock is still held."""
+    pid = os.getpid()
     paths.make_folder(path.parent)
     with contextlib.ExitStack() as stack:
         if not paths.is_url(path) and _take_flock(path, patience, stack):
-            yield lambda: True
+            yield lambda: os.getpid() == pid
             return
         lease = _Lease(path)
-        stack.callback(lease.give_up)
-        with paths.reaching(path):
+        try:
             lease.take(patience)
-        yield lambda: not lease.is_lost
+            yield lambda: os.getpid() == pid and lease.is_held()
+        finally:
+            if os.getpid() == pid:
+                lease.give_up()
+
+
+def is_flocked(path: Path) -> bool:
+    """Whether a running process holds `path` by `flock`."""
+    try:
+        with _opened(path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError as error:
+        if error.errno not in (*_NO_FLOCK, errno.ENOENT):
+            raise
+    return False
 
 
 def _take_flock(path: Path, patience: float, stack: contextlib.ExitStack) -> bool:
-    """False without it: Lustre answers ENOSYS, NFS ENOLCK, and Mountpoint for S3 opens no file to append."""
+    """False if the file system has none."""
     deadline = time.monotonic() + patience
     try:
-        file = stack.enter_context(open(path, "a"))  # noqa: SIM115
+        is_anothers = path.exists() and not os.access(path, os.W_OK)  # in a folder that users share
+        file = stack.enter_context(_opened(path, "rb" if is_anothers else "ab"))
         while time.monotonic() < deadline:
             with contextlib.suppress(BlockingIOError):
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 return True
             time.sleep(_POLL_SECONDS)
-    except OSError:
+    except OSError as error:
+        if error.errno == errno.EBADF:  # NFS locks only what is open for writing
+            raise PermissionError(f"{path} is another user's. Make it writable, or use another folder.") from error
+        if error.errno not in _NO_FLOCK:
+            raise
         return False
     raise Taken
+
+
+@contextlib.contextmanager
+def _opened(path: Path, mode: str) -> Iterator[IO[bytes]]:
+    """An `flock` lasts until every process has closed the file, so a forked child closes it at once."""
+    with _no_fork:
+        _open_files.add(file := open(path, mode, buffering=0))  # noqa: SIM115
+    try:
+        yield file
+    finally:
+        with _no_fork, contextlib.closing(file):
+            _open_files.discard(file)
+            if not file.closed:
+                with contextlib.suppress(OSError):  # for a child that is only just starting, or that C code forked
+                    fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def _close_in_child() -> None:
+    _no_fork.release()
+    while _open_files:
+        _open_files.pop().close()
+
+
+os.register_at_fork(before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_close_in_child)
 
 
 class _Lease:
@@ -64,9 +120,10 @@ class _Lease:
         self._names = re.compile(re.escape(path.name) + r"-([0-9a-f]{16})-(\d+)-\d+")
         self._beats = itertools.count()
         self._file: Path | None = None
+        self._written: list[Path] = []
         self._ended = threading.Event()
         self._thread: threading.Thread | None = None
-        self.is_lost = False
+        self._renewing = threading.Lock()
 
     def take(self, patience: float) -> None:
         deadline = time.monotonic() + patience
@@ -80,14 +137,18 @@ class _Lease:
         self._thread = threading.Thread(target=self._keep, name="tfpar-lease", daemon=True)
         self._thread.start()
 
+    def is_held(self) -> bool:
+        """Asks the store: after a pause or an outage, the last beat says nothing."""
+        with self._renewing:
+            return self._file is not None and self._file.name in paths.names_in(self._lock.parent)
+
     def give_up(self) -> None:
         if self._thread:
             self._ended.set()
             self._thread.join()
-        if self._file:
-            with contextlib.suppress(OSError), paths.reaching(self._lock):  # it will run out
-                self._file.unlink(missing_ok=True)
         self._file = None
+        with contextlib.suppress(OSError):  # it will run out
+            self._remove_earlier()
 
     def _await_others(self, deadline: float) -> None:
         others = self._others()
@@ -108,14 +169,19 @@ class _Lease:
 
     def _renew(self) -> None:
         file = self._lock.with_name(f"{self._lock.name}-{self._holder}-{self._seconds}-{next(self._beats)}")
-        file.write_bytes(b"")
-        earlier, self._file = self._file, file
-        if earlier:
-            earlier.unlink(missing_ok=True)
+        with self._renewing:
+            self._written.append(file)  # a write that fails may still have arrived
+            file.write_bytes(b"")
+            self._file = file
+        self._remove_earlier()
+
+    def _remove_earlier(self) -> None:
+        for file in [each for each in self._written if each != self._file]:
+            file.unlink(missing_ok=True)
+            self._written.remove(file)
 
     def _keep(self) -> None:
-        while not self._ended.wait(self._seconds / _BEATS_IN_A_LEASE) and not self.is_lost:
-            with contextlib.suppress(OSError), paths.reaching(self._lock):  # the next beat tries again
-                self.is_lost = self._file is not None and not self._file.exists()
-                if not self.is_lost:
+        while not self._ended.wait(self._seconds / _BEATS_IN_A_LEASE):
+            with contextlib.suppress(OSError):  # the next beat tries again
+                if self.is_held():
                     self._renew()

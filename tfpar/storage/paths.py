@@ -2,18 +2,23 @@
 
 import contextlib
 import errno
+import fnmatch
 import importlib.util
+import io
 import os
-import secrets
-from collections.abc import Iterator
+import re
+import shutil
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any, TypeVar, cast
 
-from upath import UPath
+from tfpar.storage.objects import ObjectPath
 
 _CLIENTS = {"s3": "s3fs", "gs": "gcsfs"}  # by scheme, which is also the name of the extra
 PARTIAL = ".partial"
 _NOT_IMPLEMENTED = (errno.ENOSYS, errno.ENOTSUP, errno.EINVAL, errno.EPERM, errno.EACCES, errno.EXDEV)
+_WILDCARD = re.compile(r"[*?\[]")
+_Result = TypeVar("_Result")
 
 
 def is_url(location: Any) -> bool:
@@ -31,94 +36,155 @@ def has_client(location: Any) -> bool:
 
 
 def as_path(location: Any) -> Path:
-    """For a URL, an object that acts like a `Path`, and never answers from an earlier listing."""
+    """For a URL, an `ObjectPath`, which acts like a `Path`."""
     if not is_url(location):
         return Path(location).expanduser()
     scheme, _, key = str(location).partition("://")
     if scheme not in _CLIENTS or not key.strip("/"):
         raise ValueError(f"{location} cannot be used. Pass a path on a disk, s3://bucket/path or gs://bucket/path.")
+    if scheme == "s3" and "?versionId=" in key:
+        raise ValueError(f"{location} cannot be used: s3fs would cut it off at ?versionId=. Pass a path without that.")
     if not has_client(location):
         raise ValueError(f'{location} needs {_CLIENTS[scheme]}. Install it, as with: pip install ".[{scheme}]"')
-    options: Any = dict(getattr(location, "storage_options", {})) | {"use_listings_cache": False}
-    return cast(Path, UPath(str(location), **options))
-
-
-@contextlib.contextmanager
-def reaching(path: Path) -> Iterator[None]:
-    """Turns the many errors of an object store's client into OSError."""
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, OSError | ValueError) or not is_url(path):
-            raise
-        raise OSError(f"{path} cannot be reached ({error}). Check the credentials and the endpoint.") from error
+    options = dict(getattr(location, "storage_options", {}))
+    if "target_protocol" in options:
+        raise ValueError(f"UPath takes the :: in {location} for a chain of file systems. Pass the URL as a string.")
+    return cast(Path, ObjectPath(scheme, key.strip("/"), options))
 
 
 def make_folder(path: Path) -> None:
-    if not is_url(path) and not path.is_dir():  # an object store has none, and its client would make a bucket
+    """An object store has none. A link leads to where it is made."""
+    if not is_url(path) and not path.is_dir():
+        path = real(path)
         path.mkdir(parents=True, exist_ok=True)
-        _sync_folder(path.parent)
+        sync_folder(path.parent)
+
+
+def real(path: Path) -> Path:
+    """Where the links in `path` lead. It need not exist."""
+    if is_url(path):
+        return path
+    with contextlib.suppress(FileNotFoundError):
+        path.stat()  # `realpath` would take an error, or a circle of links, for the end of the way
+    return Path(os.path.realpath(path))
 
 
 def names_in(folder: Path) -> list[str]:
+    """Empty if there is no such folder. Any other failure is raised."""
     try:
         return [each.name for each in folder.iterdir()]
     except (FileNotFoundError, NotADirectoryError):
         return []
 
 
+def matching(pattern: Any) -> list[Path]:
+    """The files that a path with wildcards names, sorted. A name that exists as it is written is no pattern."""
+    base, wanted = as_path(pattern), list[str]()
+    while base != base.parent and _WILDCARD.search(str(base)) and not base.exists():
+        base, wanted = base.parent, [base.name, *wanted]
+    return sorted(set(_matching(base, wanted)), key=str) if wanted else [base] * base.is_file()
+
+
+def _matching(folder: Path, wanted: list[str]) -> Iterator[Path]:
+    first, *rest = wanted
+    entries = _is_file_by_name(folder)
+    if first == "**":
+        yield from _matching(folder, rest or ["*"])
+        names, rest = [name for name in entries if not entries[name]()], wanted
+    else:
+        names = [first] if first in entries else fnmatch.filter(entries, first.replace("[^", "[!"))
+    for name in names:
+        if rest:
+            yield from _matching(folder / name, rest)
+        elif entries[name]():
+            yield folder / name
+
+
+def _is_file_by_name(folder: Path) -> dict[str, Callable[[], bool]]:
+    """A store's listing already tells. On a disk, a broken link counts as a file, so that reading it fails."""
+    if isinstance(folder, ObjectPath):
+        return {name: lambda facts=facts: facts["type"] == "file" for name, facts in folder.entries().items()}
+    return {name: cast(Callable[[], bool], lambda name=name: not (folder / name).is_dir()) for name in names_in(folder)}
+
+
 def remove(path: Path) -> None:
-    """A file, or a folder with all in it. It need not exist."""
-    if not path.is_dir():
+    """A file, or a folder with all in it. It need not exist. A link is removed, and not followed."""
+    if isinstance(path, ObjectPath):
+        for key in [*path.objects(), path.key]:
+            path.at(key).unlink(missing_ok=True)
+    elif path.is_symlink() or not path.is_dir():
         path.unlink(missing_ok=True)
-        return
-    for name in names_in(path):
-        remove(path / name)
-    if not is_url(path):
-        path.rmdir()
+    else:
+        shutil.rmtree(path)
 
 
-def open_to_seek(path: Path) -> IO[bytes]:
-    """A store's client would otherwise read 50 MB ahead."""
-    return cast(Any, path).open("rb", cache_type="none") if is_url(path) else path.open("rb")
-
-
-def can_rename(folder: Path) -> bool:
-    """Mountpoint for S3, for one, cannot."""
-    if is_url(folder):
-        return False
-    first, second = (folder / f".{secrets.token_hex(4)}{PARTIAL}" for _ in range(2))
-    try:
-        first.open("wb").close()
+@contextlib.contextmanager
+def reading(path: Path, ahead: bool = True) -> Iterator[IO[bytes]]:
+    """If a read fails, the block raises that error, whatever a parser in it has made of the failure."""
+    with path.open_to_read(ahead) if isinstance(path, ObjectPath) else path.open("rb") as file:
+        reader = _Reader(file, path.reaching if isinstance(path, ObjectPath) else contextlib.nullcontext)
         try:
-            first.replace(second)
+            yield cast(IO[bytes], reader)
+        finally:
+            if reader.failure:
+                raise reader.failure
+
+
+class _Reader:
+    def __init__(
+        self, file: io.BufferedIOBase, reaching: Callable[[], contextlib.AbstractContextManager[None]]
+    ) -> None:
+        self._file, self._reaching = file, reaching
+        self.seekable, self.tell = file.seekable, file.tell
+        self.failure: OSError | None = None
+
+    def read(self, size: int = -1) -> bytes:
+        return self._watched(lambda: self._file.read(size))
+
+    def readinto(self, buffer: memoryview) -> int:
+        return self._watched(lambda: self._file.readinto(buffer))
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        try:
+            return self._file.seek(offset, whence)
         except OSError as error:
-            if error.errno not in _NOT_IMPLEMENTED:
-                raise
-            return False
-        return True
-    finally:
-        first.unlink(missing_ok=True)
-        second.unlink(missing_ok=True)
+            if error.errno != errno.EINVAL:  # that is a damaged file's offset
+                self.failure = error
+            raise
+
+    def _watched(self, read: Callable[[], _Result]) -> _Result:
+        try:
+            with self._reaching():
+                return read()
+        except OSError as error:
+            self.failure = error
+            raise
 
 
 def is_unfinished(path: Path) -> bool:
     """Whether `writing` was cut short, on a file system where the file may then be torn."""
-    return path.with_suffix(PARTIAL).exists()
+    return real(path).with_suffix(PARTIAL).exists()
 
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[IO[bytes]]:
-    """A file to write from its start to its end. It appears whole, or else `is_unfinished`."""
-    if is_url(path):
-        with reaching(path), _uploading(path) as file:
+    """A file for one writer to write from its start to its end. It appears whole, or else `is_unfinished`."""
+    if isinstance(path, ObjectPath):
+        with path.uploading() as file:
             yield file
         return
-    partial, renames = path.with_suffix(PARTIAL), can_rename(path.parent)
+    if is_special(path):
+        with open(path, "wb") as file:
+            yield file
+        return
+    path = real(path)
+    require_writable(path)
+    partial = path.with_suffix(PARTIAL)
+    renames = create_by_renaming(partial)
     target = partial if renames else path
     if not renames:  # such a file system may refuse to overwrite, too
-        partial.unlink(missing_ok=True)
-        partial.open("wb").close()
+        if not partial.exists():
+            partial.open("wb").close()
         path.unlink(missing_ok=True)
     try:
         with open(target, "wb") as file:
@@ -126,36 +192,73 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
             file.flush()
             os.fsync(file.fileno())
         if renames:
-            partial.replace(path)
+            replace(partial, path)
     except BaseException:
         target.unlink(missing_ok=True)
         raise
     finally:
         partial.unlink(missing_ok=True)
-    _sync_folder(path.parent)
+    sync_folder(path.parent)
 
 
-@contextlib.contextmanager
-def _uploading(path: Path) -> Iterator[IO[bytes]]:
-    """An object exists only once its upload is complete."""
-    file: Any = path.open("wb")
+def create_by_renaming(path: Path) -> bool:
+    """Makes `path` an empty file, if the file system can rename. Mountpoint for S3, for one, cannot."""
+    draft = path.with_name(f".{path.name}")
+    draft.unlink(missing_ok=True)
+    draft.open("wb").close()
     try:
-        yield file
-        file.close()
-    except BaseException:
-        file.closed = True  # or it would complete the upload as it is collected
-        with contextlib.suppress(Exception):
-            file.discard()
-        raise
+        draft.replace(path)
+    except OSError as error:
+        draft.unlink()
+        if error.errno not in _NOT_IMPLEMENTED:
+            raise
+        return False
+    return True
 
 
-def _sync_folder(path: Path) -> None:
+def is_special(path: Path) -> bool:
+    """Whether it is a pipe or a device, which is written to and never replaced."""
+    return not is_url(path) and path.exists() and not path.is_file() and not path.is_dir()
+
+
+def require_writable(path: Path) -> None:
+    """A rename asks only the folder, and would replace a file that its owner has protected."""
+    if path.exists() and not os.access(path, os.W_OK):
+        raise PermissionError(errno.EACCES, "The file is read-only. Allow writing, or pass another path", str(path))
+
+
+def replace(new: Path, path: Path) -> None:
+    """Renames `new`, after giving it the owner and permissions that a plain write to `path` would have kept."""
+    with contextlib.suppress(FileNotFoundError):
+        status = path.stat()
+        for owners in (-1, status.st_gid), (status.st_uid, -1):
+            with _where_possible():
+                os.chown(new, *owners)
+        with _where_possible():
+            shutil.copystat(path, new)  # with access control lists
+            os.utime(new)
     try:
+        new.replace(path)
+    except OSError as error:
+        if error.errno != errno.EBUSY:
+            raise
+        shutil.copyfile(new, path)  # it is a mount of one file, as containers have
+        new.unlink()
+
+
+def sync_folder(path: Path) -> None:
+    with _where_possible():
         folder = os.open(path, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+@contextlib.contextmanager
+def _where_possible() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         if error.errno not in _NOT_IMPLEMENTED:
             raise

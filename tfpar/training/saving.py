@@ -3,10 +3,8 @@
 import contextlib
 import functools
 import os
-import shutil
-import tempfile
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +15,7 @@ from tfpar._digests import repr_digest
 from tfpar.backends.communicator import Communicator
 from tfpar.backends.joining import communicator
 from tfpar.engine.inventory import Inventory
-from tfpar.storage import copies, paths
+from tfpar.storage import copies, outputs, paths
 from tfpar.training import large_files, models
 
 
@@ -39,12 +37,12 @@ def save(model: keras.Model, path: str | os.PathLike[str]) -> None:
             if job.is_chief:
                 write(name)
             return
-        target = paths.as_path(name)
-        with _private_folder(target) if job.is_chief else contextlib.nullcontext() as private:
+        target = paths.as_path(path if paths.is_url(path) else name)
+        with outputs.drafting(target) if job.is_chief else contextlib.nullcontext() as draft:
             if in_parts:
-                large_files.write(job, model, Path(private, target.name) if private else None)
-            elif private:
-                write(os.path.join(private, target.name))
+                large_files.write(job, model, draft)
+            elif draft:
+                write(str(draft))
 
 
 def _only_keras_writes(name: str) -> bool:
@@ -70,17 +68,27 @@ def load(
         if shard not in (True, False):
             raise ValueError(f"shard is {shard!r}. Pass True to read the model in parts, and choose how in tfpar.fit.")
         file = copies.local(path).absolute()
-        if not file.exists():
-            raise FileNotFoundError(f"There is no {path}. Every worker needs the file, on a shared disk or as a copy.")
-        if not zipfile.is_zipfile(file):
-            raise ValueError(f"{path} is not a whole .keras file. Write one with tfpar.save(model, 'model.keras').")
-        with zipfile.ZipFile(file) as archive:
-            digest = repr_digest([each.CRC for each in archive.infolist()])
+        digest = _digest(file, path)
         if len(set(job.exchange("the file", digest))) > 1:
             raise ValueError(f"{path} is not the same file on every worker. Copy the chief's to the other hosts.")
         if shard and job.num_replicas > 1:
             return large_files.read(job, file, custom_objects, compile, safe_mode)
         return keras.saving.load_model(file, custom_objects, compile, safe_mode)
+
+
+def _digest(file: Path, given: object) -> str:
+    try:
+        with paths.reading(file) as opened, zipfile.ZipFile(opened) as archive:
+            return repr_digest([each.CRC for each in archive.infolist()])
+    except FileNotFoundError:
+        problem: Exception = FileNotFoundError(
+            f"There is no {given}. Every worker needs the file, on a shared disk or as a copy."
+        )
+    except (zipfile.BadZipFile, IsADirectoryError):
+        problem = ValueError(f"{given} is not a whole .keras file. Write one with tfpar.save(model, 'model.keras').")
+    if (spare := outputs.spare_of(file)).exists():
+        problem = type(problem)(f"The last save to {given} was cut short. Load {spare}, which has that model.")
+    raise problem
 
 
 def make_saves_atomic(job: Communicator, roots: Iterable[Any]) -> None:
@@ -97,29 +105,7 @@ def _atomically(
     write: Callable[..., Any] = getattr(model.__class__, method)
     args = args if overwrite and not args else (overwrite, *args)
     is_local = isinstance(filepath, str | os.PathLike) and "://" not in os.fspath(filepath)
-    if not is_local or (not overwrite and os.path.exists(filepath)):  # Keras then asks what to do
+    if not is_local or (not overwrite and Path(filepath).exists()):  # Keras then asks what to do
         return write(model, filepath, *args, **kwargs)
-    with _private_folder(Path(filepath)) as private:
-        return write(model, os.path.join(private, Path(filepath).name), *args, **kwargs)
-
-
-@contextlib.contextmanager
-def _private_folder(path: Path) -> Iterator[str]:
-    """What the block writes there is then moved or copied beside `path`."""
-    path = path.absolute()
-    home = path.resolve().parent  # a rename stays on one disk, and the path may be a link
-    paths.make_folder(home)
-    renames = paths.can_rename(home)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=home if renames else None) as private:
-        yield private
-        written = [file for file in Path(private).rglob("*") if file.is_file()]
-        for file in sorted(written, key=lambda file: file.suffix == ".json"):  # an index comes after what it lists
-            target = (path.parent / file.relative_to(private).as_posix()).resolve()
-            paths.make_folder(target.parent)
-            with open(file, "rb") as opened:
-                if renames:
-                    os.fsync(opened.fileno())
-                    file.replace(target)
-                else:
-                    with paths.writing(target) as copy:
-                        shutil.copyfileobj(opened, copy)
+    with outputs.drafting(Path(filepath)) as draft:
+        return write(model, str(draft), *args, **kwargs)
