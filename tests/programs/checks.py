@@ -2,6 +2,7 @@
 
 import bottlenecks  # noqa: F401 - each of these adds its own
 import dali_promises  # noqa: F401
+import edge_promises  # noqa: F401
 import promises
 import shard_promises  # noqa: F401
 import share_promises  # noqa: F401

@@ -177,9 +177,10 @@ def spec_of(value: Any, any_rows: bool = False) -> Any:
 
 def with_rows(spec: Any, rows: int | None) -> Any:
     """The type with another length of its first axis."""
-    if spec.shape.rank is None:
-        return spec
-    shape = [rows, *spec.shape[1:]]
+    return spec if spec.shape.rank is None else with_shape(spec, [rows, *spec.shape[1:]])
+
+
+def with_shape(spec: tf.TypeSpec, shape: Sequence[int | None] | None) -> tf.TypeSpec:
     if isinstance(spec, tf.RaggedTensorSpec):
         return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
     return type(spec)(shape, spec.dtype)

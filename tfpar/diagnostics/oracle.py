@@ -9,10 +9,10 @@ import tensorflow as tf
 
 from tfpar import _private
 from tfpar.diagnostics.comparing import Run
-from tfpar.diagnostics.undoing import keeping_random_state
 from tfpar.engine import hooks
 from tfpar.engine.inventory import Inventory, is_finite, storage, walk
 from tfpar.engine.results import Logs
+from tfpar.engine.undoing import keeping_random_state
 
 Values = list[np.ndarray]
 _MOST_IDLE_STEPS = 4  # besides those that accumulate gradients
@@ -141,7 +141,7 @@ class Oracle:
 
     def _traced(self, batch: object) -> list[tf.Tensor]:
         with _private.fresh_traces():  # a nested tf.function must not keep variables that will be undone
-            logs = Logs(self._step(batch))
+            logs = Logs(self._step(batch), "means")
         scalars = named_scalars(logs.pack([each if each.shape.rank == 0 else None for each in logs.tensors]))
         self.log_names = list(scalars)
         return [tf.cast(each, tf.float32) for each in scalars.values()]

@@ -14,13 +14,15 @@ from tfpar.backends.single import Single
 from tfpar.cluster.placement import Placement
 from tfpar.data import inspection, pipelines
 from tfpar.data.inputs import as_source
-from tfpar.data.shares import count_rows, has_rows, row_leaves, spec_of
+from tfpar.data.shares import count_rows, has_rows, row_leaves, spec_of, with_rows
 from tfpar.data.source import NO_BATCHES, Source
-from tfpar.diagnostics.undoing import Snapshot, keeping_random_state
 from tfpar.engine import parts
+from tfpar.engine.batch_types import Spec, shapes_of
 from tfpar.engine.components import Components
 from tfpar.engine.options import Options
+from tfpar.engine.traces import Traces
 from tfpar.engine.tracing import Trace, Work
+from tfpar.engine.undoing import Snapshot, keeping_random_state
 from tfpar.training import model_steps, models
 from tfpar.training.loop import Loop, work_of
 
@@ -30,7 +32,6 @@ class Subject:
 
     def __init__(self, work: Work, alone: Communicator) -> None:
         self.work, self._alone = work, alone
-        self._first_rows = tf.Variable(0.0, trainable=False)
         self.can_undo = True
 
     def source(self, data: object, batch_size: int | None, steps: int | None = None) -> Source:
@@ -45,22 +46,11 @@ class Subject:
         spec = source.spec() if source.length != 0 else None
         if spec is None:
             raise ValueError(NO_BATCHES)
-        work, lengths = with_options(self.work, options), _leaf_lengths(data, source, spec)
-        components = Components(spec, tuple(map(lengths.index, lengths)))
-        try:
-            trace = Trace(work, components, replicas, self._first_rows, is_on_cpu)
-        except (TypeError, ValueError):
-            # As in training, a step that uses `x.shape[0]` is traced for the length of its batch.
-            if (known := spec_of(source.sample())) == spec:
-                raise
-            components = Components(known, components.groups)
-            trace = Trace(work, components, replicas, self._first_rows, is_on_cpu)
-        self.can_undo &= _can_undo(trace, self._first_rows)
-        return trace, components, lengths[0]
-
-    def variables(self, trace: Trace) -> list[tf.Variable]:
-        """The user's own, of those that the step uses."""
-        return [each for each in trace.variables if each is not self._first_rows]
+        work, first = with_options(self.work, options), _first_batch(data, source, spec)
+        lengths = [each.shape[0] for each in row_leaves(first)]
+        trace = Traces(work, replicas, is_on_cpu).choose(spec, shapes_of(first))
+        self.can_undo &= _can_undo(trace)
+        return trace, Components(trace.spec, tuple(map(lengths.index, lengths))), lengths[0]
 
 
 @contextlib.contextmanager
@@ -115,26 +105,25 @@ def _work(
     return work
 
 
-def _leaf_lengths(data: object, source: Source, spec: object) -> list[int]:
-    """The rows of each tensor in the first batch."""
-    leaves = row_leaves(spec)
+def _first_batch(data: object, source: Source, spec: Spec) -> Spec:
+    """Its type."""
     stages = inspection.stages(data) if isinstance(data, tf.data.Dataset) else ()
     if source.batch_size and any(inspection.kind(stage) == "Shuffle" for stage in stages):
-        return [source.batch_size] * len(leaves)  # reading it would move its order on
+        # Reading it would move its order on.
+        guess = tf.nest.map_structure(lambda each: with_rows(each, source.batch_size) if has_rows(each) else each, spec)
+        if None not in shapes_of(guess):
+            return guess
     sample = source.sample()
     if sample is None:
         raise ValueError(NO_BATCHES)
     count_rows(sample)  # refuses single values
-    pairs = zip(tf.nest.flatten(sample), tf.nest.flatten(spec), strict=True)
-    return [int(count_rows(leaf)) if leaf.shape.rank else 1 for leaf, each in pairs if has_rows(each)]
+    return spec_of(sample)
 
 
-def _can_undo(trace: Trace, plain: tf.Variable) -> bool:
+def _can_undo(trace: Trace) -> bool:
     """Not if objects outside the state may hold on to what was built, or a nested tf.function has made variables.
 
     Such a function refuses to make them again. Its variables have a type of their own.
     """
-    listed = {id(plain), *(id(entry.variable) for entry in trace.inventory.entries)}
-    return all(
-        id(each) in listed and (type(each) is type(plain) or parts.is_in_parts(each)) for each in trace.variables
-    )
+    listed, plain = {id(entry.variable) for entry in trace.inventory.entries}, type(tf.Variable(0.0))
+    return all(id(each) in listed and (type(each) is plain or parts.is_in_parts(each)) for each in trace.variables)

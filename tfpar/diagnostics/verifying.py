@@ -11,7 +11,6 @@ from typing import TypeVar, cast
 import keras
 import tensorflow as tf
 
-from tfpar import _private
 from tfpar.backends.communicator import Communicator
 from tfpar.backends.joining import communicator
 from tfpar.data.divided import PerWorker
@@ -23,14 +22,14 @@ from tfpar.diagnostics import choices, comparing, quantities, subjects, verifica
 from tfpar.diagnostics.comparing import FRACTION_BITS, Quantity, Run, Verdict
 from tfpar.diagnostics.oracle import Oracle, UnfitError, named_scalars
 from tfpar.diagnostics.subjects import Subject
-from tfpar.diagnostics.undoing import keeping_random_state, keeping_values
 from tfpar.diagnostics.verification import Verification
 from tfpar.engine import parts
-from tfpar.engine.inventory import Inventory, storage
+from tfpar.engine.inventory import Inventory
 from tfpar.engine.observers import Observer
 from tfpar.engine.options import Options
 from tfpar.engine.runner import Runner
 from tfpar.engine.sessions import open_passes, session
+from tfpar.engine.undoing import keeping_random_state, keeping_values
 from tfpar.errors import VerificationError
 from tfpar.graph import effects, reading, tags
 from tfpar.graph.ir import Effect, Node
@@ -119,7 +118,7 @@ class _Check:
         self._job, self._work, self._source = job, subject.work, source
         _require_whole(entry.variable for entry in Inventory(self._work.roots).entries)
         trace, _, self._rows = subject.trace(None, source, job.num_replicas, job.backend.is_on_cpu, shard=None)
-        used = subject.variables(trace)
+        used = trace.variables
         _require_whole(used)
         inventory = Inventory(self._work.roots, used)
         undoing.enter_context(keeping_values(entry.variable for entry in inventory.entries))
@@ -133,9 +132,6 @@ class _Check:
         self._variables = [entry.variable for entry in inventory.entries if id(entry.variable) in numeric]
         models = [each for each in self._work.roots if isinstance(each, keras.Model)]
         self._quantities = quantities.describe(self._variables, inventory, models[0].name if len(models) == 1 else None)
-        # Keras weights these by what its trace knows of the batch. Their means are compared, as logs.
-        trackers = (each for model in models for each in _private.output_loss_trackers(model))
-        self._ignored = {id(storage(each)) for tracker in trackers for each in tracker.variables}
         weights = (index for index, each in enumerate(self._quantities) if each.kind == "weights")
         self._oracle = Oracle(self._work.step, source.sample(), self._variables, weights, inventory, self._draws)
         self._runner: Runner | None = None
@@ -184,9 +180,6 @@ class _Check:
             assert expected
             oracle, names = self._oracle, self._oracle.log_names
             ours = oracle.with_logs(expected.before, [logs.get(name, math.nan) for name in names])
-            for index, variable in enumerate(self._variables):
-                if id(variable) in self._ignored:
-                    ours.after[index] = expected.after[index]
             everything = [*self._quantities, *(Quantity(name, "logs", "logs") for name in names)]
             probes = oracle.probes(expected.before, self._rounding)
             return comparing.compare(everything, expected, ours, probes, self._rounding)

@@ -22,7 +22,7 @@ class EagerStep:
 
     def __init__(self, job: Communicator, work: Work, state: State) -> None:
         self._job, self._work, self._state = job, work, state
-        self._logs, self._is_scalar = Logs(None), list[bool]()
+        self._logs, self._latest = Logs(None, work.returns), list[tf.Tensor]()
         self._variables = [(each, None) for each in _reachable_variables(work)]
         if job.num_workers > 1:
             state.track(_reachable_variables(work))
@@ -35,21 +35,23 @@ class EagerStep:
         with job.inside_step(), _noting_new_variables(created.append):
             value = self._work.step(join(batches, shares.leaf_rows) if len(batches) > 1 else batches[0])
         if self._work.returns != "outputs":
-            self._logs = Logs(value)
-            self._is_scalar = [each.shape.rank == 0 for each in self._logs.tensors]
-            value = as_vector([each for each in self._logs.tensors if each.shape.rank == 0])
+            self._logs = Logs(value, self._work.returns)
+            value = self._logs.tensors
         if job.num_workers > 1:
             self._state.track(created)
             self._state.agree()
-        return job.broadcast(value)
+        value = job.broadcast(value)
+        if self._work.returns == "outputs":
+            return value
+        self._latest = value
+        return as_vector(value)
 
     @property
     def names(self) -> set[str]:
         return self._logs.names
 
     def logs(self, scalars: Sequence[float]) -> Any:
-        remaining = map(float, scalars)
-        return self._logs.pack([next(remaining) if is_scalar else None for is_scalar in self._is_scalar])
+        return self._logs.pack(list(map(self._logs.value_of, self._latest, scalars)))
 
 
 def build(job: Communicator, work: Work, batch: Any) -> None:

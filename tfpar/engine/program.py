@@ -11,7 +11,7 @@ import tensorflow as tf
 from tfpar import _private
 from tfpar.backends import devices
 from tfpar.data.datasets import DatasetReader
-from tfpar.data.shares import Shares
+from tfpar.data.shares import Shares, row_leaves
 from tfpar.data.source import Cursor, Reader
 from tfpar.engine.forms import Form
 from tfpar.engine.results import Totals
@@ -33,13 +33,20 @@ class Program:
         self.build_seconds = time.perf_counter() - started
         self._has_run_once = False
         self._loops: dict[Any, Callable[..., Any]] = {}
+        self.admitted: list[list[int]] | None = None  # the `lengths` of the batches that it runs, if not all
 
     def in_form(self, form: Form) -> "Program":
         return Program(self.step, self.spec, form, self._is_profiled)
 
+    def lengths(self, shares: Shares) -> tf.Tensor:
+        """Those of a global batch that the type of its shares leaves open."""
+        leaves = zip(row_leaves(shares.batches[0]), row_leaves(self.spec.batches[0]), strict=True)
+        inner = [tf.shape(leaf)[1:] for leaf, spec in leaves if not spec.shape[1:].is_fully_defined()]
+        return tf.concat([tf.reduce_sum(shares.leaf_rows, 1), *inner], 0)
+
     def has_run(self, cursor: Cursor | None) -> bool:
         """In a loop over such a cursor; or without one, on a single batch."""
-        return signature(cursor) in self._loops if cursor else self._has_run_once
+        return self._key(cursor) in self._loops if cursor else self._has_run_once
 
     def once(self, shares: Shares) -> Any:
         is_usual = not self._fewest_rows or np.min(shares.leaf_rows) >= self._fewest_rows
@@ -52,15 +59,17 @@ class Program:
     def advance(self, cursor: Cursor, limit: int, totals: Totals) -> float:
         """Runs up to `limit` of the batches that `cursor` has ready. Returns the seconds spent waiting for them.
 
-        It may stop before a batch that leaves a replica or a strand without rows, which `once` takes.
+        It stops before a batch that is not admitted, and may stop before one that leaves a replica or a strand
+        without rows, which `once` takes.
         """
-        key = signature(cursor)
+        key = self._key(cursor)
         if key not in self._loops:
             self._loops[key] = self._trace_loop(cursor)
         with tf.device(devices.CPU):  # or the batches that it returns would be put on the first GPU
             arguments = (
                 tf.constant(limit),
                 tf.constant(np.broadcast_to(totals.sums, self._usual.structured_outputs.shape)),
+                *([] if self.admitted is None else [tf.constant(self.admitted, tf.int32)]),
             )
             steps, cursor.carry, scalars, rows, waited = self._loops[key](cursor.fixed, cursor.carry, *arguments)
         if int(steps) == limit and _may_block(cursor.reader):
@@ -69,6 +78,9 @@ class Program:
             totals.steps, totals.rows = totals.steps + int(steps), totals.rows + int(rows)
             totals.sums, totals.last = scalars.numpy()
         return float(waited)
+
+    def _key(self, cursor: Cursor) -> tuple[object, bool]:
+        return signature(cursor), self.admitted is None
 
     @functools.cached_property
     def _padded(self) -> Any:
@@ -91,16 +103,18 @@ class Program:
             with tf.control_dependencies(tf.nest.flatten(carry, expand_composites=True)):
                 return carry, waited + (graph_time() - started)
 
-        def loop(fixed: Any, first: Any, limit: tf.Tensor, sums: tf.Tensor) -> Any:
+        def loop(fixed: Any, first: Any, limit: tf.Tensor, sums: tf.Tensor, *admitted: tf.Tensor) -> Any:
+            def suits(shares: Shares) -> tf.Tensor:
+                found = [tf.reduce_any(tf.reduce_all(each == self.lengths(shares), 1)) for each in admitted]
+                found += [tf.reduce_min(shares.leaf_rows) >= self._fewest_rows] if self._fewest_rows else []
+                return functools.reduce(tf.logical_and, found)
+
             def more(steps: tf.Tensor, carry: Any, *_: Any) -> tf.Tensor:
                 with tf.device(devices.CPU):
                     is_ready = tf.logical_and(steps < limit, reader.ready(fixed, carry))
-                    if not self._fewest_rows:
+                    if not self._fewest_rows and not admitted:
                         return is_ready
-                    rows = functools.partial(reader.read, fixed, carry)
-                    return tf.cond(
-                        is_ready, lambda: tf.reduce_min(rows().leaf_rows) >= self._fewest_rows, lambda: False
-                    )
+                    return tf.cond(is_ready, lambda: suits(reader.read(fixed, carry)), lambda: False)
 
             def body(steps: tf.Tensor, carry: Any, sums: tf.Tensor, _: Any, rows: tf.Tensor, waited: tf.Tensor) -> Any:
                 with tf.device(devices.CPU):
@@ -130,7 +144,8 @@ class Program:
             return steps, _copied(carry, homes), scalars, rows, waited
 
         counters = tf.TensorSpec([], tf.int32), tf.TensorSpec(self._usual.structured_outputs.shape, tf.float64)
-        return placement.concrete_function(loop, *cursor.specs, *counters)
+        table = [] if self.admitted is None else [tf.TensorSpec([None, None], tf.int32)]
+        return placement.concrete_function(loop, *cursor.specs, *counters, *table)
 
 
 def _copied(value: Any, homes: list[str]) -> Any:

@@ -27,31 +27,69 @@ class Totals:
 
 
 class Logs:
-    """The form of a return value, of which only the numbers count."""
+    """The form of a step's return value. Of a Loop's, whose `returns` is "means", only the real numbers count."""
 
-    def __init__(self, value: Any) -> None:
-        self._template = tf.nest.map_structure(lambda _: None, value)
-        leaves = tf.nest.flatten(value)
-        self._positions = [index for index, leaf in enumerate(leaves) if _is_numeric(leaf)]
-        self.tensors = [tf.convert_to_tensor(leaves[index]) for index in self._positions]
-        self.names = set(self._template) if isinstance(self._template, dict) else set()
+    def __init__(self, value: object, returns: str) -> None:
+        self._is_averaged, self.template = returns == "means", template_of(value)
+        self.names = set(self.template) if isinstance(self.template, dict) else set()
+        self._leaves: list[object] = []  # with its type in the place of each tensor
+        self.tensors: list[tf.Tensor] = []
+        for leaf in tf.nest.flatten(value):
+            if not _is_numeric(leaf) and (self._is_averaged or not _becomes_tensor(leaf)):
+                self._leaves.append(None if self._is_averaged else leaf)
+                continue
+            is_composite = isinstance(leaf, tf.RaggedTensor | tf.SparseTensor | tf.IndexedSlices)
+            converted = leaf if is_composite else tf.convert_to_tensor(leaf)
+            self._leaves.append(tf.type_spec_from_value(converted))
+            self.tensors += tf.nest.flatten(converted, expand_composites=True)
 
-    def pack(self, numbers: Sequence[Any]) -> Any:
-        """The return value with these in the place of `tensors`. None is left out."""
-        found = dict(zip(self._positions, numbers, strict=True))
-        value = tf.nest.pack_sequence_as(
-            self._template, list(map(found.get, range(len(tf.nest.flatten(self._template)))))
-        )
-        if isinstance(value, dict):
+    def pack(self, values: Sequence[object]) -> Any:
+        """The return value with these in the place of `tensors`. A Loop's leaves out what is None."""
+        remaining = iter(values)
+
+        def filled(leaf: object) -> object:
+            if not isinstance(leaf, tf.TypeSpec):
+                return leaf
+            parts = [next(remaining) for _ in tf.nest.flatten(leaf, expand_composites=True)]
+            return tf.nest.pack_sequence_as(leaf, parts, expand_composites=True)
+
+        value = tf.nest.pack_sequence_as(self.template, list(map(filled, self._leaves)))
+        if isinstance(value, dict) and self._is_averaged:
             return {name: each for name, each in value.items() if each is not None}
         return {} if value is None else value
 
+    def value_of(self, tensor: tf.Tensor, number: float) -> object:
+        """What stands for one of `tensors`, given its latest value and its place in the vector."""
+        return number if is_number(tensor) else None if self._is_averaged else tensor
 
-def as_vector(scalars: Sequence[tf.Tensor]) -> tf.Tensor:
-    return tf.stack([tf.cast(each, tf.float64) for each in scalars] or [tf.zeros([], tf.float64)])
+
+def template_of(value: object) -> Any:
+    return tf.nest.map_structure(lambda _: None, value)
 
 
-def _is_numeric(leaf: Any) -> bool:
+def is_number(tensor: tf.Tensor) -> bool:
+    return tensor.shape.rank == 0 and _is_numeric(tensor)
+
+
+def as_vector(results: Sequence[tf.Tensor]) -> tf.Tensor:
+    """A number for each. One whose rank is not known may still turn out to be a scalar."""
+
+    def number(each: tf.Tensor) -> tf.Tensor:
+        if is_number(each):
+            return tf.cast(each, tf.float64)
+        may_be_number = _is_numeric(each) and each.shape.rank is None
+        return tf.reduce_sum(tf.cast(each, tf.float64)) if may_be_number else tf.zeros([], tf.float64)
+
+    return tf.stack(list(map(number, results)) or [tf.zeros([], tf.float64)])
+
+
+def _becomes_tensor(leaf: object) -> bool:
+    """A traced function returns nothing but tensors and None."""
+    return tf.is_tensor(leaf) or isinstance(leaf, keras.Variable) or (leaf is not None and tf.inside_function())
+
+
+def _is_numeric(leaf: object) -> bool:
     if isinstance(leaf, tf.Tensor | tf.Variable | keras.Variable):
-        return tf.as_dtype(leaf.dtype).is_numeric or tf.as_dtype(leaf.dtype).is_bool
+        dtype = tf.as_dtype(leaf.dtype)
+        return dtype.is_floating or dtype.is_integer or dtype.is_bool
     return isinstance(leaf, numbers.Real)

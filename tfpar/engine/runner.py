@@ -15,6 +15,7 @@ from tfpar.data.source import NO_BATCHES, Cursor, Source
 from tfpar.data.stream import Stream
 from tfpar.engine import derived, eager, memory, parts
 from tfpar.engine.balancing import Balancer
+from tfpar.engine.batch_types import Shapes
 from tfpar.engine.inventory import Inventory, is_finite
 from tfpar.engine.observers import Observer
 from tfpar.engine.program import Program
@@ -24,7 +25,7 @@ from tfpar.engine.sessions import open_passes
 from tfpar.engine.starvation import StarvationWatch
 from tfpar.engine.state import State
 from tfpar.engine.stopwatch import Stopwatch
-from tfpar.engine.tracing import Work
+from tfpar.engine.tracing import Trace, Work
 from tfpar.engine.tuning import Tuner
 from tfpar.graph import tracebacks
 
@@ -44,6 +45,8 @@ class Runner:
         self._program: Program | None = None  # the one that ran last
         self._generation: int | None = None  # of derived values at the last trace; None before the first
         self._spec: Any = None
+        self.trace: Trace | None = None  # of the first batch; None for a step that runs eagerly
+        self.first_shapes: Shapes | None = None  # of that batch
         self._needs_variables = self._has_stepped = False
         self._take_on(current_work())
         self.balancer = Balancer(job, self.work.options.shares)
@@ -61,14 +64,14 @@ class Runner:
         source.agree()
         self._needs_variables = needs_variables
         if is_built:
-            self._programs.expect(self._spec)
+            self._programs.expect(source, self._spec)
         else:
             self.state, self._generation = State.before_tracing(job, Inventory(self.work.roots)), None
 
     def is_stale(self) -> bool:
         return self._generation != derived.generation or self._current_work() is not self._given
 
-    def build(self, source: Source) -> None:
+    def build(self, source: Source, cursor: Cursor | None = None) -> None:
         """Traces the step and creates its variables, unless its last trace still holds on all workers.
 
         As in Keras this waits for the first step, so the trace sees what callbacks have changed until then.
@@ -79,7 +82,7 @@ class Runner:
                 if self._generation is not None or self._current_work() is not self._given:
                     self.stopwatch.retraces += self._generation is not None
                     self._take_on(self._current_work())
-                self._trace(source)
+                self._trace(source, cursor)
         if self._needs_variables and not self.began_finite:
             self.began_finite = [
                 self.state.is_in_parts(index) or is_finite(entry.variable.value())
@@ -109,7 +112,7 @@ class Runner:
                 with stopwatch.section("callbacks"):
                     observer.before(totals)
                     if self.must_build:
-                        self._build_in_pass(source, totals)
+                        self._build_in_pass(source, cursor)
                 with stopwatch.section("start-up"):
                     self.tuner.expect(left, stream.epoch_length, planned)
                     self._tune(cursor)
@@ -148,6 +151,11 @@ class Runner:
         return {"outputs": totals.outputs[-1]} if totals.outputs else self._logs(totals.last)
 
     @property
+    def has_lasting_effects(self) -> bool:
+        """Whether the step may change something besides variables, such as a metric's state in Python."""
+        return bool(self._eager) or self._programs.has_lasting_effects
+
+    @property
     def returned_names(self) -> set[str]:
         if self._eager:
             return self._eager.names
@@ -166,25 +174,26 @@ class Runner:
         self.work = dataclasses.replace(work, options=options)
         self.tuner = Tuner(job, self.work)
 
-    def _trace(self, source: Source) -> None:
+    def _trace(self, source: Source, cursor: Cursor | None) -> None:
         job, work, generation = self.job, self.work, derived.generation
         self._generation, self._program, self.began_finite = None, None, []
         first_rows = tf.Variable(0.0, trainable=False, name="first_batch_rows")
-        self._programs = Programs(job, work, first_rows)
+        work.batch_types.traced = job.broadcast(work.batch_types.traced)  # only some may have compiled again
+        self._programs, self.trace = Programs(job, work), None
+        self._programs.expect(source, self._spec)
         if work.options.run_eagerly and self._needs_variables:
             eager.build(job, work, source.sample())
-        used = [] if work.options.run_eagerly else self._programs.first_trace(source, self._spec).variables
-        state = State(job, Inventory((*work.roots, first_rows), used))
+        if not work.options.run_eagerly:
+            self.first_shapes = self._programs.next_shapes(cursor) if cursor else self.first_shapes
+            self.trace = self._programs.first_trace(source, self._spec, cursor, self.first_shapes)
+        state = State(job, Inventory((*work.roots, first_rows), self.trace.variables if self.trace else ()))
         self._eager = eager.EagerStep(job, work, state) if work.options.run_eagerly else None
         state.require_alike()
         state.agree()
-        self._programs.expect(self._spec)
         self.state, self._generation = state, generation
 
-    def _build_in_pass(self, source: Source, totals: Totals) -> None:
-        self.build(source)
-        if open_passes[-1] is not self.state and self.work.returns == "logs":
-            totals.sums = np.zeros(1)  # the new step may return other scalars
+    def _build_in_pass(self, source: Source, cursor: Cursor) -> None:
+        self.build(source, cursor)
         open_passes[-1], self.must_build = self.state, False
 
     def _logs(self, scalars: np.ndarray) -> Any:
@@ -222,19 +231,23 @@ class Runner:
         with self._reading():
             return cursor.fill()
 
-    def _call(self, cursor: Cursor, limit: int, totals: Totals) -> None:
+    def _call(self, cursor: Cursor, limit: int, totals: Totals, may_guess: bool = True) -> None:
         """One graph call, of up to `limit` steps."""
         stopwatch, steps, rows = self.stopwatch, totals.steps, totals.rows
+        if self.work.returns == "logs":
+            totals.sums = np.zeros(1)  # nothing reads them, and another trace may return other scalars
         with stopwatch.section("start-up"):
-            program = None if self._eager else self._ready_program(cursor)
-        is_looped = program and self.work.returns != "outputs" and not self._programs.looks_at_each_batch(cursor)
+            keeps_outputs = self.work.returns == "outputs"
+            program = None if self._eager else self._ready_program(cursor, may_guess and not keeps_outputs)
+        is_looped = program and not keeps_outputs and not self._programs.looks_at_each_batch(cursor)
         # A graph's first call also optimises it, so it makes one step, which does not count as training time.
         is_cold = not (program.has_run(cursor if is_looped else None) if program else self._has_stepped)
         with stopwatch.section("start-up" if is_cold else "compute"), self._with_users_lines():
             started = time.perf_counter()
             if program and is_looped:
                 stopwatch.move(program.advance(cursor, 1 if is_cold else limit, totals), "input")
-            if totals.steps == steps:
+            was_guess = bool(program and may_guess and is_looped and program.admitted)
+            if totals.steps == steps and not was_guess:
                 self._step_once(cursor, program.run_once if program else self._eager, totals)
             seconds = time.perf_counter() - started
             if (waits := self._book_collectives()) and not is_cold:
@@ -242,6 +255,8 @@ class Runner:
             if stopwatch.is_training:
                 stopwatch.steps += totals.steps - steps
                 stopwatch.rows += totals.rows - rows
+        if totals.steps == steps:
+            self._call(cursor, limit, totals, may_guess=False)
         self._has_stepped = True
 
     def _step_once(self, cursor: Cursor, step: Any, totals: Totals) -> None:
@@ -252,10 +267,10 @@ class Runner:
         with self._reading():
             cursor.drop()
 
-    def _ready_program(self, cursor: Cursor) -> Program:
+    def _ready_program(self, cursor: Cursor, may_guess: bool = False) -> Program:
         """The program for the next batch, with the variables in the state that it expects."""
         types, count = len(self._programs), self._programs.count
-        program = self._programs.for_next_batch(cursor, self.tuner.form_for)
+        program = self._programs.for_next_batch(cursor, self.tuner.form_for, may_guess)
         if self._programs.count > count:
             self.stopwatch.retraces += 0 < types < len(self._programs)
             self.tuner.note_new(program)

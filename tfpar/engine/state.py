@@ -35,6 +35,7 @@ class State:
         self._copies: list[list[tf.Variable]] = []
         self._index_of: dict[int, int] = {}
         self.partial: list[int] = []
+        self._shown: dict[int, int] = {}  # the checksums of the sums that `whole` shows
         self._watched: dict[int, np.ndarray] = {}
         self._rounds_alike = True  # whether the replicas have been equal bit for bit at every look
         self._compiled_spread = tf.function(self._spread, autograph=False)
@@ -69,7 +70,7 @@ class State:
     def settings(self) -> list[tf.Variable]:
         """The optimizers' scalars that a callback may set, such as the learning rate."""
         variables = (storage(v) for optimizer in self.inventory.optimizers for v in optimizer.variables)
-        scalars = (v for v in variables if not v.shape.rank and v.dtype.is_floating)
+        scalars = (v for v in variables if v.shape.rank == 0 and v.dtype.is_floating)
         return [v for v in scalars if id(v) in self._index_of and self._index_of[id(v)] not in self.partial]
 
     def require_alike(self) -> None:
@@ -144,15 +145,27 @@ class State:
             return
         terms, sums = self.read(indices), self._sums(indices)
         self.write(indices, sums)
+        self._shown = dict(zip(indices, map(checksum, sums), strict=True))
         try:
             yield
         finally:
-            for index, term, total, now in zip(indices, terms, sums, self.read(indices), strict=True):
-                if checksum(now) == checksum(total):
+            rewritten, self._shown = self.rewritten(), {}
+            self._split(rewritten)
+            for index, term in zip(indices, terms, strict=True):
+                if index not in rewritten:
                     self.write([index], [term])
-                else:  # a callback has set or reset it
-                    self._split([index])
             self.partial = indices
+
+    def rewritten(self) -> list[int]:
+        """In `whole`: the partial variables that a callback has set or reset."""
+        return [index for index, before in self._shown.items() if checksum(self.read([index])) != before]
+
+    def take_rewritten(self, everyones: Sequence[list[int]]) -> None:
+        """Where only some workers have set one, all take the value of the first of them."""
+        for index in sorted(set().union(*everyones)):
+            if not all(index in each for each in everyones):
+                source = next(rank for rank, each in enumerate(everyones) if index in each)
+                self.write([index], self._job.broadcast(self.read([index]), source))
 
     @contextlib.contextmanager
     def undoing(self) -> Iterator[None]:
@@ -235,7 +248,7 @@ class State:
 
 
 def _shapes(entries: Iterable[Entry]) -> list[str]:
-    return [f"{entry.variable.dtype.name}{entry.variable.shape.as_list()}" for entry in entries]
+    return [f"{entry.variable.dtype.name}{entry.variable.shape}" for entry in entries]
 
 
 def _bytes(variable: tf.Variable) -> int:

@@ -17,7 +17,7 @@ from tfpar.backends.communicator import Communicator
 from tfpar.data.shares import Replicas, Shares, row_leaves
 from tfpar.engine import hooks, parts, wishes
 from tfpar.engine.components import Components
-from tfpar.engine.results import as_vector
+from tfpar.engine.results import as_vector, is_number
 from tfpar.engine.stopwatch import CollectiveLog
 from tfpar.engine.tracing import Trace, Work
 from tfpar.graph import costs, emitting, pipeline, strands
@@ -139,6 +139,7 @@ class DistributedStep:
         is_timed = (work.options.profile or work.options.shares == "auto") and job.num_replicas > 1
         self.timings = [CollectiveLog() for _ in backend.devices if is_timed]
         self._read: Any = None
+        self._latest = self._holders() if work.returns != "outputs" else {}
         self._in_strands: dict[int, pipeline.Divided | None] = {}
         if job.is_chief:
             self._warn()
@@ -153,6 +154,8 @@ class DistributedStep:
             ]
         results = self._emit(graph, arguments, "step")
         if self._work.returns != "outputs":
+            for index, holder in self._latest.items():
+                holder.assign(results[index], read_value=False)
             with tf.device(self.first_device):
                 return as_vector(results)
         form, remaining = self.division.trace.function.structured_outputs, iter(results)
@@ -193,10 +196,21 @@ class DistributedStep:
             arguments = [[tf.zeros([0, self._replicas.count], tf.int32)]] * len(self._replicas.local)
             read = tf.function(lambda: self._emit(self.graphs.readings, arguments, "readings"), autograph=False)
             self._read = read.get_concrete_function() if self.graphs.readings.results else list
-        sources: dict[Result, Any] = {Result.STEP: map(float, scalars), Result.READING: iter(self._read())}
-        return self.division.trace.logs.pack(
-            [next(sources[kind]) if kind in sources else None for kind in self.graphs.results]
-        )
+        logs, latest = self.division.trace.logs, self._latest
+        steps = (logs.value_of(latest[i].value(), each) if i in latest else each for i, each in enumerate(scalars))
+        sources: dict[Result, Any] = {Result.STEP: steps, Result.READING: iter(self._read())}
+        return logs.pack([next(sources[kind]) if kind in sources else None for kind in self.graphs.results])
+
+    def _holders(self) -> dict[int, tf.Variable]:
+        """For each of the step's results that is not plainly a number, a variable to hold the latest."""
+        pairs = zip(self.division.trace.logs.tensors, self.graphs.results, strict=True)
+        results = enumerate(tensor for tensor, kind in pairs if kind is Result.STEP)
+        with tf.device(devices.CPU):
+            return {
+                index: tf.Variable(tf.zeros([0], each.dtype), shape=tf.TensorShape(None), trainable=False)
+                for index, each in results
+                if not is_number(each)
+            }
 
     def _emit(self, graph: Graph, arguments: list[list[Any]], name: str) -> list[tf.Tensor]:
         backend, timings = self._job.backend, self.timings

@@ -10,18 +10,19 @@ import keras
 import tensorflow as tf
 
 from tfpar import _private
-from tfpar.engine import batch_norm, creation, hooks, output_losses, parts
+from tfpar.engine import batch_norm, creation, hooks, parts
+from tfpar.engine.batch_types import BatchTypes
 from tfpar.engine.components import Components
 from tfpar.engine.inventory import Inventory, storage
 from tfpar.engine.options import Options
-from tfpar.engine.results import Logs
+from tfpar.engine.results import Logs, template_of
 
 
 @dataclasses.dataclass(frozen=True)
 class Work:
     """What to run, and what becomes of its return value.
 
-    `returns` is "means" for every scalar's mean over a pass, "logs" for the numbers after the latest step, or
+    `returns` is "means" for every scalar's mean over a pass, "logs" for what the latest step returned, or
     "outputs" for every step's value.
     """
 
@@ -29,27 +30,45 @@ class Work:
     roots: tuple[Any, ...]
     options: Options
     returns: str
+    batch_types: BatchTypes = dataclasses.field(default_factory=BatchTypes)
 
 
 class Trace:
     """`function` takes a batch's components. Variables that the step makes on first use exist afterwards."""
 
     def __init__(
-        self, work: Work, components: Components, replicas: int, first_rows: tf.Variable, is_on_cpu: bool = True
+        self, work: Work, components: Components, replicas: int, is_on_cpu: bool = True, is_final: bool = True
     ) -> None:
-        self._work, self._components, self._first_rows = work, components, first_rows
+        self._work, self._components, self.spec = work, components, components.spec
         self._is_divided = replicas > 1 or bool(work.options.micro_batch_size)
         self._replicas, self._is_on_cpu = replicas, is_on_cpu
         self._reference: Any = None  # the weight for which an optimizer is making a variable
-        self.logs = Logs(None)
+        self.logs = Logs(None, work.returns)
         self.calls: dict[str, keras.Layer] = {}  # by tag
         self.inventory = Inventory(work.roots)
         self._has_made_variables = False
         layers = len(self.inventory.layers)
         self._trace(self._lifted)
-        # As with tf.function, a trace that builds something is not the one that runs: code may ask what is built.
-        if self._has_made_variables or layers != len(self.inventory.layers):
+        self.has_built = self._has_made_variables or layers != len(self.inventory.layers)
+        if is_final:
+            self.final()
+
+    def final(self) -> "Trace":
+        """As with tf.function, a trace that builds something is not the one that runs: code may ask what is built."""
+        if self.has_built:
+            self.calls = {}
             self._trace(lambda create, **arguments: create(**arguments))
+            self.has_built = False
+        return self
+
+    def returns_alike(self, other: "Trace") -> bool:
+        return self._form == other._form
+
+    @property
+    def _form(self) -> str:
+        return repr(
+            self.logs.template if self._work.returns != "outputs" else template_of(self.function.structured_outputs)
+        )
 
     @property
     def variables(self) -> list[tf.Variable]:
@@ -101,7 +120,6 @@ class Trace:
                 hooks.wrapping(optimizer, "add_variable_from_reference", self._noting_reference)
                 for optimizer in self.inventory.optimizers
             ),
-            output_losses.weighting_like_keras(layers, batch, self._first_rows),
             [_private.fresh_traces(), parts.tracing()],
         )
         with contextlib.ExitStack() as stack:
@@ -110,5 +128,5 @@ class Trace:
             value = self._work.step(batch)
         if self._work.returns == "outputs":
             return value
-        self.logs = Logs(value)
+        self.logs = Logs(value, self._work.returns)
         return self.logs.tensors

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from tfpar.graph.lengths import UNKNOWN_LENGTH, Length, estimate
@@ -45,20 +46,55 @@ class Facts(NamedTuple):
     element: Any = None  # of a list or an optional: the facts that hold for all its elements
 
 
+class _Held(NamedTuple):
+    """An array of lengths. Their symbols lead back to values, and Python cannot collect a cycle through an array."""
+
+    shape: tuple[int, ...]
+    lengths: tuple[Length, ...]
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, Facts):
+        return Facts(value.dims, _frozen(value.content), _frozen(value.element))
+    return _Held(value.shape, tuple(value.flat)) if isinstance(value, np.ndarray) else value
+
+
+def _thawed(value: Any) -> Any:
+    if isinstance(value, Facts):
+        return Facts(value.dims, _thawed(value.content), _thawed(value.element))
+    return np.fromiter(value.lengths, object).reshape(value.shape) if isinstance(value, _Held) else value
+
+
 class Value:
     """A tensor. In a replica's graph `shape` is that of the share, and `dims` are those of the whole."""
 
-    __slots__ = ("content", "depth", "dims", "dtype", "element", "is_share", "is_uniform", "node", "shape")
+    __slots__ = ("_content", "_element", "depth", "dims", "dtype", "is_share", "is_uniform", "node", "shape")
 
     def __init__(self, dtype: tf.DType, shape: Any = None) -> None:
         self.dtype, self.shape = dtype, shape if isinstance(shape, tf.TensorShape) else tf.TensorShape(shape)
         self.node: Any = None  # None for a parameter
         self.dims: Any = None
-        self.content: Any = None
-        self.element: Any = None
+        self._content: _Held | None = None
+        self._element: object = None
         self.depth = 0  # how many loops and branches are around its definition
         self.is_uniform = True  # whether all replicas hold the same
         self.is_share = False  # whether each holds only some of its indices
+
+    @property
+    def content(self) -> Any:
+        return _thawed(self._content)
+
+    @content.setter
+    def content(self, array: np.ndarray | None) -> None:
+        self._content = _frozen(array)
+
+    @property
+    def element(self) -> Any:
+        return _thawed(self._element)
+
+    @element.setter
+    def element(self, facts: object) -> None:
+        self._element = _frozen(facts)
 
     @property
     def facts(self) -> Facts:
@@ -85,7 +121,7 @@ class Value:
 
     def lengths(self) -> list[Length] | None:
         """The content as a list."""
-        return None if self.content is None else self.content.reshape(-1).tolist()
+        return self._content and list(self._content.lengths)
 
     def constants(self) -> list[int] | None:
         values: Any = self.lengths()

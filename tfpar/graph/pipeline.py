@@ -52,7 +52,7 @@ class Settings:
     is_on_cpu: bool = True
     variables: Mapping[int, Any] = dataclasses.field(default_factory=dict)  # by the id of their handle
     keeps_partial: bool = False  # whether variables may hold one term of a sum between steps
-    returns: str = "outputs"  # or "means", for its scalars alone; or "logs", for those and its readings
+    returns: str = "outputs"  # or "means", for what may be a scalar; or "logs", to take out the readings
     generator: Callable[[int, int, int], tf.Tensor] | None = None  # see `rewrites.with_stateless_draws`
     piece_limits: tf.Tensor | None = None  # see `micro_batches.in_pieces`
     recompute: bool | Collection[str] = False
@@ -158,7 +158,7 @@ def _sort_results(graph: Graph, returns: str, in_parts: set[Value]) -> tuple[Gra
     later, is_reading = Graph(), [False] * len(graph.results)
     if returns == "logs":  # by the time that logs are wanted, a variable in parts may have been made whole
         later, is_reading = readings.split_readings(graph, in_parts)
-    is_kept = [returns == "outputs" or value.shape.rank == 0 for value in graph.results]
+    is_kept = [returns != "means" or not value.shape.rank for value in graph.results]
     if not all(is_kept):
         graph.results = list(itertools.compress(graph.results, is_kept))
         pruning.prune(graph)

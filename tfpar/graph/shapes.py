@@ -33,10 +33,11 @@ def settle(value: Value, facts: Facts, depth: int) -> None:
     value.dims = dims
     if dims is not None and contents.is_followed(value):
         content = facts.content
-        value.content = np.full(dims, None, object) if content is None or content.shape != dims else content.copy()
-        for index, element in enumerate(value.content.flat):
+        content = np.full(dims, None, object) if content is None or content.shape != dims else content.copy()
+        for index, element in enumerate(content.flat):
             if element is None:
-                value.content.flat[index] = lengths.length_of(lengths.Symbol(value, index, is_axis=False))
+                content.flat[index] = lengths.length_of(lengths.Symbol(value, index, is_axis=False))
+        value.content = content
 
 
 def _length(value: Value, axis: int, proved: Any, static: Any) -> Any:

@@ -3,11 +3,14 @@
 import contextlib
 import copy
 import functools
+import numbers
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
+import tensorflow as tf
 
 from tfpar import _private
 from tfpar.backends.communicator import Communicator
@@ -73,10 +76,10 @@ class Callbacks:
         porting.require_plain_callbacks(self.members)
         is_list = isinstance(callbacks, keras.callbacks.CallbackList)  # Keras uses one as it is
         self.verbose = params["verbose"] != 0 and job.is_chief
-        chosen = self.members
+        chosen = _sharing_logs(job, self.members) if history else self.members
         if is_list and type(callbacks) is not keras.callbacks.CallbackList:
-            chosen = [copy.copy(callbacks)]
-            chosen[0].callbacks = self.members
+            own = copy.copy(callbacks)
+            own.callbacks, chosen = chosen, [own]
         # Keras would run batch hooks on other threads, where they could meet the model in mid-step.
         self.list = keras.callbacks.CallbackList(
             (*chosen, _Synchronous()),
@@ -85,18 +88,23 @@ class Callbacks:
             model=model,
             **params | ((is_list and callbacks.params) or {}),
         )
-        self.members = list({id(each): each for each in (*self.members, *self.list.callbacks)}.values())
+        everything = {id(each): each for each in (*self.members, *self.list.callbacks)}
+        self.members = [each for each in everything.values() if not isinstance(each, _ChiefsLogs)]
         needs = {mode: max(_need(each, mode) for each in self.list.callbacks) for mode in _BATCH_HOOKS}
         looks = [(type(each).__name__, hook) for each in self.members for hook in _hooks_that_look(each)]
         everyones, everyones_looks = zip(*job.exchange("the callbacks", (needs, looks)), strict=True)
         self._needs = {mode: max(each[mode] for each in everyones) for mode in needs}
-        for hook, name in {hook: name for each in everyones_looks for name, hook in each}.items():
+        self._looking = {hook: name for each in everyones_looks for name, hook in each}
+        for hook, name in self._looking.items():
             setattr(self.list, hook, functools.partial(_with_whole_model, job, name, hook, getattr(self.list, hook)))
         if history and any(map(parts.is_lasting, map(storage, model.weights))):
             _refuse_copies_of_weights(self.members)
 
     def every_batch(self, mode: str) -> bool:
         return self._needs[mode] == _EVERY_BATCH
+
+    def looks_before(self, mode: str) -> bool:
+        return _BATCH_HOOKS[mode][0] in self._looking
 
     def any_batch(self, mode: str) -> bool:
         return self._needs[mode] != _NEVER
@@ -112,9 +120,11 @@ class Callbacks:
         before = [variable.numpy() for variable in settings]
         yield
         changes = {index: now for index, variable in enumerate(settings) if (now := variable.numpy()) != before[index]}
-        decisions = self._job.exchange("the callbacks' decisions", (self.stopped(mode), runner.is_stale(), changes))
+        own = self.stopped(mode), runner.is_stale(), runner.state.rewritten(), changes
+        decisions = self._job.exchange("the callbacks' decisions", own)
         setattr(self._model, _STOP_FLAGS[mode], any(stop for stop, *_ in decisions))
-        runner.must_build |= any(is_stale for _, is_stale, _ in decisions)
+        runner.must_build |= any(is_stale for _, is_stale, *_ in decisions)
+        runner.state.take_rewritten([rewritten for _, _, rewritten, _ in decisions])
         for *_, changes in decisions[::-1]:  # the chief's come last, and win
             for index, value in changes.items():
                 settings[index].assign(value)
@@ -138,7 +148,10 @@ class BatchHooks(Observer):
         if self.stride is None:
             self._begin(totals.steps)
             return
-        with self._callbacks.deciding(self._runner, self._mode):
+        with (
+            self._runner.state.whole() if self._callbacks.looks_before(self._mode) else contextlib.nullcontext(),
+            self._callbacks.deciding(self._runner, self._mode),
+        ):
             self._begin(totals.steps)
         self._runner.state.spread()
 
@@ -165,7 +178,10 @@ def _hooks_that_look(callback: Any) -> list[str]:
     if type(callback) in _BLIND or (type(callback) in _MAY_COPY_WEIGHTS and not _copies_weights(callback)):
         return []
     found = [
-        hook for mode, hooks in _BATCH_HOOKS.items() if _need(callback, mode) == _EVERY_BATCH for hook in hooks[:2]
+        hooks[end]
+        for mode, hooks in _BATCH_HOOKS.items()
+        for end in (0, 1)
+        if _need(callback, mode) == _EVERY_BATCH and not _inherits(callback, keras.callbacks.Callback, hooks[end::2])
     ]
     return found + [hook for hook in _OTHER_HOOKS if not _inherits(callback, keras.callbacks.Callback, [hook])]
 
@@ -211,6 +227,50 @@ class _Synchronous(keras.callbacks.Callback):
         pass
 
     on_test_batch_end = on_predict_batch_end = on_train_batch_end
+
+
+class _ChiefsLogs(_Synchronous):
+    """Gives the callbacks after it what those before it have added to an epoch's logs on the chief."""
+
+    def __init__(self, job: Communicator) -> None:
+        super().__init__()
+        self._job = job
+
+    def on_epoch_end(self, epoch: int, logs: dict[str, object]) -> None:
+        shared = chiefs_logs(self._job, logs)
+        logs.clear()
+        logs.update(shared)
+
+
+def _sharing_logs(job: Communicator, members: list[Any]) -> list[Any]:
+    """Shares the logs after each of the program's own callbacks, or only after the last if the workers' differ."""
+    writes = [
+        not type(each).__module__.startswith("keras.") or isinstance(each, keras.callbacks.LambdaCallback)
+        for each in members
+    ]
+    writes = [
+        is_own and not only_writes(each) and not _inherits(each, keras.callbacks.Callback, ["on_epoch_end"])
+        for each, is_own in zip(members, writes, strict=True)
+    ]
+    counts = job.exchange("the callbacks that log", sum(writes))
+    if job.num_workers == 1 or not any(counts):
+        return members
+    if len(set(counts)) > 1:
+        return [*members, _ChiefsLogs(job)]
+    return [each for member, adds in zip(members, writes, strict=True) for each in [member, *[_ChiefsLogs(job)] * adds]]
+
+
+def chiefs_logs(job: Communicator, logs: dict[str, Any]) -> dict[str, Any]:
+    """Values that are not data, such as a figure, stay on the worker that has them."""
+    data = job.broadcast({name: value for name, value in logs.items() if _is_data(value)})
+    return dict(logs) if job.is_chief else data | {name: value for name, value in logs.items() if not _is_data(value)}
+
+
+def _is_data(value: object) -> bool:
+    kinds = (
+        numbers.Number | str | bytes | np.ndarray | np.generic | tf.Tensor | tf.RaggedTensor | tf.SparseTensor | None
+    )
+    return all(isinstance(leaf, kinds) for leaf in tf.nest.flatten(value))
 
 
 _NEVER, _NOW_AND_THEN, _EVERY_BATCH = range(3)

@@ -19,7 +19,7 @@ from tfpar.engine.options import Options
 from tfpar.engine.runner import Runner
 from tfpar.engine.sessions import session
 from tfpar.training import model_steps, models, overrides, saving
-from tfpar.training.callbacks import BatchHooks, Callbacks
+from tfpar.training.callbacks import BatchHooks, Callbacks, chiefs_logs
 
 
 @overrides.overridable
@@ -148,9 +148,15 @@ class Validation(Evaluation):
 
 
 def final_logs(model: keras.Model, runner: Runner, latest: Any) -> dict[str, Any]:
-    """As in Keras: the model's metrics, or what the last step returned if that is something else."""
-    results = model.get_metrics_result()
-    return _as_python(results if set(results) == runner.returned_names else latest)
+    """As in Keras: the model's metrics, or what the last step returned if that is something else.
+
+    They are the chief's, which alone runs the step's Python calls, and so alone has a metric's state in Python.
+    """
+    job, logs = runner.job, {}
+    if job.is_chief or not runner.has_lasting_effects:
+        results = model.get_metrics_result()
+        logs = _as_python(results if set(results) == runner.returned_names else latest)
+    return chiefs_logs(job, logs)
 
 
 def _as_python(logs: dict[str, Any]) -> dict[str, Any]:
@@ -158,8 +164,10 @@ def _as_python(logs: dict[str, Any]) -> dict[str, Any]:
     for name, value in logs.items():
         if isinstance(value, dict):
             result |= _as_python(value)
-        elif value is not None:
-            result[name] = float(value) if np.ndim(value) == 0 else value
+        else:
+            result[name] = np.asarray(value) if isinstance(value, tf.Tensor) else value
+            with contextlib.suppress(TypeError, ValueError):
+                result[name] = float(result[name])
     return result
 
 

@@ -1,5 +1,6 @@
 """A Keras model's train, test or predict step as work for the engine, for as long as Keras would keep its trace."""
 
+import copy
 import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
@@ -9,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from tfpar.backends.communicator import Communicator
+from tfpar.engine.batch_types import BatchTypes
 from tfpar.engine.options import Options
 from tfpar.engine.runner import Runner
 from tfpar.engine.tracing import Work
@@ -34,7 +36,8 @@ def runner_for(
 
 def training_work(model: keras.Model, options: Options, class_weight: ClassWeight) -> Work:
     """What `fit` would run now, for a caller that leaves the model's own runners alone."""
-    return _ModelSteps(model, "train", options, class_weight).current()
+    work = _ModelSteps(model, "train", options, class_weight).current()
+    return dataclasses.replace(work, batch_types=copy.deepcopy(work.batch_types))
 
 
 def work_for(
@@ -43,7 +46,9 @@ def work_for(
     step = step or getattr(model, f"{mode}_step")
     if class_weight:
         step = _with_class_weights(step, class_weight)
-    return Work(step, (model,), options, "outputs" if mode == "predict" else "logs")
+    fresh = BatchTypes(relaxes=True, is_declared=model.steps_per_execution > 1 and mode != "predict")
+    types = vars(keras_function(model, mode)).setdefault("tfpar_batch_types", fresh)
+    return Work(step, (model,), options, "outputs" if mode == "predict" else "logs", types)
 
 
 def keras_function(model: keras.Model, mode: str) -> Any:

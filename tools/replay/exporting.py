@@ -59,7 +59,7 @@ def _specs(case: cases.Case, rows: int | None) -> dict[str, tf.TensorSpec]:
 def _tfpar(case: cases.Case, model: keras.Model, modules: lowering.Modules, replicas: int) -> Program:
     work, rows = model_steps.work_for(model, "train", Options(xla="model"), None), case.sizes.batch
     components = Components(tuple(_specs(case, None).values()), (0, 0))
-    trace = Trace(work, components, replicas, tf.Variable(0.0, trainable=False), is_on_cpu=False)
+    trace = Trace(work, components, replicas, is_on_cpu=False)
     _, inputs = components.inputs(rows)
     divided = Division(work, trace, inputs, None, replicas=replicas, is_on_cpu=False, can_overlap=True).divided
     step, readings = divided.compiled("model", allows_empty_shares=False), lowering.in_clusters(divided.readings)

@@ -19,16 +19,19 @@ class Snapshot:
     """The attributes of all Keras objects that `roots` lead to. The values of variables are no part of it."""
 
     def __init__(self, roots: Iterable[Any]) -> None:
-        self._saved = [
-            (container, kind, list(kind.items(container) if issubclass(kind, dict) else kind.__iter__(container)))
-            for container, kind in _containers([*roots, _private.keras_globals()])
-        ]
+        containers = _containers([*roots, _private.keras_globals()])
+        self._saved = [(container, kind, _items(container, kind)) for container, kind in containers]
 
     def restore(self) -> None:
         # The built-in methods, since Keras's lists would tell their layer of each change.
         for container, kind, items in self._saved:
+            if list(map(id, _items(container, kind))) == list(map(id, items)):
+                continue  # the input's threads may be using it
             kind.clear(container)
-            (kind.extend if kind is list else kind.update)(container, items)
+            if issubclass(kind, dict):
+                kind.update(container, zip(items[::2], items[1::2], strict=True))
+            else:
+                (kind.extend if kind is list else kind.update)(container, items)
 
 
 @contextlib.contextmanager
@@ -51,6 +54,13 @@ def keeping_values(variables: Iterable[tf.Variable]) -> Iterator[None]:
         for variable, value in saved:
             if not parts.is_in_parts(variable):  # as a job that has lost a worker leaves it
                 variable.assign(value)
+
+
+def _items(container: Any, kind: Any) -> list[object]:
+    """A dict's keys and values take turns."""
+    if issubclass(kind, dict):
+        return [each for pair in list(kind.items(container)) for each in pair]
+    return list(kind.__iter__(container))
 
 
 def _containers(pending: list[Any]) -> Iterator[tuple[Any, Any]]:
