@@ -1,5 +1,6 @@
 """The program of a launched function's workers. Its arguments are each rank's folder."""
 
+import numbers
 import os
 import pickle
 import sys
@@ -28,6 +29,7 @@ def _receive(folder: Path) -> Call:
     os.environ[calls.IMPORTING] = "1"
     call: Call = pickling.unpack((folder / calls.CALL_FILE).read_bytes())
     del os.environ[calls.IMPORTING]
+    sys.argv[1:] = call.command_line
     if call.settings:
         call.settings.install()
     pickle.loads((folder / calls.GENERATORS_FILE).read_bytes()).install()
@@ -42,13 +44,21 @@ def _make(call: Call, rank: int) -> Outcome:
         return Outcome(b"")
     packed = pickling.pack(result, call.known)
     # What `fit` returns holds the model too, but whoever returns only that expects it to be trained in place.
-    returned = [] if packed.models and isinstance(result, sys.modules["keras"].callbacks.History) else packed.models
+    returned = [] if packed.models and _is_only_a_record(result) else packed.models
     dropped = [
         model.name
         for model, before in zip(call.models, steps_before, strict=True)
         if _steps(model) != before and all(model is not each for each in returned)
     ]
     return Outcome(b"" if rank else packed.data, None, [*map(calls.kind_of, packed.left_behind)], dropped)
+
+
+def _is_only_a_record(result: object) -> bool:
+    """Whether it has nothing but Histories, numbers and text."""
+    if isinstance(result, dict | list | tuple):
+        return all(map(_is_only_a_record, result.values() if isinstance(result, dict) else result))
+    history, array = sys.modules["keras"].callbacks.History, sys.modules["numpy"].ndarray
+    return isinstance(result, history | array | numbers.Number | str | None)
 
 
 def _steps(model: Any) -> int:

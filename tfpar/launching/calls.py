@@ -2,6 +2,7 @@
 
 import dataclasses
 import pickle
+import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,6 +25,7 @@ class Call:
     settings: KerasSettings | None
     known: list[Any]  # the caller's classes and registered functions; they come back as themselves
     models: list[Any]
+    command_line: Sequence[str] = ()  # the arguments of the caller's program
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,11 +39,12 @@ class Outcome:
 def pack(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[bytes, list[Any]]:
     """The call, and its `known` definitions."""
     settings, arguments = KerasSettings.read(), tuple(arguments)
+    command_line = [] if "ipykernel" in sys.modules else sys.argv[1:]  # a kernel's are not the notebook's
 
     def as_call(packed: pickling.Packed) -> Call:
         registered = list(settings.registered.values()) if settings else []
         classes = [each for each in packed.definitions if isinstance(each, type)]
-        return Call(function, arguments, settings, [*classes, *registered], list(packed.models))
+        return Call(function, arguments, settings, [*classes, *registered], list(packed.models), command_line)
 
     packed = pickling.pack((function, arguments, settings), then=as_call)
     if packed.left_behind:

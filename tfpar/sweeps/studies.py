@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from tfpar.errors import SetupError
 from tfpar.storage import locks
 
 _PATIENCE_SECONDS = 2
+_IN_MEMORY = (None, "", ":memory:")
 
 
 @contextlib.contextmanager
@@ -27,6 +29,8 @@ def opened(
         file = None
         if isinstance(storage, str | os.PathLike):
             storage, file = _connect(os.fsdecode(storage), stack)
+        elif isinstance(storage, optuna.storages.RDBStorage) and storage.engine.url.database not in _IN_MEMORY:
+            file = _hold_file(storage.engine.url, stack)
         study = optuna.create_study(
             storage=storage, sampler=sampler, pruner=pruner, study_name=name, directions=directions, load_if_exists=True
         )
@@ -39,6 +43,7 @@ def opened(
             study.sampler.reseed_rng()  # with its seed it would suggest the same values again
         if file:  # the lock shows that no process is running these; on a server, one may be
             _queue_again(study, storage)
+        stack.enter_context(_asking_in_turn(study))
         yield study
 
 
@@ -46,20 +51,45 @@ def count_finished(study: optuna.Study) -> int:
     return sum(trial.state.is_finished() for trial in study.get_trials(deepcopy=False))
 
 
+@contextlib.contextmanager
+def _asking_in_turn(study: optuna.Study) -> Iterator[None]:
+    """On SQLite, two of Optuna's threads can both claim one waiting trial."""
+    ask, lock = study.ask, threading.Lock()
+
+    def ask_in_turn(
+        fixed_distributions: dict[str, optuna.distributions.BaseDistribution] | None = None,
+    ) -> optuna.Trial:
+        with lock:
+            return ask(fixed_distributions)
+
+    study.ask = ask_in_turn  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        del study.ask
+
+
+def _hold_file(url: sqlalchemy.URL, stack: contextlib.ExitStack) -> Path | None:
+    """The database's file, if it is SQLite's. It is locked against other sweeps."""
+    if url.get_backend_name() != "sqlite":
+        return None
+    file = Path(url.database or "").expanduser().resolve()
+    if file.is_dir():
+        raise IsADirectoryError("it is a folder")
+    try:
+        stack.enter_context(locks.holding(file.with_name(f"{file.name}.lock"), _PATIENCE_SECONDS))
+    except locks.Taken:
+        raise SetupError(f"Another sweep is running on {file}. Wait for it, or pass another storage.") from None
+    return file
+
+
 def _connect(text: str, stack: contextlib.ExitStack) -> tuple[optuna.storages.RDBStorage, Path | None]:
     """With its file, if it is SQLite's."""
     try:
         url = sqlalchemy.make_url(text) if "://" in text else sqlalchemy.URL.create("sqlite", database=text)
-        file = None
-        if url.get_backend_name() == "sqlite":
-            file = Path(url.database or "").expanduser().resolve()
-            if file.is_dir():
-                raise IsADirectoryError("it is a folder")
-            stack.enter_context(locks.holding(file.with_name(f"{file.name}.lock"), _PATIENCE_SECONDS))
+        if file := _hold_file(url, stack):
             url = url.set(database=str(file))
         return optuna.storages.RDBStorage(url.render_as_string(hide_password=False)), file
-    except locks.Taken:
-        raise SetupError(f"Another sweep is running on {text}. Wait for it, or pass another storage.") from None
     except (OSError, ImportError, sqlalchemy.exc.SQLAlchemyError) as error:
         raise SetupError(
             f"The sweep's storage cannot be opened ({str(error).splitlines()[0]}). Pass the path of a new file on a "

@@ -16,7 +16,7 @@ from tfpar.cluster import detection, output, slots
 from tfpar.errors import Interrupted, WorkerError
 from tfpar.launching.calling import FunctionJob, require_count, stoppable
 from tfpar.launching.global_state import Generators
-from tfpar.sweeps import remote_trials, studies, summary
+from tfpar.sweeps import failures, remote_trials, studies, summary
 
 _PIPES = "TFPAR_TRIAL_PIPES"
 
@@ -37,7 +37,8 @@ def sweep(
     """Runs `objective(trial)` for each trial of an Optuna study, prints the best, and returns the study.
 
     Each trial is a new job, as under `tfpar.launch`, on cores and GPUs of its own. One that fails is recorded, with the
-    cause in `user_attrs["error"]`, and the others go on.
+    cause in `user_attrs["error"]`, and the others go on. If the first three, or the first `n`, all fail with the same
+    error, the sweep stops with a `WorkerError`.
 
     Args:
         objective: Takes an Optuna trial, and returns its value. In a trial of several workers, each calls it.
@@ -58,25 +59,33 @@ def sweep(
     job = FunctionJob(functools.partial(_in_worker, objective), (), replicas, backend)
     own_slots = slots.divide(n, replicas, job.processes)
     with studies.opened(storage, study_name, direction, sampler, pruner) as study, stoppable() as signals:
+        remaining = max(0, trials - studies.count_finished(study))
+        failed = failures.Failures(remaining, n)
         try:
-            remaining = max(0, trials - studies.count_finished(study))
-            study.optimize(_Trials(job, own_slots, signals), remaining, n_jobs=n, catch=(Exception,))
+            with failures.without_optunas_reports():
+                study.optimize(_Trials(job, own_slots, signals, failed), remaining, n_jobs=n, catch=(Exception,))
         finally:
             output.flush(2)
-            print(summary.as_text(study), flush=True)
+            if not failed.are_all_alike:
+                print(summary.as_text(study), flush=True)
+    if failed.are_all_alike:
+        raise failed.as_error()
     return study
 
 
 class _Trials:
     """Optuna's objective, which it calls on as many threads as there are slots."""
 
-    def __init__(self, job: FunctionJob, own_slots: list[slots.Slot], signals: list[int]) -> None:
-        self._job, self._signals, self._lock = job, signals, threading.Lock()
+    def __init__(
+        self, job: FunctionJob, own_slots: list[slots.Slot], signals: list[int], failed: failures.Failures
+    ) -> None:
+        self._job, self._signals, self._failed, self._lock = job, signals, failed, threading.Lock()
         self._free: queue.SimpleQueue[slots.Slot] = queue.SimpleQueue()
         for slot in own_slots:
             self._free.put(slot)
 
     def __call__(self, trial: optuna.Trial) -> Any:
+        self._failed.began(trial.number)
         server, slot = remote_trials.Server(trial), self._free.get()
         with self._lock:
             generators = Generators.take()
@@ -88,14 +97,16 @@ class _Trials:
             if self._signals:  # Optuna passes a SystemExit on, and leaves the trial unfinished
                 raise Interrupted(128 + self._signals[0]) from None
             if not server.is_pruned:  # by one worker, the others have lost it
-                trial.set_user_attr(summary.ERROR, f"{type(error).__name__}: {error}")
+                trial.set_user_attr(summary.ERROR, failures.describe(error))
+                self._failed.failed(trial.number, error)
                 if isinstance(error, Exception):
                     raise
                 raise WorkerError(f"The trial ended with {error!r}.") from error
         finally:
             self._free.put(slot)
-            if server.stops_study:
+            if server.stops_study or self._failed.are_all_alike:
                 trial.study.stop()
+        self._failed.succeeded()
         if server.is_pruned:
             raise optuna.TrialPruned
         return value
@@ -118,5 +129,7 @@ def _as_numbers(value: Any, count: int) -> list[float]:
         numbers = np.asarray(value, float).reshape(count)
         if not np.isnan(numbers).any():
             return numbers.tolist()
+        if value is not None:  # which NumPy reads as NaN
+            raise FloatingPointError(f"The objective returned {value!r:.80}.")
     wanted = "a number, such as its last val_loss" if count == 1 else f"{count} numbers"
     raise ValueError(f"The objective returned {value!r:.80}. It must return {wanted}.")
