@@ -35,7 +35,7 @@ class Step:
         specs = [tf.TensorSpec(shape, tf.constant(each).dtype) for shape, each in zip(shapes, arrays, strict=True)]
         components = Components(tf.nest.pack_sequence_as(self.batch, specs), (0,) * len(specs))
         work = Work(self.model.train_step, (self.model,), Options(), "logs")
-        trace = Trace(work, components, more.get("replicas", 3), tf.Variable(0.0), more.get("is_on_cpu", True))
+        trace = Trace(work, components, more.get("replicas", 3), more.get("is_on_cpu", True))
         settings = {"autograph": False, "keeps_partial": True, "returns": "logs"} | more
         return Simulation(trace.function, arrays, shapes=shapes, xla=xla, **settings)
 
@@ -155,7 +155,8 @@ def _plain_layers():
         lambda: step(lambda x: layers.GRU(2)(layers.Masking()(x)), np.float32(x * padded(3)[..., None]), free=[1]),
     )
     yield "PReLU", _layer(layers.PReLU, x)
-    yield "TernaryDense", _layer(_named("TernaryDense", 3), x)
+    if hasattr(layers, "TernaryDense"):  # new in Keras 3.16
+        yield "TernaryDense", _layer(_named("TernaryDense", 3), x)
     yield "RepeatVector", _layer(_named("RepeatVector", 3), numbers(4))
     yield "BatchNormalization, renorm", _layer(_named("BatchNormalization", renorm=True), x)
     yield "SpectralNormalization", _layer(lambda: layers.SpectralNormalization(layers.Dense(2)), x)

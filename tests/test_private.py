@@ -255,36 +255,51 @@ def test_fit_hands_evaluate_its_cached_data():
 
 
 def test_a_variable_without_a_value_and_a_guarded_one():
-    class Refusing(_private.GuardedVariable):
-        def before_use(self):
+    class Guarded(_private.GuardedVariable):
+        def before_tracing(self):
             raise PermissionError
+
+        def eager_value(self):
+            return tf.constant([3.0, 4.0])
 
     variable = _private.variable_without_value(shape=[2], dtype=tf.float32)
     assert type(variable) is type(tf.Variable(0.0)) and not variable.is_initialized()
     variable.assign([1, 2])
-    variable.__class__ = Refusing
-    for read in variable.numpy, variable.value, lambda: variable + 1, lambda: variable[0], lambda: np.array(variable):
+    variable.__class__ = Guarded
+    for read in Guarded.value, lambda v: v + 0, lambda v: v[:], lambda v: tf.raw_ops.Abs(x=v), tf.identity:
+        assert read(variable).numpy().tolist() == np.array(variable).tolist() == [3, 4]
         with pytest.raises(PermissionError):
-            read()
+            tf.function(read, autograph=False)(variable)
+    with tf.GradientTape() as tape:
+        square = variable * variable
+    assert tape.gradient(square, variable).numpy().tolist() == [6, 8]
 
 
-def test_keras_tells_who_makes_a_variable_and_why_it_calls_a_layer():
+def test_keras_tells_a_new_variables_owner_and_shape_and_why_it_calls_a_layer():
     seen = []
 
     def note(create, **arguments):
-        seen.append(_private.variable_owner())
+        seen.extend([_private.variable_owner(), _private.initial_shape(arguments["initial_value"])])
         return create(**arguments)
 
     with tf.variable_creator_scope(note):
         metric = keras.metrics.Sum()
     keras.layers.Lambda(lambda x: seen.append(_private.is_finding_shapes()) or x)(keras.Input((1,)))
-    assert seen == [metric, True] and not _private.is_finding_shapes()
+    assert seen == [metric, [], True] and not _private.is_finding_shapes()
 
 
-def test_a_model_is_loaded_in_two_halves(tmp_path):
-    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3)])
+def test_a_model_is_loaded_in_two_halves_and_its_arrays_by_rows(tmp_path):
+    def save(store):
+        assert _private.is_file_store(store) and not _private.is_file_store({})
+        _private.new_dataset(store, "0", [2, 3], np.dtype("float32"))[1:] = 7
+        store["1"] = np.ones(3)
+
+    model, seen = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3)]), []
+    model.layers[0].save_own_variables = save
     model.save(tmp_path / "model.keras")
     with zipfile.ZipFile(tmp_path / "model.keras") as archive:
         loaded = _private.model_from_config(archive.read("config.json"), None, True, True)
-        _private.load_weights(loaded, archive, None, lambda each: each[:] + 1 if each.ndim == 1 else None)
-    np.testing.assert_equal(loaded.get_weights(), [model.get_weights()[0], np.ones(3)])
+        _private.load_weights(loaded, archive, None)
+        loaded.layers[0].load_own_variables = lambda store: seen.append(_private.stored_dataset(store, "0")[1])
+        _private.load_weights(loaded, archive, None)
+    np.testing.assert_equal([*loaded.get_weights(), *seen], [[[0] * 3, [7] * 3], np.ones(3), [7] * 3])

@@ -5,12 +5,15 @@ tests/test_private.py exercises each one, so an upgrade that moves a name fails 
 
 import collections
 import contextlib
+import inspect
 import random
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import h5py
 import keras
+import numpy as np
 import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.backend.tensorflow.trainer import TFEpochIterator
@@ -21,7 +24,7 @@ from keras.src.saving import keras_saveable, saving_lib
 from keras.src.utils import rng_utils, tracking
 from tensorflow.python.data.util import structure
 from tensorflow.python.distribute import collective_all_reduce_strategy, distribute_lib
-from tensorflow.python.eager import cancellation, context
+from tensorflow.python.eager import cancellation, context, record
 from tensorflow.python.framework import config, function_def_to_graph
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.saved_model import save_context
@@ -183,14 +186,31 @@ PlainVariable = resource_variable_ops.ResourceVariable  # what `tf.Variable` mak
 
 
 class GuardedVariable(resource_variable_ops.ResourceVariable):
-    """Every way of reading a whole variable leads through this one method."""
+    """Every way of reading a whole variable leads through one of two methods."""
 
-    def before_use(self) -> None:
+    def before_tracing(self) -> None:
+        raise NotImplementedError
+
+    def eager_value(self) -> tf.Tensor:
         raise NotImplementedError
 
     def _read_variable_op(self, *args: Any, **kwargs: Any) -> tf.Tensor:
-        self.before_use()
-        return super()._read_variable_op(*args, **kwargs)
+        if not tf.executing_eagerly():
+            self.before_tracing()
+            return super()._read_variable_op(*args, **kwargs)
+        resource_variable_ops.variable_accessed(self)
+        value = self.eager_value()
+        record.record_operation("ReadVariableOp", [value], [self.handle], lambda gradient: [gradient])
+        return value
+
+    @property
+    def handle(self) -> tf.Tensor:
+        return vars(self)["_handle"]
+
+    @property
+    def _handle(self) -> Any:
+        """Eager ops read a variable in C++ if they find a tensor here. tf.function needs only its number."""
+        return types.SimpleNamespace(_id=self.handle._id)
 
 
 def replace_input(op: tf.Operation, position: int, tensor: tf.Tensor) -> None:
@@ -225,6 +245,13 @@ def variable_owner() -> Any:
     return scopes[-1].caller if scopes else None
 
 
+def initial_shape(initial_value: Callable[[], Any]) -> tf.TensorShape | None:
+    """Keras 3.15 does not tell TensorFlow a variable's shape, but the function that it passes holds the variable."""
+    held = inspect.getclosurevars(initial_value).nonlocals.get("self") if inspect.isfunction(initial_value) else None
+    is_being_made = isinstance(held, keras.Variable) and getattr(held, "_value", None) is None
+    return held.shape if held is not None and is_being_made else None
+
+
 def is_finding_shapes() -> bool:
     """Whether Keras is calling a layer only to build it, in a graph that never runs."""
     return global_state.get_global_attribute("symbolic_scope") is not None
@@ -235,18 +262,33 @@ def model_from_config(text: bytes, custom_objects: Any, compile: bool, safe_mode
     return saving_lib._model_from_config(text, custom_objects, compile, safe_mode)
 
 
-def load_weights(model: keras.Model, weights: Any, assets: Any, wrap: Callable[[Any], Any]) -> None:
-    """The second half, from two archives. A layer gets `wrap(dataset)` for each array of the HDF5 file, if not None."""
-
-    class Store(saving_lib.H5IOStore):
-        def __getitem__(self, key: str) -> Any:
-            wrapped = wrap(saving_lib.safe_get_h5_dataset(self._h5_entry_group, key))
-            return super().__getitem__(key) if wrapped is None else wrapped
-
+def load_weights(model: keras.Model, weights: Any, assets: Any) -> None:
+    """The second half, from two archives."""
     with contextlib.ExitStack() as stack:
-        store = stack.enter_context(contextlib.closing(Store("model.weights.h5", weights, "r")))
+        store = stack.enter_context(contextlib.closing(saving_lib.H5IOStore("model.weights.h5", weights, "r")))
         files = assets and stack.enter_context(contextlib.closing(saving_lib.DiskIOStore("assets", assets, "r")))
         saving_lib._load_state(model, store, files, "", visited_saveables=set())
+
+
+def is_file_store(store: object) -> bool:
+    """Whether what `save_own_variables` or `load_own_variables` was given is a group in one HDF5 file."""
+    return type(store) is saving_lib.H5IOStore
+
+
+def stored_dataset(store: Any, key: str) -> h5py.Dataset:
+    """`store[key]`, not read yet."""
+    return saving_lib.safe_get_h5_dataset(store._h5_entry_group, key)
+
+
+def new_dataset(store: Any, key: str, shape: list[int], dtype: np.dtype) -> h5py.Dataset:
+    """`store[key] = ...`, not written yet. An empty array shows how Keras stores the type."""
+    store[key] = np.zeros(0, dtype)
+    group = store._h5_entry_group
+    stored_type, attributes = group[key].dtype, dict(group[key].attrs)
+    del group[key]
+    dataset = group.create_dataset(key, shape, stored_type)
+    dataset.attrs.update(attributes)
+    return dataset
 
 
 def output_loss_trackers(model: keras.Model) -> list[Any]:

@@ -1,13 +1,15 @@
 """Checks of `shard=`, of models in parts and of their files, for every worker of a job."""
 
+import gc
 import warnings
+import weakref
 
 import keras
 import numpy as np
 import pytest
 import resumable
 import tensorflow as tf
-from keras import callbacks, layers, optimizers
+from keras import callbacks, layers, ops, optimizers
 from promises import check, shared_folder
 
 import tfpar
@@ -121,3 +123,124 @@ def a_loop_divides_its_optimizer(job):
 
     with warnings.catch_warnings(action="ignore"):
         assert_same(trained(in_a_loop), trained(lambda step, _: [step((X, Y)) for _ in range(2)]))
+
+
+@keras.saving.register_keras_serializable("tests")
+class Halved(layers.Dense):
+    """Its file has the kernel transposed and halved, and saving rounds the kernel."""
+
+    def save_own_variables(self, store):
+        self.kernel.assign(ops.round(self.kernel * 1024) / 1024)
+        store["kernel"], store["bias"] = self.kernel.numpy().T / 2, self.bias
+
+    def load_own_variables(self, store):
+        self.kernel.assign(store["kernel"].T)
+        self.kernel.assign_add(self.kernel)
+        self.bias.assign(store["bias"][...] * 1)
+
+
+def computing_on_weights():
+    """LoRA on each kind of layer, a quantized one, tied weights, an override, and statistics that become constants."""
+    keras.utils.set_random_seed(1)
+    table, tied = layers.Embedding(601, 8), layers.ReversibleEmbedding(503, 8)
+    adapted = [layers.Conv1D(512, 1), layers.EinsumDense("abc,cd->abd", (2, 8)), layers.Dense(8), layers.Dense(8)]
+    x = table(inputs := keras.Input((2,), dtype="int32")) + tied(inputs % 503)
+    x = layers.Normalization((1, 2))(layers.RepeatVector(4)(layers.Flatten()(adapted[0](x))))
+    x = adapted[3](adapted[2](adapted[1](x[:, :2])))
+    model = keras.Model(inputs, tied(Halved(8)(layers.Flatten()(x)), reverse=True))
+    adapted[3].quantize("int8")
+    for layer in table, *adapted:
+        layer.enable_lora(2, b_initializer="he_normal")
+    return model
+
+
+def assert_same_weights(model, oracle):
+    for got, wanted in zip(model.get_weights(), oracle.get_weights(), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=2e-5)
+
+
+@check(replicas=2)
+def layers_that_compute_as_they_save_and_load_are_sharded(job):
+    oracle, path, own = (
+        computing_on_weights(),
+        shared_folder("computing/model.keras"),
+        shared_folder(f"{job.rank}.keras"),
+    )
+    with tfpar.sharded():
+        model = computing_on_weights()
+    oracle.save(own)
+    tfpar.save(model, path)
+    tfpar.save(model, weights := path.with_name("model.weights.h5"))
+    expected = keras.saving.load_model(own)
+    assert_same_weights(keras.saving.load_model(path), expected)
+    loaded = tfpar.load(path, shard=True)
+    for each in model, loaded:
+        assert all(parts.is_in_parts(weight.value) for weight in each.trainable_weights if weight.ndim > 1)
+    with tfpar.sharded():
+        assert_same_weights(model, oracle)
+        assert_same_weights(loaded, expected)
+        model.load_weights(weights)
+        assert_same_weights(model, expected)
+
+
+class Anchored(optimizers.SGD):
+    """Keeps the first weights, which it copies eagerly."""
+
+    def build(self, variables):
+        super().build(variables)
+        self.anchors = self.add_optimizer_variables(variables, "anchor")
+        with tf.init_scope():
+            for anchor, variable in zip(self.anchors, variables, strict=True):
+                anchor.assign(variable * 2)
+
+    def update_step(self, gradient, variable, learning_rate):
+        pull = variable - self.anchors[self._get_variable_index(variable)]
+        super().update_step(ops.convert_to_tensor(gradient, sparse=False) + pull, variable, learning_rate)
+
+
+@check(replicas=2)
+def optimizers_that_copy_the_weights_are_sharded(job):
+    def schedule_free():
+        return classifier(optimizer=optimizers.ScheduleFreeAdamW(0.01, epsilon=1e-3, use_ema=True))
+
+    oracle, path, once = schedule_free(), shared_folder("copying/model.keras"), FIT | {"epochs": 1, "batch_size": 11}
+    oracle.optimizer.build(oracle.trainable_weights)
+    with tfpar.sharded():
+        model = schedule_free()
+        model.optimizer.build(model.trainable_weights)
+    tfpar.save(model, path)
+    loaded = tfpar.load(path, shard=True)
+    oracle.fit(**once)
+    tfpar.fit(loaded, **once, xla="off")
+    tfpar.save(loaded, path)
+    assert_same(keras.saving.load_model(path), oracle)
+    oracle, model = (classifier(optimizer=Anchored(0.1)) for _ in range(2))
+    oracle.fit(**once)
+    tfpar.fit(model, **once, shard="all", xla="off")
+    assert_same(model, oracle)
+
+
+@check(replicas=2)
+def sharding_nothing_is_refused_and_sharded_weights_are_the_chiefs_and_are_freed(job):
+    with pytest.raises(ValueError, match="has sharded nothing"), tfpar.sharded():
+        keras.Sequential([layers.Dropout(0.1), layers.Dense(9)]).compile("adam", "mse")
+    with pytest.warns(UserWarning, match="has sharded nothing"), tfpar.sharded():
+        keras.Sequential([keras.Input((3,)), layers.LayerNormalization()])
+    with tfpar.sharded():
+        given = [keras.Variable(np.full((3, 2), job.rank + 1, "float32")), tf.Variable(lambda: tf.ones((3, 2)))]
+        model = keras.Sequential([keras.Input((600,)), layers.Dense(600, use_bias=False)])
+    for variable in given[0].value, given[1]:
+        with pytest.raises(ValueError, match="is in parts"):
+            tf.tanh(variable)
+    given[1].assign(np.full((3, 2), job.rank + 1))
+    with tfpar.sharded():
+        np.testing.assert_array_equal([each.numpy() for each in given], np.ones((2, 3, 2)))
+    model.compile("adam", "mse")  # the file has no state for it, so the loaded one's stays without memory
+    tfpar.save(model, path := shared_folder("freed/model.keras"))
+    loaded = tfpar.load(path, shard=True)
+    watched = [
+        weakref.ref(each.value) for each in (model.weights[0], loaded.weights[0], loaded.optimizer.variables[-1])
+    ]
+    del model, loaded
+    gc.collect()
+    assert [each() for each in watched] == [None] * 3

@@ -1,24 +1,27 @@
 """Variables of which each replica holds only a part.
 
 The user's variable stays what steps are traced on, but has no value. A step's graph gets each replica's part in its
-place. Values move between layouts a few rows at a time, so nothing is whole on the way.
+place. Values move between layouts a few rows at a time, so nothing is whole on the way. Eager code that
+computes on such a variable is refused, or gets it whole for the moment, as its `Access` says.
 """
 
+import collections
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import tensorflow as tf
 
 from tfpar import _buffers, _private
 from tfpar.backends.communicator import Communicator
-from tfpar.data.shares import Replicas
+from tfpar.data.shares import Replicas, checksum
 from tfpar.engine import memory, mirrors, row_blocks
 from tfpar.engine.inventory import storage
 from tfpar.engine.row_blocks import Block
@@ -29,71 +32,152 @@ _WORTH_RETURNING_BYTES = 32 << 20
 _MOST_IMBALANCE = 1.125  # the largest part over an even one
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class _Storage:
-    is_lasting: bool = False  # whether it stays in parts between calls
+    """The variable holds it, since `source` may lead back to the variable."""
+
     axis: int | None = None
     source: Rows | None = None  # of a variable that has not been given its memory yet
     job: Any = None
     parts: dict[int, list[tf.Variable]] = dataclasses.field(default_factory=dict)  # by axis; graphs keep their handles
+    number: int | None = None  # among the variables that were created with it
 
 
-_storages: dict[int, _Storage] = {}  # by the id of the user's variable
+class Access(NamedTuple):
+    """How eager code reads and assigns the whole of a variable in parts."""
+
+    read: Callable[[tf.Variable], tf.Tensor]
+    write: Callable[[tf.Variable, tf.Tensor | tf.Variable], None]
+
+
+_STORAGE = "_tfpar_storage"
+_lasting: weakref.WeakSet[_Storage] = weakref.WeakSet()  # of the variables that stay in parts between calls
 # What `settle` has to put back: variables that steps have moved, in an order that all workers share; and new ones.
 _moved: dict[int, tf.Variable] = {}
-_new: dict[int, tf.Variable] = {}
+_new: weakref.WeakValueDictionary[int, tf.Variable] = weakref.WeakValueDictionary()
 _traces = 0  # that tfpar has under way
+events: collections.Counter[str] = collections.Counter()  # by which a block tells whether it has sharded anything
 
 
 class _InParts(_private.GuardedVariable):
     """The class of the user's variable while it has no value."""
 
-    def before_use(self) -> None:
-        if tf.executing_eagerly() or not (_traces or _private.is_finding_shapes()):
-            raise ValueError(
-                f"The variable {self.name} of shape {self.shape} is in parts, and no worker holds all of it. Use the "
-                "model through tfpar.fit, evaluate, predict, Loop and save, and build it by calling it on a "
-                "keras.Input. For an ordinary model, call tfpar.save(model, path) and then tfpar.load(path)."
-            )
+    def before_tracing(self) -> None:
+        if not (_traces or _private.is_finding_shapes()):
+            refuse(self)
+
+    def eager_value(self) -> tf.Tensor:
+        return _access.get().read(self)
 
     def assign(self, value: Any, *args: Any, **kwargs: Any) -> Any:
-        """Every worker has the whole of a new value, as in `set_weights`, or parts of it."""
-        if not tf.executing_eagerly() or not is_lasting(self):
-            self.before_use()
+        if not tf.executing_eagerly():
+            self.before_tracing()
             return super().assign(value, *args, **kwargs)
-        value, job, axis = storage(value), _storage(self).job, axis_of(self)
-        value = value if is_in_parts(value) else tf.convert_to_tensor(value, self.dtype)
+        value = storage(value)
+        value = value if is_in_parts(value) and value.dtype == self.dtype else tf.convert_to_tensor(value, self.dtype)
         self.shape.assert_is_compatible_with(value.shape)
-        if not is_in_parts(value):
-            fill(job, self, axis, functools.partial(_slice, value))
-        elif axis is not None and axis == axis_of(value):
-            for part, other in zip(own(self), own(value), strict=True):
-                part.assign(other)
-        else:
-            _store(job, self, longest_axis(self.shape) if axis is None else axis, blocks(job, value))
+        _access.get().write(self, value)
         return self
+
+
+_LOOKUPS = {"sparse_read": tf.gather, "gather_nd": tf.gather_nd}
 
 
 def _guarded(name: str) -> Callable[..., Any]:
     def method(self: _InParts, *args: Any, **kwargs: Any) -> Any:
-        self.before_use()
-        return getattr(_private.PlainVariable, name)(self, *args, **kwargs)
+        if not tf.executing_eagerly():
+            self.before_tracing()
+            return getattr(_private.PlainVariable, name)(self, *args, **kwargs)
+        if name in _LOOKUPS:
+            return _LOOKUPS[name](self.value(), *args, **kwargs)
+        copy = _private.create_eagerly(initial_value=self.value(), trainable=False)
+        getattr(copy, name)(*args, **kwargs)
+        return self.assign(copy)
 
     return method
 
 
 for _name in dir(tf.Variable):
-    if _name.startswith(("assign_", "scatter_", "sparse_read", "gather_nd")):
+    if _name.startswith(("assign_", "scatter_", "batch_scatter_", *_LOOKUPS)):
         setattr(_InParts, _name, _guarded(_name))
+
+
+def refuse(variable: tf.Variable) -> NoReturn:
+    raise ValueError(
+        f"The variable {variable.name} of shape {variable.shape} is in parts, and no worker holds all of it. Use the "
+        "model through tfpar.fit, evaluate, predict, Loop and save. Eager code that needs whole weights may run in "
+        "`with tfpar.sharded():` on every worker. For an ordinary model, call tfpar.save(model, path) and then "
+        "tfpar.load(path)."
+    )
+
+
+def gather(variable: tf.Variable) -> tf.Tensor:
+    """The whole value. All workers call it together."""
+    held = _storage(variable)
+    if held.source and not held.job:
+        return tf.convert_to_tensor(held.source(0, variable.shape[0]))
+    _meet(variable, "reading")
+    if held.source:  # which may differ between workers, and hold a whole value
+        _move(held.job, variable, longest_axis(variable.shape))
+    return row_blocks.joined(variable, blocks(held.job, variable))
+
+
+def scatter(variable: tf.Variable, value: tf.Tensor | tf.Variable | None) -> None:
+    """Assigns the chief's `value`, which may be in parts too. All workers call it together."""
+    held = _storage(variable)
+    job, axis, rows = held.job, held.axis, functools.partial(_slice, value)
+    if not job:
+        held.source = functools.partial(_slice, tf.convert_to_tensor(value))
+    elif not is_in_parts(value):
+        is_alike = len(set(_meet(variable, "assigning", None if value is None else checksum(value)))) == 1
+        fill(job, variable, axis, rows if is_alike else from_chief(job, rows), is_collective=not is_alike)
+    else:
+        _meet(variable, "copying to")
+        if axis is not None and axis == axis_of(value):
+            for part, other in zip(own(variable), own(value), strict=True):
+                part.assign(other)
+        else:
+            _store(job, variable, longest_axis(variable.shape) if axis is None else axis, blocks(job, value))
+
+
+def from_chief(job: Communicator, rows: Rows) -> Rows:
+    """All workers must ask for the same rows."""
+    return lambda start, stop: job.exchange("a weight", np.asarray(rows(start, stop)) if job.is_chief else None)[0]
+
+
+def _meet(variable: tf.Variable, action: str, value: int | None = None) -> list[int | None]:
+    """Raises unless every worker does the same to the same variable."""
+    held = _storage(variable)
+    events["uses"] += 1
+    number = "" if held.number is None else f" number {held.number}"
+    return list(held.job.exchange(f"{action} the sharded weight{number} of shape {variable.shape}", value))
+
+
+REFUSING = Access(
+    refuse, lambda variable, value: scatter(variable, value) if is_lasting(variable) else refuse(variable)
+)
+GATHERING = Access(gather, scatter)  # for code that all workers run alike
+_access = contextvars.ContextVar("access", default=REFUSING)
+
+
+@contextlib.contextmanager
+def accessing(access: Access) -> Iterator[None]:
+    outer = _access.set(access)
+    try:
+        yield
+    finally:
+        _access.reset(outer)
 
 
 @contextlib.contextmanager
 def tracing() -> Iterator[None]:
-    """Lets a graph use variables in parts, because tfpar will divide it."""
+    """Lets a graph use variables in parts, because tfpar will divide it. An optimizer's build may use them eagerly."""
     global _traces
     _traces += 1
+    events["traces"] += 1
     try:
-        yield
+        with accessing(GATHERING):
+            yield
     finally:
         _traces -= 1
 
@@ -103,11 +187,11 @@ def is_in_parts(variable: Any) -> bool:
 
 
 def is_lasting(variable: tf.Variable) -> bool:
-    return id(variable) in _storages and _storages[id(variable)].is_lasting
+    return getattr(variable, _STORAGE, None) in _lasting
 
 
 def any_lasting() -> bool:
-    return any(held.is_lasting for held in _storages.values())
+    return bool(_lasting)
 
 
 def is_large(variable: Any) -> bool:
@@ -120,7 +204,7 @@ def can_be_in_parts(variable: tf.Variable) -> bool:
 
 
 def axis_of(variable: tf.Variable) -> int | None:
-    return _storages[id(variable)].axis if is_in_parts(variable) else None
+    return _storage(variable).axis if is_in_parts(variable) else None
 
 
 def longest_axis(shape: Iterable[int]) -> int:
@@ -154,12 +238,15 @@ def local_variables(job: Communicator, variable: tf.Variable, axis: int | None) 
     return parts[axis]
 
 
-def without_memory(source: Rows, lasting_in: Communicator | None, **arguments: Any) -> tf.Variable:
+def without_memory(source: Rows, lasting_in: Communicator | None, number: int | None, **arguments: Any) -> tf.Variable:
     """A variable that gets its value from `source` once a step has said how it is divided."""
     variable = _private.variable_without_value(**arguments)
     held = _storage(variable)
-    variable.__class__, held.source, held.is_lasting, held.job = _InParts, source, bool(lasting_in), lasting_in
-    if not lasting_in:
+    variable.__class__, held.source, held.job, held.number = _InParts, source, lasting_in, number
+    if lasting_in:
+        _lasting.add(held)
+        events["uses"] += 1
+    else:
         _new[id(variable)] = variable
     return variable
 
@@ -178,8 +265,9 @@ def arrange(job: Communicator, axes: Iterable[tuple[tf.Variable, int | None]]) -
 
 
 def settle(job: Communicator, after_failure: bool = False) -> bool:
-    """Makes an ordinary model whole again, and divides a lasting one. False if there was nothing to do."""
-    if not (_moved or _new or after_failure):
+    """Makes an ordinary model whole again, and divides a lasting one. False if no worker had to send anything."""
+    if not (_moved or after_failure):
+        settle_new(job, keeps=True)
         return False
     # An interruption may have left some workers further on than others.
     everyones = job.exchange("the variables in parts", [axis_of(each) for each in _moved.values()])
@@ -198,8 +286,8 @@ def settle(job: Communicator, after_failure: bool = False) -> bool:
 def settle_new(job: Communicator, keeps: bool, but: Iterable[int] = ()) -> None:
     """Makes whole the new variables that no step has used, if it `keeps` them. It needs no other worker."""
     for key in set(_new).difference(but):
-        variable = _new.pop(key)
-        if keeps and _storage(variable).source:
+        variable = _new.pop(key, None)
+        if keeps and variable is not None and _storage(variable).source:
             _move(job, variable, None)
 
 
@@ -282,10 +370,9 @@ def _release(holders: Iterable[tf.Variable]) -> None:
 
 
 def _storage(variable: tf.Variable) -> _Storage:
-    if id(variable) not in _storages:
-        _storages[id(variable)] = _Storage()
-        weakref.finalize(variable, _storages.pop, id(variable))
-    return _storages[id(variable)]
+    if _STORAGE not in vars(variable):
+        setattr(variable, _STORAGE, _Storage())
+    return getattr(variable, _STORAGE)
 
 
 def _spans(job: Communicator, variable: tf.Variable, axis: int) -> list[range]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tfpar import _buffers
 from tfpar.backends.communicator import Communicator
 from tfpar.data.shares import Replicas
 from tfpar.graph.layouts import even_counts
@@ -44,6 +45,13 @@ def spans(length: int, replicas: int) -> list[range]:
 
 def along(axis: int, span: range) -> tuple[slice, ...]:
     return (*[slice(None)] * axis, slice(span.start, span.stop))
+
+
+def joined(variable: tf.Variable, blocks: Iterable[Block]) -> tf.Tensor:
+    tensor, array = _buffers.unwritten_tensor(variable.shape, variable.dtype)
+    for start, block in blocks:
+        array[start : start + len(block)] = block
+    return tensor
 
 
 def gathered(job: Communicator, variables: Iterable[Divided]) -> Iterator[Block]:

@@ -1,10 +1,15 @@
-"""Writes and reads an ordinary `.keras` file for a model in parts, a few rows of a weight at a time."""
+"""Writes and reads an ordinary `.keras` file for a model in parts.
+
+Keras saves and loads the model. Where it is known only to pass a weight to or from the file, the weight moves a few
+rows at a time. Any other code, such as the merge of LoRA's factors, gets each weight whole while it uses it.
+"""
 
 import contextlib
 import functools
 import shutil
 import types
 import zipfile
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +20,19 @@ import tensorflow as tf
 
 from tfpar import _archives, _private
 from tfpar.backends.communicator import Communicator
-from tfpar.engine import creation, hooks, parts
+from tfpar.engine import creation, hooks, parts, row_blocks
 from tfpar.engine.inventory import Inventory, storage
 
 _WEIGHTS = "model.weights.h5"
-_MARK = 0x7466706172  # with a variable's number, what Keras is given to write in its place
+_REQUEST = "the next weight to save"
+# Their methods do nothing with a store but set its entries, or assign them to variables.
+_PLAIN = (
+    keras.Layer,
+    keras.Optimizer,
+    *(getattr(keras.layers, n) for n in ("Dense", "EinsumDense", "Embedding", "Conv2D")),
+)
+_VALUELESS = parts.Access(lambda variable: tf.zeros(variable.shape, variable.dtype), lambda variable, value: None)
+Owner = keras.Layer | keras.Optimizer
 
 
 def variables_in_parts(model: keras.Model) -> list[tf.Variable]:
@@ -27,65 +40,145 @@ def variables_in_parts(model: keras.Model) -> list[tf.Variable]:
 
 
 def write(job: Communicator, model: keras.Model, path: Path | None) -> None:
-    """Only the chief has a `path`. Keras writes the file with marks for the variables, which are then replaced."""
-    variables = variables_in_parts(model)
-    folder = path.with_name("unzipped") if path and path.suffix == ".keras" else None
-    with contextlib.ExitStack() as stack:
-        datasets: dict[int, list[h5py.Dataset]] = {}
-        if path:
-            _save_with_marks(model, variables, path, folder)
-            datasets = _replace_marks(
-                stack.enter_context(h5py.File(folder / _WEIGHTS if folder else path, "r+")), variables
-            )
-        for number in job.broadcast(list(datasets)):
-            for start, block in parts.blocks(job, variables[number]):
-                for dataset in datasets.get(number, ()):
-                    dataset[start : start + len(block)] = block.view(dataset.dtype)
-    if path and folder:
+    """Only the chief has a `path`, and runs Keras's code. The others send or take each weight that it asks for."""
+    requests = _Requests(job, variables_in_parts(model))
+    if path is None:
+        requests.serve()
+        return
+    method = "save" if path.suffix == ".keras" else "save_weights"
+    is_overridden = getattr(type(model), method) is not getattr(keras.Model, method)
+    folder = path.with_name("unzipped") if method == "save" and not is_overridden else None
+    access = parts.Access(requests.read, requests.write)
+    with (
+        parts.accessing(access if is_overridden else access._replace(read=parts.refuse)),
+        _hooked(_owners(model), "save", access, functools.partial(_save_by_rows, requests)),
+    ):
+        if folder:
+            keras.saving.save_model(model, folder, zipped=False)
+        else:
+            getattr(type(model), method)(model, path)
+    requests.end()
+    if folder:
         with zipfile.ZipFile(path, "w") as archive:
             for file in sorted(each for each in folder.rglob("*") if each.is_file()):
                 archive.write(file, file.relative_to(folder))
         shutil.rmtree(folder)
 
 
-def _save_with_marks(model: keras.Model, variables: list[tf.Variable], path: Path, folder: Path | None) -> None:
+def read(
+    job: Communicator | None, path: Path, custom_objects: Any = None, compile: bool = True, safe_mode: bool = True
+) -> keras.Model:
+    """Without a job, the variables that would be in parts get no values."""
+    access = parts.GATHERING if job else _VALUELESS
     with contextlib.ExitStack() as stack:
-        for number, variable in enumerate(variables):
-            stack.enter_context(hooks.wrapping(variable, "numpy", lambda _, number=number: np.array([[_MARK, number]])))
-        if folder:
-            keras.saving.save_model(model, folder, zipped=False)
-        else:
-            type(model).save_weights(model, path)
-
-
-def _replace_marks(file: h5py.File, variables: list[tf.Variable]) -> dict[int, list[h5py.Dataset]]:
-    found: list[Any] = []
-    file.visititems(lambda _, item: found.append(item))
-    datasets: dict[int, list[h5py.Dataset]] = {}
-    for item in found:
-        if (
-            isinstance(item, h5py.Dataset)
-            and item.size == 2
-            and item.dtype.kind in "if"
-            and np.isclose(item[()], _MARK).any()
+        archive, file = stack.enter_context(zipfile.ZipFile(path)), stack.enter_context(open(path, "rb"))
+        if not {_WEIGHTS, "config.json"} <= set(archive.namelist()) or (job and job.is_chief and archive.testzip()):
+            raise ValueError(f"{path} is damaged, or is no Keras model. Write it again with tfpar.save.")
+        with (
+            creation.expecting_shards("tfpar.load") if job else contextlib.nullcontext(),
+            creation.creating(functools.partial(creation.unread, job)),
+            parts.accessing(access),
         ):
-            name, number = item.name, int(item[()].flat[1])
-            if item.shape != (1, 2) or item.dtype != np.int64:
-                raise ValueError(
-                    f"The layer behind {name} changes a weight as it saves it, which needs the whole of it."
-                )
-            del file[name]
-            dtype = variables[number].dtype
-            dataset = file.create_dataset(
-                name, variables[number].shape.as_list(), "V2" if dtype == tf.bfloat16 else dtype.name
-            )
-            dataset.attrs.update({"dtype": "bfloat16"} if dtype == tf.bfloat16 else {})  # as Keras notes it
-            datasets.setdefault(number, []).append(dataset)
-    return datasets
+            model = _private.model_from_config(archive.read("config.json"), custom_objects, compile, safe_mode)
+        member = archive.getinfo(_WEIGHTS)
+        weights: Any = archive
+        if member.compress_type == zipfile.ZIP_STORED:
+            weights = types.SimpleNamespace(open=lambda *_: _archives.Member(file, member))
+        has_assets = any(name.startswith("assets/") for name in archive.namelist())
+        with _hooked(_owners(model), "load", access, functools.partial(_load_by_rows, job)):
+            _private.load_weights(model, weights, archive if has_assets else None)
+    if job:  # a weight that the file lacks has another random value on each worker until it has memory
+        left = (each for each in map(storage, model.weights) if parts.is_in_parts(each) and not parts.own(each))
+        parts.arrange(job, [(each, parts.longest_axis(each.shape)) for each in left])
+    return model
+
+
+def _owners(model: keras.Model) -> list[Owner]:
+    inventory = Inventory([model])
+    return [*inventory.layers, *inventory.optimizers]
+
+
+@contextlib.contextmanager
+def _hooked(owners: Iterable[Owner], verb: str, access: parts.Access, by_rows: Callable[..., None]) -> Iterator[None]:
+    """Only these methods get `access`: Keras also evaluates every property, in its search for layers."""
+
+    def call(owner: Owner, is_plain: bool, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with parts.accessing(access):
+            if is_plain and args and _private.is_file_store(args[0]):
+                return by_rows(owner, method, *args)
+            return method(*args, **kwargs)
+
+    own, assets = f"{verb}_own_variables", f"{verb}_assets"
+    plain = [getattr(kind, own) for kind in _PLAIN]
+    with contextlib.ExitStack() as stack:
+        for owner in owners:
+            for name in filter(functools.partial(hasattr, owner), (own, assets)):
+                is_plain = getattr(getattr(owner, name), "__func__", None) in plain
+                stack.enter_context(hooks.wrapping(owner, name, functools.partial(call, owner, is_plain)))
+        yield
+
+
+class _Requests:
+    """The chief's use of sharded variables, in which the other workers follow it."""
+
+    def __init__(self, job: Communicator, variables: list[tf.Variable]) -> None:
+        self._job, self._variables = job, variables
+        self._numbers = {id(each): number for number, each in enumerate(variables)}
+
+    def blocks(self, variable: tf.Variable) -> Iterator[row_blocks.Block]:
+        self._ask(variable, is_write=False)
+        return parts.blocks(self._job, variable)
+
+    def read(self, variable: tf.Variable) -> tf.Tensor:
+        return row_blocks.joined(variable, self.blocks(variable))
+
+    def write(self, variable: tf.Variable, value: tf.Tensor | tf.Variable) -> None:
+        whole = self.read(value) if parts.is_in_parts(value) else value
+        self._ask(variable, is_write=True)
+        parts.scatter(variable, whole)
+
+    def end(self) -> None:
+        self._job.exchange(_REQUEST, None)
+
+    def serve(self) -> None:
+        while request := self._job.exchange(_REQUEST, None)[0]:
+            number, is_write = request
+            if is_write:
+                parts.scatter(self._variables[number], None)
+            else:
+                for _ in parts.blocks(self._job, self._variables[number]):
+                    pass
+
+    def _ask(self, variable: tf.Variable, is_write: bool) -> None:
+        if id(variable) not in self._numbers:  # it belongs to another model
+            parts.refuse(variable)
+        self._job.exchange(_REQUEST, (self._numbers[id(variable)], is_write))
+
+
+class _Writing:
+    """A store that takes a variable in parts by rows."""
+
+    def __init__(self, store: Any, requests: _Requests) -> None:
+        self._store, self._requests = store, requests
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if not parts.is_in_parts(variable := storage(value)):
+            self._store[key] = value
+            return
+        dataset = _private.new_dataset(self._store, key, variable.shape.as_list(), variable.dtype.as_numpy_dtype)
+        for start, block in self._requests.blocks(variable):
+            dataset[start : start + len(block)] = block.view(dataset.dtype)
+
+
+def _save_by_rows(requests: _Requests, owner: Owner, save: Callable[[Any], None], store: Any) -> None:
+    with contextlib.ExitStack() as stack:
+        for variable in _sharded(owner) if isinstance(owner, keras.Optimizer) else ():  # it stores variable.numpy()
+            stack.enter_context(hooks.wrapping(variable, "numpy", lambda _, variable=variable: variable))
+        save(_Writing(store, requests))
 
 
 class _Unread:
-    """An array in the file. A variable in parts takes its own rows of it, and anything else reads all."""
+    """An array in the file. A variable in parts takes its own rows of it, and any other takes all."""
 
     def __init__(self, dataset: h5py.Dataset) -> None:
         self._dataset, self.shape = dataset, dataset.shape
@@ -94,45 +187,26 @@ class _Unread:
     def rows(self, start: int, stop: int) -> np.ndarray:
         return self._dataset[start:stop].view(self.dtype)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self.rows(0, self.shape[0]), dtype)
-
     def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> tf.Tensor:
-        return tf.convert_to_tensor(np.asarray(self), dtype)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(np.ndarray, name):
-            raise AttributeError(name)
-        return getattr(np.asarray(self), name)
+        return tf.convert_to_tensor(self.rows(0, self.shape[0]), dtype)
 
 
-def read(
-    job: Communicator | None, path: Path, custom_objects: Any = None, compile: bool = True, safe_mode: bool = True
-) -> keras.Model:
-    """Without a job, the variables that would be in parts get no values."""
+class _Reading:
+    """A store that leaves the arrays of some shapes unread."""
+
+    def __init__(self, store: Any, shapes: set[tuple[int, ...]]) -> None:
+        self._store, self._shapes, self.keys = store, shapes, store.keys
+
+    def __getitem__(self, key: str) -> np.ndarray | _Unread:
+        dataset = _private.stored_dataset(self._store, key)
+        return _Unread(dataset) if dataset.shape in self._shapes else self._store[key]
+
+
+def _load_by_rows(job: Communicator | None, owner: Owner, load: Callable[[Any], None], store: Any) -> None:
     with contextlib.ExitStack() as stack:
-        archive, file = stack.enter_context(zipfile.ZipFile(path)), stack.enter_context(open(path, "rb"))
-        if not {_WEIGHTS, "config.json"} <= set(archive.namelist()) or (job and job.is_chief and archive.testzip()):
-            raise ValueError(f"{path} is damaged, or is no Keras model. Write it again with tfpar.save.")
-        with creation.creating(functools.partial(creation.unread, job)):
-            model = _private.model_from_config(archive.read("config.json"), custom_objects, compile, safe_mode)
-        inventory = Inventory([model])
-        variables = {id(each): each for owner in (*inventory.layers, *inventory.optimizers) for each in owner.variables}
-        in_parts = [each for each in variables.values() if parts.is_in_parts(storage(each))]
-        for variable in in_parts:
+        for variable in (variables := _sharded(owner)):
             stack.enter_context(hooks.wrapping(variable, "assign", functools.partial(_assign, job, variable)))
-        shapes, member = {tuple(each.shape) for each in in_parts}, archive.getinfo(_WEIGHTS)
-        weights: Any = archive
-        if member.compress_type == zipfile.ZIP_STORED:
-            weights = types.SimpleNamespace(open=lambda *_: _archives.Member(file, member))
-        has_assets = any(name.startswith("assets/") for name in archive.namelist())
-        _private.load_weights(
-            model,
-            weights,
-            archive if has_assets else None,
-            lambda each: _Unread(each) if each.shape in shapes else None,
-        )
-    return model
+        load(_Reading(store, {tuple(each.shape) for each in variables}))
 
 
 def _assign(job: Communicator | None, variable: keras.Variable, assign: Any, value: Any) -> None:
@@ -140,3 +214,7 @@ def _assign(job: Communicator | None, variable: keras.Variable, assign: Any, val
         parts.fill(job, storage(variable), None, value.rows)
     elif job:
         assign(value)
+
+
+def _sharded(owner: Owner) -> list[keras.Variable]:
+    return list({id(each): each for each in owner.variables if parts.is_in_parts(storage(each))}.values())
