@@ -84,7 +84,7 @@ def test_between_epochs_another_run_goes_on_with_a_warning(ended):
 
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_a_restart_may_have_other_weights_and_spellings(within):
-    restarted = train(within, net(seed=2, loss="mean_squared_error"), x=X.astype("float64"), class_weight={0: 1})
+    restarted = train(within, net(seed=2, loss="mean_squared_error"), x=X.astype("float64"))
     np.testing.assert_allclose(restarted(X), train(None)(X), atol=1e-6)
 
 
@@ -202,8 +202,10 @@ def test_a_loop_does_not_replay_the_result_of_other_data(tmp_path):
         counting_loop(tmp_path / "one")[1].run(-X)
     loop = counting_loop(tmp_path / "fresh", checkpoint_every=1)[1]
     loop.run(X), loop.run(2 * X)
-    with pytest.warns(UserWarning, match="with other data, and only returns its saved result"):
-        counting_loop(tmp_path / "fresh")[1].run(3 * X)
+    loop = counting_loop(tmp_path / "fresh")[1]
+    with pytest.warns(UserWarning, match="had other data, and only returns its saved result"):
+        loop.run(3 * X)
+    loop.run(2 * X)
 
 
 def test_resuming_holds_one_array_at_a_time(tmp_path):
@@ -242,7 +244,7 @@ class Batches(keras.utils.PyDataset):
 
 
 @pytest.mark.parametrize("shuffled", ["indices", "rows"])
-def test_a_py_dataset_goes_on_in_the_order_that_it_had_drawn(tmp_path, shuffled):
+def test_a_py_dataset_goes_on_in_the_order_that_it_had_drawn(tmp_path, shuffled, recwarn):
     class Shuffling(keras.utils.PyDataset):
         num_batches = 4
 
@@ -267,9 +269,8 @@ def test_a_py_dataset_goes_on_in_the_order_that_it_had_drawn(tmp_path, shuffled)
 
     with pytest.raises(tf.errors.InvalidArgumentError):
         counts_after(12.0)
-    with pytest.warns(UserWarning) as told:  # of the other `stop`, in any case
-        counts = counts_after(99.0)
-    is_told = any("some examples twice" in str(each.message) for each in told)
+    counts = counts_after(99.0)
+    is_told = any("some examples twice" in str(each.message) for each in recwarn)
     assert is_told if shuffled == "rows" else not is_told and (counts == 1).all()
 
 

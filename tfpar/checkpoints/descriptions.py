@@ -20,6 +20,7 @@ from tfpar.data.shares import checksum
 VERSIONS = f"Python {sys.version_info.major}.{sys.version_info.minor}, Keras {keras.__version__}"
 _LIBRARIES = ("keras", "tensorflow", "numpy", "tfpar", *sys.stdlib_module_names)
 _DEEPEST = 8
+_NO_SETTINGS = ("self", "name", "seed")  # a seed, like an initializer, only decides how a run starts
 
 
 def digest(value: Any) -> int:
@@ -36,6 +37,45 @@ def of_losses(layers: list[keras.Layer]) -> int:
             loss = keras.tree.map_structure(_by_one_name, layer.loss)
             found.append((loss, (layer.get_compile_config() or {}).get("loss_weights"), type(layer).compute_loss))
     return digest(found)
+
+
+def settings(owner: object, depth: int = 2) -> dict[str, str]:
+    """The arguments that a layer, optimizer or metric has kept, as text. A function's is a digest, under a name with a
+    slash. They are read from attributes, since `get_config` need not exist, and may be slow or run the user's code.
+    """
+    attributes, found = getattr(owner, "__dict__", {}), {}
+    for name, is_keras_own in _parameters(type(owner)).items():
+        value = attributes.get(name, attributes.get(f"_{name}", ...))
+        if isinstance(value, str):
+            found |= {name: value} if is_keras_own else {}  # the user's may be a path
+        elif all(each is None or isinstance(each, numbers.Number) for each in _items(value)):
+            found[name] = str(value) if not isinstance(value, list) else str(tuple(value))
+        elif inspect.isroutine(value) and _is_of_a_library(value):
+            found[name] = value.__name__
+        elif inspect.isroutine(value) or isinstance(value, functools.partial):
+            found |= {name: "a function", f"{name}/{VERSIONS}": str(digest(value))}
+        elif depth and callable(value) and not isinstance(value, type | keras.Layer | keras.Metric):
+            found[name] = type(value).__name__  # such as a schedule or a constraint
+            found |= {f"{name}.{inner}": each for inner, each in settings(value, depth - 1).items()}
+    return found | ({"dtype": owner.dtype_policy.name} if isinstance(owner, keras.Layer) else {})
+
+
+def _items(value: object) -> list[object]:
+    return list(value) if isinstance(value, list | tuple) and len(value) <= _DEEPEST else [value]
+
+
+def _parameters(kind: type) -> dict[str, bool]:
+    """Those of the constructors of a class and its bases, each with whether it is Keras's."""
+    found = {}
+    for base in kind.__mro__:
+        if code := getattr(inspect.unwrap(vars(base).get("__init__", object)), "__code__", None):
+            names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+            found |= dict.fromkeys(names, base.__module__.startswith("keras."))
+    return {name: each for name, each in found.items() if name not in _NO_SETTINGS and "initializer" not in name}
+
+
+def _is_of_a_library(function: object) -> bool:
+    return (getattr(function, "__module__", None) or "").partition(".")[0] in _LIBRARIES
 
 
 def _by_one_name(loss: Any) -> Any:
@@ -64,7 +104,7 @@ def _described(value: Any, depth: int) -> Any:
         return _described((value.co_code, value.co_names, value.co_consts), _DEEPEST)
     if inspect.isroutine(value) or hasattr(value, "python_function"):
         function = inspect.unwrap(getattr(value, "__func__", value))
-        if not inspect.isfunction(function) or (function.__module__ or "").partition(".")[0] in _LIBRARIES:
+        if not inspect.isfunction(function) or _is_of_a_library(function):
             return getattr(function, "__name__", None)
         return inner((function.__code__, function.__defaults__, function.__kwdefaults__, [*_referred_to(function)]))
     if callable(value) and not isinstance(value, type | keras.Layer | keras.Metric):  # such as a Loss

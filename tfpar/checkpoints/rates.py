@@ -26,6 +26,10 @@ class LearningRates:
         for optimizer, given in zip(self._optimizers, self.given, strict=True):
             _remembered[optimizer] = given, float(optimizer.learning_rate)
 
+    def differences(self, given_before: list[float]) -> list[str]:
+        pairs = zip(given_before, self.given, strict=False)
+        return [f"learning_rate={before:g} (now {now:g})" for before, now in pairs if before != now]
+
     def honour(self, given_before: list[float]) -> None:
         """Call it when a checkpoint has set the rates. `given_before` is what the program gave then."""
         for optimizer, given, is_new, before in zip(

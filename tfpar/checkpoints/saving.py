@@ -5,16 +5,18 @@ import contextlib
 import dataclasses
 import os
 import signal
-import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from tfpar import _signals
 from tfpar.checkpoints import in_parts, snapshots
+from tfpar.checkpoints.experiments import BATCH_SIZE, Experiment
 from tfpar.checkpoints.files import Folder, StoredArray
+from tfpar.checkpoints.holding import Hold
 from tfpar.checkpoints.rates import LearningRates
 from tfpar.data.fingerprints import EXAMPLES, ORDER, Fingerprint
 from tfpar.data.source import ANOTHER_ORDER, require_count
@@ -43,15 +45,20 @@ class _NotFinite(Exception):
 class Checkpoints(Observer):
     """One folder's checkpoints. Only the chief touches the folder, except for variables in parts.
 
-    `progress` is set by the caller, and gives what it needs to go on: History, epoch, results and so on.
+    The caller sets `experiment`, and `progress`, which gives what it needs to go on: History, epoch, results and so on.
     """
 
+    experiment: Experiment
     progress: Callable[[Totals | None], dict[str, Any]]
 
     def __init__(self, runner: Runner, folder: str | os.PathLike[str], every: int | None, kind: str) -> None:
         self._runner, self.job, self._every, self._kind = runner, runner.job, every, kind
         self._folder = Folder(folder)
-        self.path = self._folder.path
+        self.path, self.hold = self._folder.path, Hold(self._folder)
+        self._newest: int | None = None  # the steps of the last checkpoint that was read or written here
+        self._other_start: list[str] = []
+        self._is_judged = False  # whether the step was compared with the checkpoint's
+        self._finished_as: str | None = None  # words for a run that may only be answered for, not trained
         self._fingerprint = Fingerprint()
         self._rates: LearningRates | None = None
         self._writer = concurrent.futures.ThreadPoolExecutor(1, "tfpar-checkpoints")
@@ -61,21 +68,19 @@ class Checkpoints(Observer):
         self._saved_at, self._cost = time.monotonic(), 0.0
 
     @contextlib.contextmanager
-    def active(self, stream: Stream) -> Iterator[None]:
-        """Holds the folder and catches SIGTERM and Ctrl-C."""
+    def active(self, stream: Stream, at_end: Callable[[], None] | None = None) -> Iterator[None]:
+        """Holds the folder and catches SIGTERM and Ctrl-C. With `at_end`, the folder stays held until `hold.end`."""
         self._stream = stream
         self._rates = self._rates or LearningRates(Inventory(self._runner.work.roots).optimizers)
         with contextlib.ExitStack() as stack:
             stack.callback(self._rates.remember)
             if self.job.is_chief:
-                stack.enter_context(self._folder.held())
+                stack.enter_context(self.hold.using(at_end, self._require_untouched))
             if not self._is_shared and in_parts.may_have_parts(self._runner):
                 in_parts.require_shared(self.job, self.path)
                 self._is_shared = True
             stack.callback(self._finish_writing)
-            if threading.current_thread() is threading.main_thread():
-                for number in signal.SIGTERM, signal.SIGINT:
-                    stack.callback(signal.signal, number, signal.signal(number, self._note_signal))
+            stack.enter_context(_signals.handling((signal.SIGTERM, signal.SIGINT), self._note_signal))
             yield
         late, self._signal = self._signal, 0
         if late:  # it came after the last look
@@ -97,17 +102,51 @@ class Checkpoints(Observer):
         leaves = tf.nest.flatten(for_all)
         arrays = iter([*snapshots.fetched(self.job, [each for each in leaves if isinstance(each, StoredArray)])])
         leaves = [next(arrays) if isinstance(each, StoredArray) else each for each in leaves]
-        self._steps = saved["steps"]
+        self._steps = self._newest = saved["steps"]
+        self._is_judged, self._finished_as = False, None
+        self._other_start = self.job.broadcast(self.experiment.go_on_from(saved.get("experiment", {})))
         return saved | tf.nest.pack_sequence_as(for_all, leaves)
 
-    def refuse_another_run(self, saved: dict[str, Any], when: str, now: Fingerprint | None = None) -> None:
-        if differences := (now or self._fingerprint).differences(saved.get("run", {})):
+    def refuse(self, when: str, differences: Sequence[str]) -> None:
+        if differences:
             raise ValueError(
                 f"{self.path} holds a run {when}, with {' and '.join(differences)}. Pass another checkpoint_dir, or "
-                "remove that one. To go on with that run, give it what it had, and seed whatever is random in its data."
+                "remove that one. To go on with that run, give it what it had, and seed whatever is random in its data "
+                "or in its step's constants."
             )
+
+    def refuse_another_run(self, saved: dict[str, Any], when: str, now: Fingerprint | None = None) -> None:
+        self.refuse(when, (now or self._fingerprint).differences(saved.get("run", {})))
         if "run" in saved and EXAMPLES not in saved["run"]:
             warnings.warn(f"{self.path} holds a run {when}. tfpar cannot tell whether it had this data.", stacklevel=2)
+
+    def answer_for(self, saved: dict[str, Any], when: str, proved: Sequence[str], suspected: Sequence[str]) -> None:
+        """The saved results are about to be returned, so another experiment is refused: here, or for its step in
+        `restore`. The caller adds the differences that it has found.
+        """
+        rates = self._rates.differences(saved.get("learning rates", [])) if self._rates else []
+        arguments = self.experiment.other_arguments(saved.get("experiment", {}))
+        if BATCH_SIZE in suspected and EXAMPLES in self._fingerprint.facts:  # then the first batch is no chance
+            arguments.append(BATCH_SIZE)
+        self.refuse(when, self.job.broadcast([*proved, *arguments, *rates]))
+        self._finished_as = when
+        self.warn_of_old_results([*suspected, *self._other_start])
+
+    def warn_of_old_results(self, differences: Sequence[str]) -> None:
+        if differences:
+            warnings.warn(
+                f"The run in {self.path} had {' and '.join(differences)}, and only returns its saved result. To start "
+                "afresh, pass another checkpoint_dir.",
+                stacklevel=2,
+            )
+
+    def warn_of_going_on(self, differences: Sequence[str]) -> None:
+        if differences:
+            warnings.warn(
+                f"The run in {self.path} had {' and '.join(differences)}. This call goes on from its weights; to start "
+                "afresh, pass another checkpoint_dir.",
+                stacklevel=2,
+            )
 
     def position(self, saved: dict[str, Any], between_passes: bool) -> Position:
         """Where the data goes on. Within an epoch that needs the same run; between two, differences get a warning."""
@@ -124,12 +163,9 @@ class Checkpoints(Observer):
         if position.offset and (is_cut_otherwise or "other data" in differences):
             position = Position(position.seed, position.passes + 1)
         hints = self._fingerprint.differences(before, hints=True)
-        if told := differences + [each for each in hints if each != ORDER]:
-            warnings.warn(
-                f"The run in {self.path} had {' and '.join(told)}. This call goes on from its weights; to start "
-                "afresh, pass another checkpoint_dir.",
-                stacklevel=2,
-            )
+        if not self._finished_as:
+            arguments = self.experiment.other_arguments(saved.get("experiment", {}))
+            self.warn_of_going_on(differences + [each for each in hints if each != ORDER] + arguments)
         if position.offset and (ORDER in hints or not self._stream.source.repeats_its_order()):
             warnings.warn(ANOTHER_ORDER, stacklevel=2)
         if position.offset and not differences:
@@ -141,6 +177,10 @@ class Checkpoints(Observer):
         runner, engine, source = self._runner, saved["engine"], self._stream.source
         runner.build(source)
         snapshots.require_same_model(runner, engine, self.path)
+        if not self._is_judged:  # before the weights change, so that a refusal leaves the model as it was
+            snapshots.restore_derived(runner, engine)
+            runner.build(source)
+            self._judge_step(saved)
         snapshots.restore(runner, engine)
         if self._rates and "learning rates" in saved:
             self._rates.honour(saved["learning rates"])
@@ -181,6 +221,33 @@ class Checkpoints(Observer):
                 print(f"\n{message} Run the same command to go on.", flush=True)
             raise Interrupted(128 + number)
 
+    def _judge_step(self, saved: dict[str, Any]) -> None:
+        """An unfinished run may have been mended after a crash, so there another step only gets a warning."""
+        before, may_trace = saved.get("experiment", {}), self._finished_as is not None
+        verdict = self.job.broadcast(self.experiment.compare_step(before, may_trace) if self.job.is_chief else None)
+        if self._finished_as is None:
+            self.warn_of_going_on(verdict.proved + verdict.suspected)
+        else:
+            self.refuse(self._finished_as, verdict.proved)
+            self.warn_of_old_results(verdict.suspected)
+            if not verdict.is_complete and not verdict.suspected:
+                warnings.warn(
+                    f"{self.path} holds a run {self._finished_as}, whose result is returned. tfpar cannot tell whether "
+                    "it had this step: the step runs Python, or had other versions or another kind of device. If you "
+                    "have changed it, pass another checkpoint_dir.",
+                    stacklevel=2,
+                )
+        self._is_judged = True
+
+    def _require_untouched(self) -> None:
+        """When the folder is taken again, after an exception or after another call in this process had it."""
+        newest = None if self._newest is None else self._folder.newest()
+        if newest and newest["steps"] != self._newest:
+            raise ValueError(
+                f"Another job or Loop has saved in {self.path} since this Loop's last run. Make a new Loop to go on "
+                "from there, and give each Loop a checkpoint_dir of its own."
+            )
+
     def _save(self, totals: Totals | None) -> bool:
         """False if some worker could not write its parts."""
         started = time.monotonic()
@@ -203,6 +270,7 @@ class Checkpoints(Observer):
                 "data": self._data(),
                 "order": order,
                 "run": self._fingerprint.facts | self._fingerprint.hints,
+                "experiment": self.experiment.contents(),
                 "learning rates": self._rates.given if self._rates else [],
             }
             self._writing = self._writer.submit(self._write, contents, watched)
@@ -213,7 +281,9 @@ class Checkpoints(Observer):
     def _write(self, contents: dict[str, Any], watched: dict[int, str]) -> None:
         if name := snapshots.first_not_finite(contents["engine"], watched):
             raise _NotFinite(f"{name} is not finite")
+        self._newest = None  # unknown, if the write fails on its way
         self._folder.add(contents)
+        self._newest = contents["steps"]
 
     def _finish_writing(self) -> bool:
         """A save that fails costs no training: the job goes on, and the earlier checkpoints stay."""

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from tfpar.backends.communicator import Communicator
 from tfpar.backends.streaming import broadcast_arrays
 from tfpar.checkpoints import in_parts
 from tfpar.engine import derived
-from tfpar.engine.inventory import is_finite, storage
+from tfpar.engine.inventory import is_finite, storage, variables_of
 from tfpar.engine.results import Totals
 from tfpar.engine.runner import Runner
 
@@ -46,14 +46,26 @@ def take(runner: Runner, totals: Totals | None) -> dict[str, Any]:
 
 def restore(runner: Runner, snapshot: dict[str, Any]) -> None:
     """Sets every variable, reading one at a time. A partial one gets the sum of its terms."""
-    state, terms = runner.state, snapshot["terms"]
     in_parts.restore(runner, snapshot)
+    _write(runner, snapshot, range(len(snapshot["variables"])))
+
+
+def restore_derived(runner: Runner, snapshot: dict[str, Any]) -> None:
+    """Sets only the variables from which layers derive constants, so that the step can be traced as it was."""
+    state = runner.state
+    sources = {id(each) for layer in filter(derived.derives, state.inventory.layers) for each in variables_of(layer)}
+    indices = [index for index, entry in enumerate(state.inventory.entries) if id(entry.variable) in sources]
+    if indices:
+        _write(runner, snapshot, indices)
+
+
+def _write(runner: Runner, snapshot: dict[str, Any], indices: Iterable[int]) -> None:
+    state = runner.state
     if runner.job.is_chief:
         with derived.following(state.inventory):
-            for index, value in enumerate(snapshot["variables"]):
-                if state.is_in_parts(index):
-                    continue
-                state.write([index], [functools.reduce(np.add, map(np.asarray, terms.get(index, [value])))])
+            for index in itertools.filterfalse(state.is_in_parts, indices):
+                terms = snapshot["terms"].get(index, [snapshot["variables"][index]])
+                state.write([index], [functools.reduce(np.add, map(np.asarray, terms))])
     state.agree()
 
 

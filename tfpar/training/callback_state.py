@@ -21,6 +21,7 @@ _ATTRIBUTES = (
     "cooldown_counter",
     *_private.CALLBACK_COUNTERS,
 )
+_ACTING = ("EarlyStopping", "LearningRateScheduler", "ReduceLROnPlateau", "SwapEMAWeights")
 
 
 def collect(callbacks: Sequence[Any]) -> dict[str, dict[str, Any]]:
@@ -53,6 +54,25 @@ def changed(before: dict[str, Any], now: dict[str, Any], saved: dict[str, Any]) 
     return [
         key for key in saved if not key.startswith("Lambda") and key in now and before.get(key, now[key]) != now[key]
     ]
+
+
+def differences(before: dict[str, Any], now: dict[str, Any]) -> tuple[list[str], list[str]]:
+    """Between two `settings`: in those of Keras's callbacks that change the result, and in the program's own."""
+    kinds = sorted({key.split()[0] for key in before.keys() | now.keys() if before.get(key) != now.get(key)})
+    own = [kind for kind in kinds if kind == "LambdaCallback" or not hasattr(keras.callbacks, kind)]
+    acting = [kind for kind in kinds if kind in _ACTING]
+    return [f"other callbacks ({', '.join(acting)})"] * bool(acting), [f"other callbacks ({', '.join(own)})"] * bool(
+        own
+    )
+
+
+def may_precede_the_trace(callbacks: Sequence[Any]) -> bool:
+    """Whether the program's own code runs between `on_train_begin` and the first step, unlike in a restart."""
+    return any(
+        getattr(getattr(callback, hook), "__func__", None) is not getattr(keras.callbacks.Callback, hook)
+        for callback in filter(is_programs_own, callbacks)
+        for hook in ("on_epoch_begin", "on_train_batch_begin", "on_batch_begin")
+    )
 
 
 def restore(callbacks: Sequence[Any], saved: dict[str, dict[str, Any]]) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import warnings
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -96,7 +96,8 @@ def fit(
             data, held_out = models.split_off(data, validation_split)
         steps_per_epoch = models.steps_like_keras(steps_per_epoch)
         # Keras's shuffle="batch" only reorders the rows within each batch, which changes no result.
-        source = as_source(job, data, batch_size, steps_per_epoch, bool(shuffle) and shuffle != "batch")
+        is_shuffled = bool(shuffle) and shuffle != "batch"
+        source = as_source(job, data, batch_size, steps_per_epoch, is_shuffled)
         stream = models.stream_for(model, source, steps_per_epoch, Position(passes=initial_epoch))
         validation = None
         if held_out is not None:
@@ -125,7 +126,16 @@ def fit(
             validation.prepare()
         hooks = Callbacks(job, model, callbacks, history=True, verbose=verbose, epochs=epochs, steps=length)
         checkpoints = Checkpoints(runner, checkpoint_dir, checkpoint_every, "fit") if checkpoint_dir else None
-        resumption = Resumption(model, checkpoints, stream, validation, hooks, class_weight) if checkpoints else None
+        resumption = None
+        if checkpoints:
+            deciding: dict[str, object] = {"shuffle": is_shuffled, "validation": bool(validation)}
+            if validation:
+                deciding |= {
+                    "validation_steps": validation_steps,
+                    "validation_batch_size": validation.stream.source.batch_size,
+                }
+                deciding["validation_freq"] = _as_plain(validation_freq)
+            resumption = Resumption(model, runner, checkpoints, stream, validation, hooks, class_weight, deciding)
         profiler = Profiler(runner) if profile else None
         with (
             contextlib.closing(stream),
@@ -138,3 +148,10 @@ def fit(
         if profiler and verbose != 0 and job.is_chief:
             print(model.history.report, flush=True)
     return model.history
+
+
+def _as_plain(frequency: int | Container[int]) -> object:
+    """In a form that prints alike in every process."""
+    if isinstance(frequency, Iterable):
+        return sorted(map(int, frequency))
+    return type(frequency).__name__ if isinstance(frequency, Container) else frequency

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -35,7 +36,8 @@ class Loop:
             return a dict of scalars.
         state: The models, layers, optimizers, metrics and variables that the step uses.
         checkpoint_dir: Saves there, and resumes from there. After a restart, the runs that were finished
-            return their results at once, so the program needs no change to go on.
+            return their results at once, so the program needs no change to go on. The Loop holds the folder from its
+            first run until it is deleted.
         checkpoint_every: Steps between checkpoints. By default, about a minute.
         profile: Measures where the time goes. `loop.report` then covers all runs so far.
         recompute: Saves memory by computing activations again in the backward pass. True divides the step into
@@ -110,6 +112,8 @@ class Loop:
         self._resuming = (
             CheckpointedRuns(self._runner, step, checkpoint_dir, checkpoint_every) if checkpoint_dir else None
         )
+        if self._resuming:
+            weakref.finalize(self, self._resuming.end)
 
     def run(
         self,
@@ -141,8 +145,11 @@ class Loop:
             stream.position.seed = models.agreed_seed(job, self, "Loop") if self._seed is None else self._seed
             progress = _Progress(runner, stream.epoch_length, job.broadcast(verbose), self._profiler)
             with contextlib.closing(stream), self._profiler.active() if self._profiler else contextlib.nullcontext():
-                resuming = self._resuming
-                result = resuming.run(data, stream, progress.make_pass) if resuming else progress.make_pass(stream)[1]
+                if self._resuming:
+                    arguments = {"batch_size": source.batch_size, "steps": steps, "shuffle": bool(shuffle)}
+                    result = self._resuming.run(data, arguments, stream, progress.make_pass)
+                else:
+                    result = progress.make_pass(stream)[1]
             self._seed, self._runs = stream.position.seed, self._runs + 1
             self.report = self._profiler.report() if self._profiler else None
         return result

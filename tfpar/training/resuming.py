@@ -8,15 +8,17 @@ from typing import Any
 
 import keras
 
-from tfpar.checkpoints import descriptions
+from tfpar.checkpoints import descriptions, experiments
 from tfpar.checkpoints.saving import Checkpoints
 from tfpar.data.fingerprints import Fingerprint
 from tfpar.data.stream import Position, Stream
 from tfpar.engine.inventory import Inventory
+from tfpar.engine.runner import Runner
 from tfpar.training import callback_state
 from tfpar.training.callbacks import Callbacks
 from tfpar.training.inference import Evaluation
 
+_VALIDATION = "other validation data"
 # The folders of the calls that each model has finished in this process.
 _finished: weakref.WeakKeyDictionary[keras.Model, set[Path]] = weakref.WeakKeyDictionary()
 
@@ -27,29 +29,41 @@ class Resumption:
     def __init__(
         self,
         model: keras.Model,
+        runner: Runner,
         checkpoints: Checkpoints,
         stream: Stream,
         validation: Evaluation | None,
         hooks: Callbacks,
         class_weight: Mapping[Any, float] | None,
+        arguments: Mapping[str, object],
     ) -> None:
+        """`arguments` are those of `fit` that decide its result, and that neither the data nor the step shows."""
         self.checkpoints = checkpoints
         self._model, self._stream, self._validation, self._hooks = model, stream, validation, hooks
         self.settings = checkpoints.job.broadcast(callback_state.settings(hooks.members))
-        checkpoints.identify(stream.source.fingerprint() | _fingerprint(model, class_weight, validation))
+        self._fingerprint = checkpoints.identify(
+            experiments.of_data(stream.source) | _fingerprint(model, class_weight, validation)
+        )
+        cut = {"batch_size": stream.source.batch_size, "steps_per_epoch": stream.epoch_length}
+        checkpoints.experiment = experiments.Experiment(runner, model.train_step, {**arguments, **cut})
+        self._is_earlier_call = False
 
     def load(self, first: int, epochs: int) -> dict[str, Any] | None:
         """The newest checkpoint, with the data moved on to it. One of another run is refused here."""
         checkpoints = self.checkpoints
-        saved = checkpoints.load()
+        saved, checkpoints.experiment.first_epoch = checkpoints.load(), first
         if not saved:
             return None
         progress = saved["progress"]
         progress["stopped"] &= first <= progress["epoch"]  # a later `initial_epoch` asks for more
-        self._judge_callbacks(progress, epochs)
+        may_change = callback_state.may_precede_the_trace(self._hooks.members) or bool(progress.get("compiled in"))
+        checkpoints.experiment.callbacks_may_change_step = may_change
         is_between = progress["phase"] == "ended"
-        if progress["epoch"] + is_between >= epochs or (is_between and progress["stopped"]):
-            self._judge_finished(saved)
+        has_epochs = progress["epoch"] + is_between < epochs
+        if has_epochs:
+            self._judge_callbacks(progress, epochs)
+        if not has_epochs or (is_between and progress["stopped"]):
+            self._judge_finished(saved, epochs)
         position = checkpoints.position(saved, between_passes=is_between)
         self._stream.resume(position, first, len(progress["epochs"]) + (progress["phase"] == "validating"))
         if self._validation and progress["validation"]:
@@ -57,16 +71,33 @@ class Resumption:
         return saved
 
     def note_finished(self) -> None:
-        _finished.setdefault(self._model, set()).add(self.checkpoints.path.resolve())
+        if not self._is_earlier_call:
+            _finished.setdefault(self._model, set()).add(self.checkpoints.path.resolve())
 
-    def _judge_finished(self, saved: dict[str, Any]) -> None:
-        path, done = self.checkpoints.path, saved["progress"]["epoch"] + 1
-        if self.checkpoints.job.broadcast(path.resolve() in _finished.get(self._model, ())):
+    def _judge_finished(self, saved: dict[str, Any], epochs: int) -> None:
+        checkpoints, when = self.checkpoints, "that has no epoch left to train"
+        path, done, experiment = checkpoints.path, saved["progress"]["epoch"] + 1, saved.get("experiment", {})
+        if checkpoints.job.broadcast(path.resolve() in _finished.get(self._model, ())):
             raise ValueError(
                 f"fit has just trained this model to epoch {done} with the checkpoint_dir {path}, so this call would "
                 f"train nothing. Pass initial_epoch={done} and more epochs, or give each call a folder of its own."
             )
-        self.checkpoints.refuse_another_run(saved, "that has no epoch left to train")
+        checkpoints.refuse_another_run(saved, when)
+        # A program may go on in one folder with `initial_epoch`. Its restart has to get past the earlier calls.
+        self._is_earlier_call = done > epochs and epochs <= experiment.get("first epoch", epochs)
+        if self._is_earlier_call:
+            _warn(f"The run in {path} has gone on to epoch {done}, so this call gives those weights and that History.")
+            return
+        proved = [f"{done} epochs trained (now epochs={epochs})"] * (done > epochs)
+        suspected = self._fingerprint.differences(saved.get("run", {}), hints=True)
+        if _VALIDATION in suspected:
+            proved.append(_VALIDATION)
+        acting, own = callback_state.differences(
+            saved["progress"].get("callback settings", self.settings), self.settings
+        )
+        if experiment.get("versions") == descriptions.VERSIONS:  # a callback's digest changes with them
+            proved += acting
+        checkpoints.answer_for(saved, when, proved, suspected + acting + own)
 
     def _judge_callbacks(self, progress: dict[str, Any], epochs: int) -> None:
         """Takes out of `progress` what this call's callbacks would not have done."""
@@ -93,17 +124,13 @@ def _warn(text: str) -> None:
 def _fingerprint(
     model: keras.Model, class_weight: Mapping[Any, float] | None, validation: Evaluation | None
 ) -> Fingerprint:
-    layers, versions = Inventory([model]).layers, descriptions.VERSIONS
+    layers, hints = Inventory([model]).layers, {}
     weights = {int(label): float(weight) for label, weight in (class_weight or {}).items() if weight != 1}
-    hints = {
-        "other frozen layers": descriptions.digest([i for i, layer in enumerate(layers) if not layer.trainable]),
-        f"another train_step/{versions}": descriptions.digest(model.train_step),
-    }
     if validation and not validation.stream.source.runs_python:
         held_out = validation.stream.source.fingerprint()
-        hints |= {f"other validation data/{name}": value for name, value in held_out.facts.items()}
+        hints = {f"{_VALIDATION}/{name}": value for name, value in held_out.facts.items()}
     facts = {
         "other class weights": descriptions.digest(weights),
-        f"another loss/{versions}": descriptions.of_losses(layers),
+        f"another loss/{descriptions.VERSIONS}": descriptions.of_losses(layers),
     }
     return Fingerprint(facts, hints)

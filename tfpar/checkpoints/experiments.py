@@ -1,0 +1,181 @@
+"""What decides a run's result besides its data, and how a checkpoint's run differs in that."""
+
+import collections
+import dataclasses
+import random
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from tfpar import __version__
+from tfpar._digests import repr_digest
+from tfpar.checkpoints import descriptions
+from tfpar.data.fingerprints import Fingerprint
+from tfpar.data.shares import checksum, count_rows, row_leaves
+from tfpar.data.source import Source
+from tfpar.engine import batch_types, parts
+from tfpar.engine.components import Components
+from tfpar.engine.inventory import Inventory, storage
+from tfpar.engine.runner import Runner
+from tfpar.engine.tracing import Trace
+from tfpar.graph import digests
+
+ANOTHER_STEP = "a step with other ops or constants"
+BATCH_SIZE = "another batch size"
+_MOST_NAMED = 3
+_NO_SEED = 87654321  # what TensorFlow takes for the global seed where none was set
+
+
+class Verdict(NamedTuple):
+    """Words for what differs: `proved` makes another experiment, and `suspected` may."""
+
+    proved: list[str]
+    suspected: list[str]
+    is_complete: bool = True  # whether all was compared
+
+
+class Experiment:
+    """It is made before training or a callback has changed anything. Only the chief's contents count."""
+
+    def __init__(self, runner: Runner, step: object, arguments: Mapping[str, object]) -> None:
+        self._runner, inventory, options = runner, Inventory(runner.work.roots), runner.work.options
+        arguments = {**arguments, "compression": options.compression}
+        if _has_batch_norm(inventory):
+            arguments |= {"batch_norm": options.batch_norm, "micro_batch_size": options.micro_batch_size}
+        self._arguments = {name: str(value) for name, value in arguments.items()}
+        self._settings = _settings(inventory) if runner.job.is_chief else {}
+        self._start = _start(inventory) if runner.job.is_chief else {}
+        self._code = {f"step/{descriptions.VERSIONS}": str(descriptions.digest(step))}  # where no graph tells
+        self.first_epoch = 0  # of the call, for `fit`
+        self._traced: tuple[Trace, dict[str, Any]] | None = None
+        self.callbacks_may_change_step = False  # so that a restart need not trace what the first run did
+
+    def contents(self) -> dict[str, Any]:
+        """For a checkpoint."""
+        return {
+            "arguments": self._arguments,
+            "settings": self._settings,
+            "start": self._start,
+            "step": self._step(),
+            "code": self._code,
+            "first epoch": self.first_epoch,
+            "versions": descriptions.VERSIONS,
+        }
+
+    def other_arguments(self, saved: Mapping[str, Any]) -> list[str]:
+        return differences(saved.get("arguments", {}), self._arguments)
+
+    def go_on_from(self, saved: Mapping[str, Any]) -> list[str]:
+        """The run keeps the start that it had. Returns how this program's differs."""
+        before, now = saved.get("start", {}), self._start
+        self._start = before or now
+        return list(dict.fromkeys(key.partition("/")[0] for key in now if before.get(key, now[key]) != now[key]))
+
+    def compare_step(self, saved: Mapping[str, Any], may_trace: bool) -> Verdict:
+        """The graph decides where it can. The settings name the difference, and decide elsewhere.
+
+        With `may_trace`, a step that the checkpoint's run had traced in another form is traced again, in that one.
+        """
+        before, now, is_other, is_complete = saved.get("step"), self._step(), False, False
+        if before and now and before["traced with"] == now["traced with"]:
+            if may_trace and before["form"] != now["form"]:
+                now = self._traced_like(before)
+            if before["form"] == now["form"]:
+                is_other, is_complete = before["digest"] != now["digest"], now["complete"]
+        if is_complete and not is_other and not self.callbacks_may_change_step:
+            return Verdict([], [])
+        if named := self._other_settings(saved.get("settings", {})):
+            return Verdict(named[:_MOST_NAMED], [])
+        if is_other:
+            return Verdict([], [ANOTHER_STEP]) if self.callbacks_may_change_step else Verdict([ANOTHER_STEP], [])
+        return Verdict([], [] if is_complete else differences(saved.get("code", {}), self._code), is_complete)
+
+    def _other_settings(self, before: Mapping[str, Mapping[str, str]]) -> list[str]:
+        if before.keys() != self._settings.keys():  # as when only one of the programs had built its layers
+            return []
+        return [
+            f"{each} in {owner}" for owner, own in self._settings.items() for each in differences(before[owner], own)
+        ]
+
+    def _step(self) -> dict[str, Any] | None:
+        runner, trace = self._runner, self._runner.trace
+        if trace is None:
+            return None
+        if self._traced is None or self._traced[0] is not trace:
+            # Only BatchNormalization is traced otherwise where the batch is divided.
+            is_divided = runner.job.num_replicas > 1 or bool(runner.work.options.micro_batch_size)
+            form = batch_types.shapes_of(trace.spec), is_divided and _has_batch_norm(trace.inventory)
+            device = "CPU" if runner.job.backend.is_on_cpu else "GPU"  # Keras chooses some ops by it
+            versions = f"tfpar {__version__}, TensorFlow {tf.__version__}, Keras {keras.__version__}, {device}"
+            self._traced = trace, {"traced with": versions, "form": form} | self._digest(trace)
+        return self._traced[1]
+
+    def _traced_like(self, before: Mapping[str, Any]) -> dict[str, Any]:
+        runner, (shapes, is_divided) = self._runner, before["form"]
+        assert runner.trace
+        work = dataclasses.replace(runner.work, options=dataclasses.replace(runner.work.options, micro_batch_size=None))
+        try:
+            spec = batch_types.with_shapes(runner.trace.spec, shapes)
+            components = Components(spec, (0,) * len(row_leaves(spec)))
+            trace = Trace(work, components, 1 + is_divided, runner.job.backend.is_on_cpu)
+        except Exception:  # from the user's code. The checkpoint's step could be traced so, and this is another.
+            return {**before, "digest": None}
+        return {**before, **self._digest(trace)}
+
+    def _digest(self, trace: Trace) -> dict[str, Any]:
+        entries = enumerate(self._runner.state.inventory.entries)
+        digest = digests.of_step(trace.function, {id(entry.variable.handle): index for index, entry in entries})
+        return {"digest": digest.text, "complete": digest.is_complete}
+
+
+def of_data(source: Source) -> Fingerprint:
+    """Python's batches have no batch size but the first one's, which may be chance. All workers call it."""
+    sample = source.sample() if source.runs_python else None
+    return source.fingerprint() | Fingerprint(hints={} if sample is None else {BATCH_SIZE: count_rows(sample)})
+
+
+def differences(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """What only one side knows is no difference. After a slash in its name, a value is a digest."""
+    return [
+        f"another {name.partition('/')[0]}" if "/" in name else f"{name}={before[name]} (now {value})"
+        for name, value in now.items()
+        if before.get(name, value) != value
+    ]
+
+
+def _has_batch_norm(inventory: Inventory) -> bool:
+    return any(isinstance(each, keras.layers.BatchNormalization) for each in inventory.layers)
+
+
+def _settings(inventory: Inventory) -> dict[str, dict[str, str]]:
+    """Each object goes by its class and its number among those, since Keras's names depend on what was made before."""
+    found, counts = {}, collections.Counter[str]()
+    for owner in (*inventory.layers, *inventory.optimizers, *inventory.metrics):
+        kind = type(owner).__name__
+        counts[kind] += 1
+        found[f"{kind} {counts[kind]}"] = descriptions.settings(owner)
+    return found
+
+
+def _start(inventory: Inventory) -> dict[str, int | None]:
+    """Digests of the seed, and of those first values that every start of one program repeats."""
+    others = {id(storage(each)) for owner in (*inventory.optimizers, *inventory.metrics) for each in owner.variables}
+    variables = [
+        entry.variable
+        for entry in inventory.entries
+        if entry.variable.dtype.is_floating and id(entry.variable) not in others
+    ]
+    # Biases, scales and statistics start as constants, unless they were loaded.
+    of_layers = {id(storage(each)) for layer in inventory.layers for each in layer.weights}
+    repeated = [each for each in variables if each.shape.rank in ((0, 1) if id(each) in of_layers else (0,))]
+    seed = tf.compat.v1.get_seed(0)[0]
+    groups = {"unseeded": repeated}
+    if seed != _NO_SEED:  # Keras's initializers take their seeds from Python's generator
+        groups[str(repr_digest(random.getstate()))] = variables
+    found: dict[str, int | None] = {"another seed": seed}
+    for name, group in groups.items():
+        whole = [each for each in group if not parts.is_in_parts(each)]
+        found[f"other starting values/{name}/{len(whole)}"] = repr_digest([checksum(each.value()) for each in whole])
+    return found

@@ -1,0 +1,52 @@
+"""Holds a checkpoint folder for as long as a `fit` or a `Loop` may go on in it."""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from tfpar.checkpoints.files import Folder
+
+# Those that hold a folder while no call of theirs is under way, as a Loop does between its runs.
+_resting: weakref.WeakValueDictionary[Path, "Hold"] = weakref.WeakValueDictionary()
+
+
+class Hold:
+    """Other processes are kept out until `end`. A later call in this process takes the folder over."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder, self._pid = folder, os.getpid()
+        self._lock: contextlib.ExitStack | None = None
+        self._at_end: Callable[[], None] | None = None
+
+    @contextlib.contextmanager
+    def using(self, at_end: Callable[[], None] | None, when_taken: Callable[[], None]) -> Iterator[None]:
+        """With `at_end`, the folder stays held after the block, unless that fails, and `end` calls it."""
+        path, is_new = self._folder.path.resolve(), self._lock is None
+        resting = _resting.pop(path, None)
+        if is_new:
+            if resting:
+                resting.end()
+            lock = contextlib.ExitStack()
+            lock.enter_context(self._folder.held())
+            self._lock, self._pid = lock, os.getpid()
+        self._at_end = None
+        try:
+            if is_new:
+                when_taken()
+            yield
+            self._at_end = at_end
+        finally:
+            if self._at_end:
+                _resting[path] = self
+            else:
+                self.end()
+
+    def end(self) -> None:
+        if self._lock is None or self._pid != os.getpid():  # a forked child holds nothing
+            return
+        lock, at_end, self._lock, self._at_end = self._lock, self._at_end, None, None
+        with lock:
+            if at_end:
+                at_end()
