@@ -46,6 +46,11 @@ class Data:
     class_names: list[str]
     channels: int
 
+    def digests(self) -> dict[str, str]:
+        """Of each split's images and labels, under the name to use in an error."""
+        splits = {"training": self.train, "validation": self.validation, "test": self.test}
+        return {f"{name} images or labels": split.digest() for name, split in splits.items()}
+
 
 def load() -> tuple[Data, Settings]:
     """The data that the flags name, and the settings that suit it."""

@@ -21,9 +21,19 @@ def as_path(location: str | Path) -> Path:
     return cast(Path, path)
 
 
+def has_contents(path: Path) -> bool:
+    """A store's `exists` would answer no to any error."""
+    try:
+        with path.open("rb") as file:
+            return bool(file.read(1))
+    except FileNotFoundError:
+        return False
+
+
 def write(path: Path, data: bytes) -> None:
-    """Some mounted buckets cannot overwrite or rename a file."""
+    """Through any link. Some mounted buckets cannot overwrite or rename a file."""
     if not is_url(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.unlink(missing_ok=True)
+        if path.is_file():
+            (path := path.resolve()).unlink()
     path.write_bytes(data)

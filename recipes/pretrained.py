@@ -1,5 +1,6 @@
 """Loads timm's ResNet weights into the ResNets of `networks`."""
 
+import hashlib
 from pathlib import Path
 
 import keras
@@ -41,10 +42,25 @@ def _mismatch(source: str, cause: str) -> ValueError:
     )
 
 
+def digest(source: str) -> str:
+    with _find(source).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def _read(source: str) -> dict[str, np.ndarray]:
+    path = _find(source)
+    import safetensors.numpy
+
+    try:
+        return safetensors.numpy.load_file(path)
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is not a whole .safetensors file ({error}). Download it again.") from None
+
+
+def _find(source: str) -> Path:
     try:
         import huggingface_hub
-        import safetensors.numpy
+        import safetensors  # noqa: F401
     except ImportError as error:
         raise ValueError(f"--pretrained needs tfpar's `pretrained` extra: {error}.") from None
     path = Path(source).expanduser()
@@ -61,7 +77,4 @@ def _read(source: str) -> dict[str, np.ndarray]:
                 f"{source} could not be fetched from the Hugging Face hub ({str(error).splitlines()[0]}). Check the "
                 "name, or download model.safetensors elsewhere and pass its path."
             ) from None
-    try:
-        return safetensors.numpy.load_file(path)
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is not a whole .safetensors file ({error}). Download it again.") from None
+    return path

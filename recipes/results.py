@@ -13,7 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from absl import flags
-from tfpar.recipes import command, figures, locations, networks
+from tfpar.recipes import command, figures, locations, networks, pretrained
 from tfpar.recipes.datasets import Data
 from tfpar.recipes.settings import Settings, read_json
 
@@ -24,7 +24,7 @@ after_each_epoch: list[Callable[[int, dict[str, float]], None]] = []  # a sweep'
 
 
 class Run:
-    """The output folder of one recipe with one set of settings. Only the chief reads or writes it."""
+    """The output folder of one recipe with one set of settings and one data set. Only the chief reads or writes it."""
 
     def __init__(self, recipe: str, settings: Settings, data: Data) -> None:
         self._settings, self._data, self._job = settings, data, tfpar.init()
@@ -110,22 +110,36 @@ class Run:
     def _claim(self, identity: dict[str, Any]) -> tuple[str | None, Any]:
         """Why the folder cannot be used, if so, and the metrics of a finished run."""
         earlier = read_json(self.folder / "run.json")
-        self._resumed = earlier is not None
+        self._resumed, now = earlier is not None, contents(self._data, self._settings.pretrained)
         found = [self.folder / name for name in ("run.json", "model.keras", "metrics.json")]
-        # A kill may have left an empty one.
-        if earlier is None and any(path.exists() and path.stat().st_size for path in found):
+        if earlier is None and any(map(locations.has_contents, found)):  # a kill may have left an empty one
             return "holds other results", None
         if earlier is not None:
-            before, now = ({"batch_norm": "global"} | each for each in (earlier, identity))
-            for name, value in now.items():
-                if before.get(name) != value:
+            before, own = ({"batch_norm": "global"} | each for each in (earlier, identity))
+            may_move = ("dataset", "pretrained") if "contents" in earlier else ()
+            for name, value in own.items():
+                if name not in may_move and before.get(name) != value:
                     return f"holds a different run ({name} was {before.get(name)!r}, and is now {value!r})", None
+            if problem := other_contents(earlier, now):
+                return problem, None
+            if "contents" not in earlier:
+                command.say(f"The run in {self.folder} has no record of its images, so only its settings are compared.")
         if earlier is None:
             used = "".join(f"--{name}={value}\n" for name, value in dataclasses.asdict(self._settings).items())
             locations.write(self.folder / "flags.txt", used.encode())
             _write_json(self.folder / "class_names.json", self._data.class_names)
-            _write_json(self.folder / "run.json", identity)
+            _write_json(self.folder / "run.json", identity | {"contents": now})
         return None, read_json(self.folder / "metrics.json")
+
+
+def contents(data: Data, weights: str) -> dict[str, str | None]:
+    return {**data.digests(), "pretrained weights": pretrained.digest(weights) if weights else None}
+
+
+def other_contents(earlier: dict[str, Any], now: dict[str, str | None]) -> str | None:
+    """What to say of a run.json that was written for other images, labels or weights."""
+    changed = [name for name, before in earlier.get("contents", {}).items() if before != now[name]]
+    return f"holds a run with other {' and other '.join(changed)}" if changed else None
 
 
 def _write_json(path: Path, value: Any) -> None:

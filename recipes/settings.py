@@ -40,7 +40,7 @@ _LARGE_BATCH = 2048
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """Everything that decides a run's result. Two runs with equal settings are the same run."""
+    """With the contents of the data and of the pretrained weights, everything that decides a run's result."""
 
     dataset: str
     model: str
@@ -100,9 +100,10 @@ def _was_begun_with(defaults: dict[str, Any]) -> bool:
 
 
 def read_json(path: Path) -> Any:
+    """None if the file is missing or torn. Any other error is raised."""
     try:
         return json.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError):
+    except (FileNotFoundError, json.JSONDecodeError, UnicodeError):
         return None
 
 

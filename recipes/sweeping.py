@@ -10,7 +10,8 @@ from typing import Any
 
 import optuna
 from absl import flags
-from tfpar.recipes import command, locations, results
+from absl.testing import flagsaver
+from tfpar.recipes import command, datasets, locations, results
 from tfpar.recipes.settings import Settings, read_json
 
 import tfpar
@@ -21,6 +22,7 @@ flags.DEFINE_integer("trials_at_once", None, "Default: one worker for each GPU, 
 flags.DEFINE_integer("workers_per_trial", 1, "The replicas of each trial.", lower_bound=1)
 
 _NAMES = [field.name for field in dataclasses.fields(Settings)]
+_SOURCE = ("dataset", "pretrained", "validation_fraction", "seed")  # what decides the splits and the weights
 Suggest = Callable[[optuna.Trial], Any]
 
 
@@ -59,6 +61,7 @@ def _sweep(main: Callable[[], None], recipe: str) -> None:
     fixed = [given[name].serialize() for name in _NAMES if given[name].present]
     identity = "\n".join([f"# {recipe}", *fixed, *sorted(f"--sweep={each}" for each in given.sweep), ""])
     folder = _claim(given.output_dir or f"runs/sweep-{hashlib.sha256(identity.encode()).hexdigest()[:6]}", identity)
+    _require_same_contents(folder)
     arguments = [sys.argv[0], *fixed, *filter(None, [given["checkpoint_every"].serialize()])]
     study = tfpar.sweep(
         functools.partial(_trial, main, arguments, ranges, folder),
@@ -77,10 +80,22 @@ def _claim(output_dir: str, identity: str) -> Path:
     if locations.is_url(output_dir):
         raise ValueError("A sweep keeps its trials in a database file. Pass an --output_dir on a disk.")
     file = locations.as_path(output_dir) / "sweep.txt"
-    if file.exists() and file.read_text(encoding="utf-8-sig") not in ("", identity):
+    if not locations.has_contents(file):
+        locations.write(file, identity.encode())
+    elif file.read_text(encoding="utf-8-sig") != identity:
         raise ValueError(f"{file.parent} holds the sweep of {file}, and is left as it is. Pass another --output_dir.")
-    locations.write(file, identity.encode())
     return file.parent
+
+
+def _require_same_contents(folder: Path) -> None:
+    """A finished trial is not run again, so it would not notice by itself."""
+    runs = filter(None, (read_json(each / "run.json") for each in folder.glob("trial-*") if each.is_dir()))
+    by_source = {tuple(run[name] for name in _SOURCE): run for run in runs if "contents" in run}
+    for values, run in by_source.items():
+        with flagsaver.flagsaver(**dict(zip(_SOURCE, values, strict=True))):
+            problem = results.other_contents(run, results.contents(datasets.load()[0], run["pretrained"]))
+        if problem:
+            raise ValueError(f"{folder} {problem}, and is left as it is. Pass another --output_dir.")
 
 
 def _trial(

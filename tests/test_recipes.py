@@ -25,6 +25,7 @@ from tfpar.recipes import (
     custom_loop,
     idx,
     image_classification,
+    locations,
     networks,
     pretrained,
     results,
@@ -93,6 +94,75 @@ def test_a_finished_run_is_not_repeated_and_another_does_not_overwrite_it(traine
         prepare(**trained[0] | {"epochs": 2})
     with pytest.raises(ValueError, match=r"batch_norm was 'global', and is now 'local'"):
         prepare(**trained[0] | {"batch_norm": "local"})
+
+
+@pytest.fixture
+def begun(tmp_path):
+    for split in "train", "test":
+        photos(tmp_path / "photos" / split, count=4)
+    options = {"dataset": tmp_path / "photos", "output_dir": tmp_path / "run"}
+    prepare(**options)
+    return options
+
+
+def swap_labels(folder):
+    (folder / NAMES[0]).rename(folder / "spare")
+    (folder / NAMES[1]).rename(folder / NAMES[0])
+    (folder / "spare").rename(folder / NAMES[1])
+
+
+@pytest.mark.parametrize(("split", "named"), [("train", "training"), ("test", "test")])
+def test_a_folder_answers_for_the_same_images_only_wherever_they_are(begun, split, named):
+    stored = (begun["output_dir"] / "run.json").read_bytes()
+    moved = begun | {"dataset": shutil.copytree(begun["dataset"], begun["dataset"].with_name("copy"))}
+    prepare(**moved)
+    swap_labels(moved["dataset"] / split)
+    with pytest.raises(ValueError, match=f"holds a run with other {named} images or labels.*left as it is"):
+        prepare(**moved)
+    assert (begun["output_dir"] / "run.json").read_bytes() == stored
+
+
+def test_a_folder_answers_for_the_same_pretrained_weights_only(begun, tmp_path, monkeypatch):
+    monkeypatch.setattr(pretrained, "load", lambda *_: 0.035)
+    monkeypatch.setattr(networks, "build", lambda *_: None)
+    options = begun | {"pretrained": tmp_path / "a.safetensors", "output_dir": tmp_path / "tuned"}
+    options["pretrained"].write_bytes(b"first")
+    prepare(**options)
+    options["pretrained"].write_bytes(b"other")
+    with pytest.raises(ValueError, match="other pretrained weights"):
+        prepare(**options)
+
+
+def test_a_sweep_answers_for_the_same_images_only(begun, tmp_path):
+    begun["output_dir"].rename(tmp_path / "trial-0")
+    sweeping._require_same_contents(tmp_path)
+    swap_labels(begun["dataset"] / "train")
+    with pytest.raises(ValueError, match="other training images"):
+        sweeping._require_same_contents(tmp_path)
+
+
+def test_a_run_without_a_record_of_its_images_still_opens(begun, capsys):
+    file = begun["output_dir"] / "run.json"
+    file.write_text(
+        json.dumps({name: each for name, each in json.loads(file.read_text()).items() if name != "contents"})
+    )
+    assert prepare(**begun)[3]._resumed and "only its settings are compared" in capsys.readouterr().out
+
+
+def test_a_run_that_cannot_be_read_is_not_taken_for_none(tmp_path, monkeypatch):
+    def refusing(path, **options):
+        raise OSError("refused")
+
+    monkeypatch.setattr(Path, "read_text", refusing)
+    with pytest.raises(OSError, match="refused"):
+        settings.read_json(tmp_path / "metrics.json")
+
+
+def test_a_result_is_written_through_a_link(tmp_path):
+    (tmp_path / "kept.csv").write_text("old")
+    (tmp_path / "link.csv").symlink_to(tmp_path / "kept.csv")
+    locations.write(tmp_path / "link.csv", b"new")
+    assert (tmp_path / "link.csv").is_symlink() and (tmp_path / "kept.csv").read_text() == "new"
 
 
 @pytest.mark.parametrize(("recipe", "call"), [(image_classification, "fit"), (custom_loop, "Loop")])

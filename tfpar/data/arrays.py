@@ -4,7 +4,6 @@ import concurrent.futures
 import dataclasses
 import itertools
 import math
-import warnings
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,8 @@ from tfpar._digests import repr_digest
 from tfpar.backends import devices
 from tfpar.backends.communicator import Communicator
 from tfpar.data import columns, fingerprints
+from tfpar.data.contents import Contents
+from tfpar.data.iterables import ChiefsBatches
 from tfpar.data.shares import Replicas, Shares, cut, spec_of
 from tfpar.data.source import INDEX_SPEC, Cursor, Source, first_index
 
@@ -30,6 +31,7 @@ class Arrays(Source):
         self.batch_size: int = batch_size or (math.ceil(self.size / steps) if steps else 32)
         self.length: int = math.ceil(self.size / self.batch_size)
         self._shuffle = shuffle
+        self._is_alike = True  # on all workers
 
     @property
     def replicas(self) -> Replicas:
@@ -40,17 +42,17 @@ class Arrays(Source):
         return {"the arrays' shapes": str(shapes), "batch size": self.batch_size, "shuffle": self._shuffle}
 
     def agree(self) -> None:
-        if self._job.num_workers == 1:
-            return
-        if len(set(self._job.exchange("array contents", repr(self.fingerprint(fingerprints.QUICK))))) > 1:
-            warnings.warn(
-                "The workers' arrays have the same shapes but different contents, and each worker reads only its "
-                "share of its own. Load the whole data set on every worker, and seed any split or shuffle. If each "
-                "worker has its own part, pass tfpar.data.per_worker((x, y)).",
-                stacklevel=2,
+        if self._job.num_workers > 1:
+            self._is_alike = (
+                len(set(self._job.exchange("array contents", repr(self._sampled(fingerprints.QUICK))))) == 1
             )
 
     def fingerprint(self, budget: int = fingerprints.THOROUGH) -> fingerprints.Fingerprint:
+        if not self._job.is_chief:
+            return fingerprints.Fingerprint()
+        return fingerprints.completed(self._sampled(budget), Contents().of_arrays(self.columns))
+
+    def _sampled(self, budget: int) -> fingerprints.Fingerprint:
         found = fingerprints.of_columns(self.columns, budget)
         return found | fingerprints.Fingerprint(hints={fingerprints.ORDER: repr_digest((found.hints, self._shuffle))})
 
@@ -59,7 +61,11 @@ class Arrays(Source):
 
     def open(self, number: int, seed: int, skip: int) -> Cursor:
         generator = np.random.default_rng([seed, number])
-        return _Blocks(self, generator.permutation(self.size) if self._shuffle else np.arange(self.size), skip)
+        order, size = generator.permutation(self.size) if self._shuffle else np.arange(self.size), self.batch_size
+        if self._is_alike:
+            return _Blocks(self, order, skip)
+        batches = (self.take(order[start : start + size]) for start in range(skip * size, self.size, size))
+        return ChiefsBatches(self._job, self.replicas, batches)
 
     def take(self, indices: np.ndarray) -> Any:
         with tf.device(devices.CPU):

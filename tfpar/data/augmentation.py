@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfpar.data.preprocessing import call
-from tfpar.graph import functions
+from tfpar.graph import function_digests, functions
 
 _TRIALS = 16  # a step such as CutMix may mix rows only now and then
 
@@ -18,12 +18,12 @@ class Augmentation:
     def __init__(self, function: Callable[..., Any], spec: Any) -> None:
         self._function, self._spec = function, spec
         self._takes_seed = not isinstance(function, keras.Layer) and "seed" in inspect.signature(function).parameters
-        self._traced = self._trace(graph_seed=0)
+        self.traced = self._trace(graph_seed=0)
         # The `tf.random` ops that take no seed tensor can only be replayed from the start of a pass.
-        self.can_skip = not functions.draws_randomly(self._traced)
+        self.can_skip = not functions.draws_randomly(self.traced)
 
     def apply(self, batches: tf.data.Dataset, seed: int, first_step: int) -> tf.data.Dataset:
-        traced = self._traced if self.can_skip else self._trace(seed)
+        traced = self.traced if self.can_skip else self._trace(seed)
         return batches.enumerate(first_step).map(
             lambda step, batch: traced(batch, tf.stack([seed, tf.cast(step, tf.int32)])),
             num_parallel_calls=tf.data.AUTOTUNE if self.can_skip else None,
@@ -37,6 +37,8 @@ class Augmentation:
         )
         if not functions.uses_any_randomness(traced) and not functions.calls_python(traced):
             return functions.is_row_wise(traced)
+        if function_digests.changes_state(traced):  # a trial would change it
+            return False
         leaves = tf.nest.flatten(batch)
         if not all(isinstance(leaf, tf.Tensor) and leaf.shape.rank and len(leaf) > 1 for leaf in leaves):
             return False

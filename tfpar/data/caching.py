@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import json
+import os
+import re
 import shutil
 import tempfile
 import warnings
@@ -15,12 +17,14 @@ import numpy as np
 import tensorflow as tf
 
 from tfpar.cluster import memory
-from tfpar.storage import locks
+from tfpar.storage import locks, paths
 
 FORMAT = 2  # part of every key, so files of another layout are never opened
 _MEMORY_SHARE = 0.5  # the rest is for the model and its activations
 _BLOCK = 64
 _CHECKSUMS = "checksums.json"
+_ENTRY = re.compile("[0-9a-f]{32}")
+_PATIENCE = 0.05  # seconds
 
 
 def fits_in_memory(size: int, workers_on_host: int) -> bool:
@@ -58,7 +62,7 @@ def stored(entry: Path) -> list[np.ndarray] | None:
     try:
         listed = json.loads((entry / _CHECKSUMS).read_bytes())
         return _open_all(entry, listed) if listed == _checksums(entry) else None
-    except (OSError, ValueError):
+    except (FileNotFoundError, ValueError):
         return None
 
 
@@ -83,6 +87,16 @@ def in_named_files(examples: tf.data.Dataset, count: int, entry: Path) -> list[n
             shutil.rmtree(entry, ignore_errors=True)
             raise
         return _open_all(entry, listed)
+
+
+def remove_unfinished(folder: Path) -> None:
+    """The entries whose writers were killed. A later run has another key once anything has changed."""
+    for name in filter(_ENTRY.fullmatch, paths.names_in(folder)):
+        entry, lock = folder / name, folder / f"{name}.lock"
+        if lock.exists() and os.access(entry, os.W_OK) and not (entry / _CHECKSUMS).exists():
+            with contextlib.suppress(locks.Taken), locks.holding(lock, _PATIENCE):
+                if not (entry / _CHECKSUMS).exists():
+                    shutil.rmtree(entry, ignore_errors=True)
 
 
 def _write(examples: tf.data.Dataset, count: int, create: Callable[[int], IO[bytes]]) -> list[np.ndarray | IO[bytes]]:
@@ -116,7 +130,7 @@ def _mapped(file: IO[bytes]) -> np.ndarray:
 
 def _checksums(entry: Path) -> dict[str, int]:
     found = {}
-    for path in entry.glob("[0-9]*"):
+    for path in (entry / name for name in os.listdir(entry) if name[0].isdigit()):
         with open(path, "rb") as file:
             found[path.name] = functools.reduce(
                 lambda crc, block: zlib.crc32(block, crc), iter(functools.partial(file.read, 2**22), b""), 0

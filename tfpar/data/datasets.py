@@ -12,7 +12,8 @@ import tensorflow as tf
 from tfpar.backends import devices
 from tfpar.backends.communicator import Communicator
 from tfpar.cluster import cores
-from tfpar.data import fingerprints, inspection, read_ahead, seeding
+from tfpar.data import dataset_contents, fingerprints, inspection, read_ahead, seeding
+from tfpar.data.contents import Contents
 from tfpar.data.iterables import ChiefsBatches, require_same_end
 from tfpar.data.shares import Replicas, Shares, has_one_length, is_for_gpu, spec_of
 from tfpar.data.source import Cursor, Source
@@ -38,12 +39,15 @@ class DatasetBatches(Source):
 
     def agree(self) -> None:
         if self._job.num_workers > 1:
-            self._is_alike = (
-                len(set(self._job.exchange("the dataset", repr(self.fingerprint(fingerprints.QUICK))))) == 1
-            )
+            applied = [*map(fingerprints.of_function, inspection.applied_functions(self._dataset))]
+            own = repr((fingerprints.of_dataset(self._dataset, fingerprints.QUICK), applied))
+            self._is_alike = len(set(self._job.exchange("the dataset", own))) == 1
 
     def fingerprint(self, budget: int = fingerprints.THOROUGH) -> fingerprints.Fingerprint:
-        return fingerprints.of_dataset(self._dataset, budget)
+        if not self._job.is_chief:
+            return fingerprints.Fingerprint()
+        sample = fingerprints.of_dataset(self._dataset, budget)
+        return fingerprints.completed(sample, dataset_contents.of_dataset(self._dataset, Contents()))
 
     def repeats_its_order(self) -> bool:
         return not inspection.has_random_order(seeding.with_seeds(self._dataset, seed=1))

@@ -77,7 +77,7 @@ class JoinedBatches(Source):
     def fingerprint(self, budget: int = fingerprints.THOROUGH) -> Fingerprint:
         parts = self._job.exchange("the fingerprints", self._own.fingerprint(budget))
         everyones = [part.facts | part.hints for part in parts]
-        joined = {key: repr_digest([each.get(key) for each in everyones]) for key in everyones[0]}
+        joined = {key: repr_digest([each.get(key) for each in everyones]) for keys in everyones for key in keys}
         doubtful = {key for part in parts for key in part.hints}
         facts = {key: value for key, value in joined.items() if key not in doubtful}
         return Fingerprint(

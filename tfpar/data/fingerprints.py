@@ -1,4 +1,7 @@
-"""Tells whether two sources hold the same data: on two workers, or before and after a restart."""
+"""Tells whether two sources hold the same data: on two workers, or before and after a restart.
+
+Workers compare samples, which is quick. A checkpoint has a larger sample, and the digests of all contents.
+"""
 
 import contextlib
 import dataclasses
@@ -16,13 +19,15 @@ import tensorflow as tf
 from tfpar import _private
 from tfpar._digests import repr_digest
 from tfpar.data import columns, inspection
+from tfpar.data.contents import Digests
 from tfpar.data.shares import checksum
-from tfpar.graph import functions
+from tfpar.graph import function_digests
 
 EXAMPLES, ORDER = "other data", "another order"
-FUNCTIONS = f"{EXAMPLES}/functions in TensorFlow {tf.__version__}, Keras {keras.__version__}"
+CONTENTS = f"{EXAMPLES}/all rows and files"
+FUNCTIONS = f"{EXAMPLES}/stages in TensorFlow {tf.__version__}, Keras {keras.__version__}"
 THOROUGH, QUICK = 64 * 2**20, 2 * 2**20  # the most bytes to read of each array
-_PROBED_FILES, _PROBED_BYTES = 16, 2**16
+_PROBED_FILES, _PROBED_BYTES, _PROBED_ELEMENTS = 16, 2**16, 2**20
 _SELECTING = ("count", "index", "num_shards", "start", "stop", "step")
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, tf.random.Generator, keras.Layer)
 
@@ -44,6 +49,29 @@ class Fingerprint:
         """What only one side knows is no difference."""
         own = self.hints if hints else self.facts
         return list(dict.fromkeys(key.partition("/")[0] for key in own if saved.get(key, own[key]) != own[key]))
+
+
+def completed(sample: Fingerprint, found: Digests) -> Fingerprint:
+    """Without the fact `EXAMPLES` if some of the data could not be seen.
+
+    Training may change a variable, and Python code its own numbers, so those prove nothing.
+    """
+    facts = {name: each for name, each in sample.facts.items() if found.is_complete or name != EXAMPLES}
+    facts |= {CONTENTS: found.examples} | ({FUNCTIONS: found.functions} if found.functions else {})
+    hints = {f"{ORDER}/all rows": found.order} | ({f"{FUNCTIONS}/state": found.state} if found.state else {})
+    return Fingerprint(facts, sample.hints | hints)
+
+
+def of_function(function: function_digests.Function) -> int:
+    """Equal on workers whose functions have the same ops, constants, tables and variables, in whichever folder."""
+
+    def sampled(value: np.ndarray) -> int:
+        flat = value.ravel()[:: max(1, value.size // _PROBED_ELEMENTS)]
+        if value.dtype == object:
+            return repr_digest([each for each in flat if not (each[:1] == b"/" != each and os.path.exists(each))])
+        return checksum(flat.copy())
+
+    return repr_digest(function_digests.describe(function, sampled))
 
 
 def of_columns(data: Any, budget: int) -> Fingerprint:
@@ -73,20 +101,17 @@ def of_columns(data: Any, budget: int) -> Fingerprint:
 
 def of_dataset(dataset: tf.data.Dataset, budget: int) -> Fingerprint:
     """From how it is made, since reading it would move its shuffles on, and may give other draws each time."""
-    tensors, selection, applied, shuffles = [], [], list[int](), []
+    tensors, selection, shuffles = [], [], []
     for stage in inspection.stages(dataset, into_readers=True):
         kind = inspection.kind(stage)
         plain = (each for each in _private.dataset_tensors(stage) if each.dtype not in (tf.variant, tf.resource))
         tensors += [each if kind == "TensorSlice" else each[None] for each in plain]
-        applied += map(functions.digest, _private.dataset_functions(stage))
         if kind in ("Take", "Skip", "Shard", "Range"):
             selection.append([inspection.argument(stage, name) for name in _SELECTING])
         elif kind == "Shuffle":
             shuffles.append([inspection.argument(stage, name) for name in ("buffer_size", "seed", "seed2")])
     held = of_columns(tensors, budget)
-    facts = {FUNCTIONS: repr_digest(applied)}
-    if not inspection.has_python_source(dataset):
-        facts[EXAMPLES] = repr_digest((held.facts, selection))
+    facts = {} if inspection.has_python_source(dataset) else {EXAMPLES: repr_digest((held.facts, selection))}
     return Fingerprint(facts, {ORDER: repr_digest((held.hints, shuffles))})
 
 

@@ -52,6 +52,8 @@ def by_class(root: Path) -> dict[str, list[Path]]:
             f"{root} {'has images but no class folders' if loose else 'is empty, or has no images'}. Put each "
             f"class's images in a folder of its own, such as {root / 'cat'} and {root / 'dog'}."
         )
+    if lost := [entry for entry in entries(root) if not entry.suffix and not entry.exists()]:
+        raise ValueError(f"{lost[0]} links to a folder that is not there. Mount its disk, or remove the link.")
     if loose:
         warnings.warn(f"{len(loose)} image(s) in {root} are in no class folder, and are left out.", stacklevel=3)
     return {normal(folder.name): list(files_under(folder, frozenset({root.resolve()}))) for folder in folders}

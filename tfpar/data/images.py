@@ -13,9 +13,10 @@ import numpy as np
 import PIL
 import tensorflow as tf
 
-from tfpar.data import folders, pictures
+from tfpar.data import file_digests, folders, pictures
+from tfpar.data.contents import Contents, Digests, hashed
 from tfpar.data.pipelines import Cache, Pipeline
-from tfpar.data.records import Rows, file_state
+from tfpar.data.records import Rows
 from tfpar.data.source import require_count
 from tfpar.storage import copies
 
@@ -74,9 +75,13 @@ class ImageFolder(Pipeline):
         except Exception as error:
             raise ValueError(f"{self.paths[index]!r} cannot be decoded ({error}). Replace or remove it.") from None
 
-    def _contents(self) -> str:
-        files = [(os.path.abspath(path), file_state(path)) for path in self.paths]
-        return hashlib.sha256(repr((files, self.labels.tolist(), self._shape, PIL.__version__)).encode()).hexdigest()
+    def _of_examples(self, seen: Contents) -> Digests:
+        names = [os.fsencode(folders.normal(path.as_posix())) for path in self._listing.paths]
+        files = file_digests.of_files([*map(os.fsencode, self.paths)])
+        return Digests(hashed((names, files, self.labels.tolist())), order="", functions=hashed(self._shape))
+
+    def _cache_key(self) -> str:
+        return hashed((self._of_examples(Contents()), PIL.__version__))
 
 
 def image_folder(

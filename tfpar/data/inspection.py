@@ -11,7 +11,7 @@ from tfpar._private import dataset_argument as argument
 from tfpar._private import dataset_kind as kind
 from tfpar.data import seeding
 from tfpar.data.shares import Replicas, Shares
-from tfpar.graph import functions
+from tfpar.graph import function_digests, functions
 
 _MAPS = {"Map", "ParallelMap"}
 _BATCHES = {"Batch", "ParallelBatch"}
@@ -39,6 +39,10 @@ def stages(dataset: tf.data.Dataset, into_readers: bool = False) -> Iterator[tf.
         yield stage
         behind = _private.dataset_behind(stage) if into_readers else None
         pending.extend(_private.dataset_inputs(stage) if behind is None else [behind])
+
+
+def applied_functions(dataset: tf.data.Dataset) -> list[function_digests.Function]:
+    return [each for stage in stages(dataset, into_readers=True) for each in _private.dataset_functions(stage)]
 
 
 def facts(dataset: tf.data.Dataset) -> dict[str, Any]:
@@ -141,7 +145,7 @@ def _split_tail(dataset: tf.data.Dataset) -> tuple[list[Any], Any, list[Any], tf
 
 def _peel_maps(dataset: tf.data.Dataset) -> tuple[list[Any], tf.data.Dataset]:
     maps: list[Any] = []
-    while kind(dataset) in _MAPS | _INERT:
+    while kind(dataset) in _MAPS | _INERT and not _keeps_count(dataset):
         if kind(dataset) in _MAPS:
             maps.insert(0, dataset)
         dataset = _private.dataset_inputs(dataset)[0]
@@ -179,7 +183,12 @@ def _is_predictable(stage: tf.data.Dataset) -> bool:
         return not seeding.is_unseeded(stage)
     opaque = any(functions.calls_python(function) for function in _private.dataset_functions(stage))
     unordered = argument(stage, "deterministic") == "false"
-    return kind(stage) in _PREDICTABLE and not (opaque or unordered or _is_random(stage))
+    return kind(stage) in _PREDICTABLE and not (opaque or unordered or _is_random(stage) or _keeps_count(stage))
+
+
+def _keeps_count(stage: tf.data.Dataset) -> bool:
+    """Whether what it gives for an element may depend on which others it has seen."""
+    return any(map(function_digests.keeps_count, _private.dataset_functions(stage)))
 
 
 def _is_random(stage: tf.data.Dataset) -> bool:

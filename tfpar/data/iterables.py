@@ -15,7 +15,8 @@ import tensorflow as tf
 
 from tfpar.backends import devices
 from tfpar.backends.communicator import Communicator, by_rank
-from tfpar.data import columns, fingerprints, read_ahead
+from tfpar.data import columns, fingerprints, python_data, read_ahead
+from tfpar.data.contents import Contents
 from tfpar.data.fingerprints import Fingerprint
 from tfpar.data.shares import Replicas, Shares, checksum, count_rows, cut, has_one_length, spec_of
 from tfpar.data.source import INDEX_SPEC, Cursor, OneBatch, Source, first_index, spec_of_shares
@@ -49,15 +50,31 @@ class FromPython(Source):
         }
 
     def fingerprint(self, budget: int = fingerprints.THOROUGH) -> Fingerprint:
-        """Its first row is all that can be seen whatever the batch size, and says little if it was drawn at random."""
+        """Its first batch, and the examples that it holds. What may have been drawn at random proves nothing."""
         sample = self.sample()
         if sample is None:
             return Fingerprint()
-        first = {
+        first: dict[str, object] = {
             fingerprints.EXAMPLES: checksum(cut(sample, slice(0, 1))),
             f"{fingerprints.EXAMPLES}/first batch of {count_rows(sample)}": checksum(sample),
         }
-        return Fingerprint(hints=first) if self._randomness.may_draw(self._data) else Fingerprint(first)
+        may_draw, redrawn = self._randomness.may_draw(self._data), self._redrawn()
+        found = Fingerprint(hints=first) if may_draw else Fingerprint(first)
+        if not self._job.is_chief:
+            return found
+        if may_draw:
+            found |= Fingerprint(hints=self._held("drawn", count_rows(sample), ()))
+        if not may_draw or redrawn is not None:
+            found |= Fingerprint(self._held("held", count_rows(sample), redrawn or ()))
+        return found
+
+    def _redrawn(self) -> list[object] | None:
+        """What it holds that is made anew for each epoch; None if that is not known."""
+        return None
+
+    def _held(self, name: str, rows: int, without: Iterable[object]) -> dict[str, object]:
+        held = python_data.columns_of(self._data, rows, without)  # no array of one batch, so the name tells the size
+        return {f"{fingerprints.EXAMPLES}/{name} beside {rows}": Contents().of_arrays(held).examples} if held else {}
 
 
 class PythonBatches(FromPython):

@@ -1,5 +1,6 @@
 """Reads an image file as the picture that a viewer shows."""
 
+import errno
 import os
 from pathlib import Path
 
@@ -11,6 +12,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG20
 SUFFIXES = frozenset(
     ".jpg .jpeg .jpe .jfif .png .webp .gif .bmp .tif .tiff .avif .heic .heif .jp2 .ppm .pgm .pbm".split()  # noqa: SIM905
 )
+_OF_THE_FILE = (None, errno.ENOENT, errno.ELOOP, errno.EACCES, errno.EINVAL, errno.EOVERFLOW)  # and not of the disk
 NOT_AN_IMAGE = "not an image of a known format"
 
 
@@ -30,6 +32,8 @@ def problem(path: Path, max_pixels: int) -> str | None:
     except Image.DecompressionBombError:
         return f"over the limit of {min(max_pixels, 2 * int(Image.MAX_IMAGE_PIXELS or 0)):,} pixels"
     except Exception as error:  # Pillow's decoders raise many types for damaged data
+        if isinstance(error, OSError) and error.errno not in _OF_THE_FILE:
+            raise OSError(error.errno, error.strerror, str(path)) from None
         return str(error) or type(error).__name__
     return None
 

@@ -43,8 +43,10 @@ class PipelineBatches(Source):
             "shuffle and seed": (data._shuffle, data._seed),
         }
         if self._job.num_workers > 1 and self._lanes not in data._stores:
-            facts["the examples or their order (is the source shuffled?)"] = data._records.digest(with_files=False)[:8]
-            facts["what `preprocess` computes (its constants or vocabulary?)"] = data._preprocessing.fingerprint()
+            facts["the examples or their order (is the source shuffled?)"] = data._records.digest()[:8]
+            facts["what `preprocess` computes (its constants or vocabulary?)"] = fingerprints.of_function(
+                data._preprocessing.traced
+            )
         return facts
 
     def agree(self) -> None:
@@ -70,12 +72,15 @@ class PipelineBatches(Source):
 
     def fingerprint(self, budget: int = fingerprints.THOROUGH) -> fingerprints.Fingerprint:
         data = self._data
-        found = data._records.fingerprint(budget)
-        functions = found.facts.get(fingerprints.FUNCTIONS), data._preprocessing.fingerprint()
         is_streamed = isinstance(data._records, Streamed) and data._stores.get(self._lanes) is None
-        order = found.hints, data._shuffle, data._seed, data._shuffle and is_streamed
-        return found | fingerprints.Fingerprint(
-            {fingerprints.FUNCTIONS: repr_digest(functions)}, {fingerprints.ORDER: repr_digest(order)}
+        if data._augment is not None:
+            self.spec()  # which traces it
+        if not self._job.is_chief:
+            return fingerprints.Fingerprint()
+        found = data._records.fingerprint(budget)
+        order = repr_digest((found.hints, data._shuffle, data._seed, data._shuffle and is_streamed))
+        return fingerprints.completed(
+            fingerprints.Fingerprint(found.facts, {fingerprints.ORDER: order}), data._digests()
         )
 
     def repeats_its_order(self) -> bool:

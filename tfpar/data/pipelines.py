@@ -15,8 +15,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfpar.cluster import cache as cache_folders
-from tfpar.data import caching, dali
+from tfpar.data import caching, dali, dataset_contents
 from tfpar.data.augmentation import Augmentation
+from tfpar.data.contents import Contents, Digests, hashed
 from tfpar.data.datasets import PREFETCH
 from tfpar.data.lanes import Lanes
 from tfpar.data.preprocessing import Preprocessing
@@ -75,15 +76,33 @@ class Pipeline:
         lanes = Lanes(self._records.size, self.batch_size, workers=1, rank=0)
         return iter(self._batches(lanes, self._iterations - 1, self._own_seed).prefetch(PREFETCH) if len(self) else ())
 
+    def digest(self) -> str:
+        """Changes with the source's examples, their order and their files' contents, and not with their folder."""
+        found = self._of_examples(Contents())
+        return hashed((found.examples, found.order))
+
+    def _of_examples(self, seen: Contents) -> Digests:
+        found = self._records.contents(seen)
+        files = self._preprocessing.of_files_read(lambda: self._records.unshuffled(seen), seen)
+        return found._replace(examples=hashed((found.examples, files)))
+
+    def _digests(self) -> Digests:
+        """Call it once `augment` is traced."""
+        applied = [self._preprocessing.traced, *([self._augmentation.traced] if self._augmentation else [])]
+        return dataset_contents.with_functions(self._of_examples(seen := Contents()), applied, seen)
+
     def _do_without_cache(self, cause: str) -> None:
         if self._cache:
             warnings.warn(f"This pipeline is not cached, because {cause}.", stacklevel=4)
         self._cache = None
 
-    def _contents(self) -> str | None:
-        """Names the preprocessed examples, or None if that cannot be done safely."""
-        function = self._preprocessing.digest()
-        return function and function + self._records.digest(with_files=self._preprocessing.reads_files)
+    def _cache_key(self) -> str | None:
+        """Names the preprocessed examples, or None if not all is known that decides them."""
+        function, records, seen = self._preprocessing.digest(), self._records, Contents()
+        if function is None or records.has_random_order:
+            return None
+        files = self._preprocessing.of_files_read(lambda: records.owned(Lanes(records.size, 1, 1, 0)), seen)
+        return hashed((function, records.cache_key(), files)) if seen.is_complete else None
 
     def _batches(
         self, lanes: Lanes, number: int, seed: int, skip: int = 0, ordered: bool = False, neighbours: int = 1
@@ -153,10 +172,12 @@ class Pipeline:
     ) -> list[np.ndarray] | None:
         if self._cache == "memory" or (self._cache == "auto" and caching.fits_in_memory(size, neighbours)):
             return caching.in_memory(examples, count)
-        contents = self._contents()
+        contents = self._cache_key()
         described = repr((caching.FORMAT, contents, lanes, *lanes.weights))
         entry = self._folder / hashlib.sha256(described.encode()).hexdigest()[:32]
         arrays = caching.stored(entry) if contents else None
+        if arrays is None:
+            caching.remove_unfinished(self._folder)
         if arrays is None and not caching.fits_on_disk(size, neighbours, self._folder):
             problem = f"The cache needs {size * neighbours / 1e9:.1f} GB, more than is free in {self._folder}"
             if self._cache == "disk":
@@ -218,7 +239,7 @@ def _read_cache_option(cache: Cache) -> tuple[str | None, Path]:
     if paths.is_url(cache):
         raise ValueError(f"cache is {cache!r}. A cache is mapped into memory, so pass a folder on a disk.")
     if isinstance(cache, os.PathLike) or (isinstance(cache, str) and os.sep in cache):
-        return "disk", Path(cache)
+        return "disk", paths.as_path(cache)
     modes: dict[Any, str | None] = {
         True: "auto",
         False: None,

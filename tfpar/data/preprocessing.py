@@ -1,14 +1,13 @@
 """A pipeline's `preprocess`: traced once, named by what it computes, and with its images as bytes."""
 
-import hashlib
-import re
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfpar.graph import functions
+from tfpar.data import contents, dataset_contents
+from tfpar.graph import file_names, function_digests, functions
 
 _PROBED_EXAMPLES = 32
 _LEAST_LEVELS = 250  # so that rounding moves no value by more than 1/500 of the range
@@ -26,14 +25,14 @@ class Preprocessing:
         if block:
             spec = tf.nest.map_structure(lambda part: tf.TensorSpec([None, *part.shape], part.dtype), spec)
         self._spec, self._block = spec, block
-        self._traced = tf.function(lambda example: call(function, example)).get_concrete_function(spec)
-        self._outputs = tf.nest.flatten(self._traced.structured_outputs)
+        self.traced = tf.function(lambda example: call(function, example)).get_concrete_function(spec)
+        self._outputs = tf.nest.flatten(self.traced.structured_outputs)
         self._pixels = [functions.as_pixels(output) for output in self._outputs]
         self._scales = [each.scale if each and not each.is_blended else None for each in self._pixels]
-        self.calls_python = functions.calls_python(self._traced)
-        self.is_random = functions.draws_randomly(self._traced)
+        self.calls_python = functions.calls_python(self.traced)
+        self.is_random = functions.draws_randomly(self.traced)
+        self._may_read_files = file_names.may_read_files(self.traced)
         self.is_dense = all(isinstance(output, tf.Tensor) for output in self._outputs)
-        self.reads_files = functions.reads_files(self._traced)
 
     def choose_what_to_round(self, examples: tf.data.Dataset) -> None:
         """Resized pixels become bytes only if the first examples span nearly all levels, as photos do."""
@@ -45,14 +44,14 @@ class Preprocessing:
                 values = np.concatenate([np.ravel(each[index]) for each in results])
                 self._scales[index] = pixels.scale if np.ptp(values) >= _LEAST_LEVELS * abs(pixels.scale) else None
 
-    def fingerprint(self) -> int:
-        return functions.digest(self._traced)
+    def of_files_read(self, examples: Callable[[], tf.data.Dataset | None], seen: contents.Contents) -> str | None:
+        return dataset_contents.of_files_read(self.traced, examples(), seen) if self._may_read_files else None
 
     def apply(self, examples: tf.data.Dataset, packed: bool = False) -> tf.data.Dataset:
         """With `packed`, images come out as uint8, for `unpack` to restore."""
 
         def apply(*example: Any) -> Any:
-            result = self._traced(tf.nest.pack_sequence_as(self._spec, tf.nest.flatten(example)))
+            result = self.traced(tf.nest.pack_sequence_as(self._spec, tf.nest.flatten(example)))
             if not packed:
                 return result
             parts = zip(tf.nest.flatten(result), self._scales, strict=True)
@@ -69,24 +68,11 @@ class Preprocessing:
         restored = [
             part * scale if scale not in (None, 1) else part for part, scale in zip(restored, self._scales, strict=True)
         ]
-        return tf.nest.pack_sequence_as(self._traced.structured_outputs, restored)
+        return tf.nest.pack_sequence_as(self.traced.structured_outputs, restored)
 
     def digest(self) -> str | None:
         """Equal for functions that compute the same; None if the result depends on more than can be seen."""
-        traced = self._traced
-        definition = traced.graph.as_graph_def()
-        if functions.calls_python(traced) or functions.may_compute_paths(traced):
+        found = function_digests.describe(self.traced, contents.of_array, with_seeds=True)
+        if not found.is_complete or not file_names.FileNames(self.traced).is_exact:
             return None
-        variables = {id(variable.handle): variable for variable in traced.variables}
-        captured = [variables.get(id(tensor), tensor) for tensor in traced.captured_inputs]
-        if any(each.dtype in (tf.resource, tf.variant) for each in captured):
-            return None
-        # Nested functions' names end in a counter that differs from run to run.
-        names = [re.escape(function.signature.name) for function in definition.library.function]
-        texts = [str(list(definition.node)), *map(str, definition.library.function)]
-        texts = [
-            re.sub("|".join(names), lambda name: name[0].rstrip("0123456789"), text) if names else text
-            for text in texts
-        ]
-        values = [tf.io.serialize_tensor(tf.convert_to_tensor(each)).numpy() for each in captured]
-        return hashlib.sha256(repr((sorted(texts), values, self._scales)).encode()).hexdigest()
+        return contents.hashed((found, str(self._spec), self._scales, tf.__version__))

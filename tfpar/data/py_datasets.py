@@ -30,6 +30,7 @@ class PyDatasetBatches(FromPython):
         self.endless = self.length is None
         self._most: int | None = None
         self._saved_order: dict[str, Any] = {}
+        self._replaced: list[str] | None = None  # the attributes that `on_epoch_end` sets
 
     def sample(self) -> Any:
         if not hasattr(self, "_sample"):
@@ -41,8 +42,15 @@ class PyDatasetBatches(FromPython):
 
     def restart(self) -> None:
         self._most = self.length = self._data.num_batches
+        before = dict(vars(self._data))
         with self._randomness.watching():
             self._data.on_epoch_end()
+        self._replaced = [name for name, value in vars(self._data).items() if value is not before.get(name)]
+
+    def _redrawn(self) -> list[object] | None:
+        if self._replaced is None or type(self._data).on_epoch_begin is not keras.utils.PyDataset.on_epoch_begin:
+            return None
+        return [vars(self._data).get(name) for name in self._replaced]
 
     def begin_epoch(self) -> None:
         self._data.on_epoch_begin()

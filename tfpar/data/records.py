@@ -13,8 +13,9 @@ import tensorflow as tf
 from upath import UPath
 
 from tfpar._digests import repr_digest
-from tfpar.data import columns, fingerprints, inspection, tfds
+from tfpar.data import columns, dataset_contents, fingerprints, inspection, tfds
 from tfpar.data.arrays import common_length
+from tfpar.data.contents import Contents, Digests, hashed
 from tfpar.data.lanes import Lanes
 from tfpar.data.shares import spec_of
 from tfpar.storage import copies, paths
@@ -33,11 +34,21 @@ class Records(abc.ABC):
     def size(self) -> int: ...
 
     @abc.abstractmethod
-    def digest(self, with_files: bool) -> str:
-        """Changes with the contents; `with_files`, also with the files that the examples name."""
+    def digest(self) -> str:
+        """Of the examples as they are read, in their order."""
+
+    def cache_key(self) -> str:
+        return self.digest()
 
     @abc.abstractmethod
     def fingerprint(self, budget: int) -> fingerprints.Fingerprint: ...
+
+    @abc.abstractmethod
+    def contents(self, seen: Contents) -> Digests: ...
+
+    @abc.abstractmethod
+    def unshuffled(self, seen: Contents) -> tf.data.Dataset | None:
+        """The examples, if they can be read without any effect."""
 
     @abc.abstractmethod
     def owned(self, lanes: Lanes) -> tf.data.Dataset:
@@ -61,9 +72,14 @@ class Rows(Records):
     def size(self) -> int:
         return self._size
 
-    def digest(self, with_files: bool) -> str:
-        blocks = (self._take(np.arange(i, min(i + _BLOCK, self.size))) for i in range(0, self.size, _BLOCK))
-        return _digest(blocks, with_files)[0]
+    def digest(self) -> str:
+        return _digest(self._take(np.arange(i, min(i + _BLOCK, self.size))) for i in range(0, self.size, _BLOCK))[0]
+
+    def contents(self, seen: Contents) -> Digests:
+        return seen.of_arrays(self._columns)
+
+    def unshuffled(self, seen: Contents) -> tf.data.Dataset:
+        return self.batches(np.arange(self.size), _BLOCK).unbatch()
 
     def fingerprint(self, budget: int) -> fingerprints.Fingerprint:
         return fingerprints.of_columns(self._columns, budget)
@@ -102,15 +118,20 @@ class Streamed(Records):
         self._dataset, self.spec = dataset.with_options(options), dataset.element_spec
         self.is_random = inspection.has_random_map(dataset)
         self.has_random_order = inspection.has_random_order(dataset) or inspection.reshuffles(dataset)
-        self._digests: dict[bool, tuple[str, int]] = {}
 
     @functools.cached_property
     def size(self) -> int:
         known = int(self._dataset.cardinality())
-        return known if known >= 0 else self._scan(with_files=False)[1]
+        return known if known >= 0 else self._scan[1]
 
-    def digest(self, with_files: bool) -> str:
-        return self._scan(with_files)[0]
+    def digest(self) -> str:
+        return self._scan[0]
+
+    def contents(self, seen: Contents) -> Digests:
+        return dataset_contents.of_dataset(self._dataset, seen)
+
+    def unshuffled(self, seen: Contents) -> tf.data.Dataset | None:
+        return dataset_contents.unshuffled(self._dataset, seen)
 
     def fingerprint(self, budget: int) -> fingerprints.Fingerprint:
         return fingerprints.of_dataset(self._dataset, budget)
@@ -127,27 +148,32 @@ class Streamed(Records):
 
         return examples.enumerate().filter(mine).map(lambda _, example: example)
 
-    def _scan(self, with_files: bool) -> tuple[str, int]:
-        def summary(*example: Any) -> list[tf.Tensor]:
-            """Small and of one shape, so that examples can be read in blocks."""
-            parts = tf.nest.flatten(example, expand_composites=True)
-            names = [part for part in parts if with_files and part.dtype == tf.string and part.shape == []]
-            return [*(tf.fingerprint(tf.reshape(part, [1, -1]))[0] for part in parts), *names]
-
-        if with_files not in self._digests:
-            self._digests[with_files] = _digest(self._dataset.map(summary).batch(_BLOCK), with_files)
-        return self._digests[with_files]
+    @functools.cached_property
+    def _scan(self) -> tuple[str, int]:
+        return _digest(self._dataset.map(dataset_contents.summary).batch(_BLOCK))
 
 
 class _FromTfds(Streamed):
-    """Known by its name and version, so never scanned, and decoded only where it is owned."""
+    """Known by its name and its files, so never scanned, and decoded only where it is owned."""
 
-    def __init__(self, encoded: tf.data.Dataset, decode: Callable[[Any], Any], name: str) -> None:
+    def __init__(
+        self, encoded: tf.data.Dataset, decode: Callable[[Any], Any], name: str, split: str, files: list[bytes]
+    ) -> None:
         super().__init__(encoded)
-        self._decode, self._name, self.spec = decode, name, encoded.map(decode).element_spec
+        self._decode, self._name, self._split, self._files = decode, name, split, files
+        self.spec = encoded.map(decode).element_spec
 
-    def digest(self, with_files: bool) -> str:
+    def digest(self) -> str:
         return hashlib.sha256(self._name.encode()).hexdigest()
+
+    def cache_key(self) -> str:
+        return self.digest() + self.contents(Contents()).examples
+
+    def contents(self, seen: Contents) -> Digests:
+        return Digests(hashed((self._split, seen.of_files(self._files))), order="")
+
+    def unshuffled(self, seen: Contents) -> tf.data.Dataset:
+        return self._dataset.map(self._decode)
 
     def fingerprint(self, budget: int) -> fingerprints.Fingerprint:
         return fingerprints.Fingerprint({fingerprints.EXAMPLES: repr_digest(self._name)})
@@ -174,15 +200,6 @@ def as_records(source: Any, split: str) -> Records:
     return Streamed(tf.data.TFRecordDataset(files, compression))
 
 
-def file_state(path: Any) -> tuple[int, ...]:
-    """What changes when a file does. The time of the last status change cannot be set back."""
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return ()
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
 def _record_files(pattern: str) -> list[str]:
     files = _copied_files(pattern) if paths.is_url(pattern) else None
     if files is None:
@@ -190,7 +207,10 @@ def _record_files(pattern: str) -> list[str]:
             raise ValueError(
                 f"{pattern} is a folder. Name its TFRecord files, or use tfpar.data.image_folder for images."
             )
-        files = [pattern] if tf.io.gfile.exists(pattern) else sorted(tf.io.gfile.glob(pattern))
+        if paths.is_url(pattern):
+            files = [pattern] if tf.io.gfile.exists(pattern) else sorted(tf.io.gfile.glob(pattern))
+        else:
+            files = [*map(str, paths.matching(pattern))]
     if not files:
         raise ValueError(f"No TFRecord file matches {pattern!r}. Check the path.")
     return files
@@ -207,14 +227,11 @@ def _copied_files(url: str) -> list[str] | None:
         raise
 
 
-def _digest(blocks: Iterable[Any], with_files: bool) -> tuple[str, int]:
+def _digest(blocks: Iterable[Any]) -> tuple[str, int]:
     digest, count = hashlib.sha256(), 0
     for block in blocks:
         arrays = [np.asarray(part) for part in tf.nest.flatten(block)]
         count += len(arrays[0])
         for array in arrays:
-            items = array.ravel().tolist() if array.dtype == object else None
-            digest.update(array.tobytes() if items is None else repr(items).encode())
-            if items and with_files:
-                digest.update(repr([*map(file_state, items)]).encode())
+            digest.update(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
     return digest.hexdigest(), count

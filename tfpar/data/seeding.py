@@ -37,6 +37,11 @@ def spread(stage: Dataset) -> Callable[..., Any]:
     return lambda *element: function(unwrap(element, like))
 
 
+def made_again(stage: Dataset, sources: list[Dataset]) -> Dataset | None:
+    """The same transformation of other inputs, if it is of a kind that can be made again."""
+    return _AGAIN[kind(stage)](stage, *sources) if kind(stage) in _AGAIN else None
+
+
 def _seeded(stage: Dataset, seeds: Iterator[int], seeded_too: bool) -> Dataset:
     name, inputs = kind(stage), _private.dataset_inputs(stage)
     # A shuffle that is fixed once may define a train and validation split, and must stay as it is.

@@ -1,6 +1,7 @@
 """TensorFlow Datasets by name, prepared once for all workers that share a file system."""
 
 import difflib
+import os
 import re
 import socket
 import sys
@@ -22,8 +23,8 @@ def is_name(text: str) -> bool:
     return bool(re.fullmatch(r"[a-z]\w*(/[\w.=-]+)?(:[\d.*]+)?", text, re.IGNORECASE)) and "tfrec" not in text.lower()
 
 
-def load(name: str, split: str) -> tuple[tf.data.Dataset, Callable[[Any], Any], str]:
-    """A split's examples with their images still encoded, what finishes one, and a name for the contents."""
+def load(name: str, split: str) -> tuple[tf.data.Dataset, Callable[[Any], Any], str, str, list[bytes]]:
+    """A split's examples with their images still encoded, what finishes one, their name, split and files."""
     found = prepare_tfds(name)
     features, keys = found.info.features, found.info.supervised_keys
     library = sys.modules["tensorflow_datasets"]
@@ -37,7 +38,14 @@ def load(name: str, split: str) -> tuple[tf.data.Dataset, Callable[[Any], Any], 
         decoded = example | {key: features[key].decode_example(example[key]) for key in images}
         return decoded if keys is None else tf.nest.map_structure(decoded.__getitem__, keys)
 
-    return dataset, decode, f"{found.info.full_name} {split} {found.info.dataset_size} {found.info.splits}"
+    files = sorted(os.fsencode(path) for each in found.info.splits.values() for path in each.filepaths)
+    return (
+        dataset,
+        decode,
+        f"{found.info.full_name} {split} {found.info.dataset_size} {found.info.splits}",
+        split,
+        files,
+    )
 
 
 def prepare_tfds(name: str) -> Any:
