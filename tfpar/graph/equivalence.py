@@ -223,7 +223,7 @@ def _constants(node: Node) -> list[np.ndarray]:
     """The outputs, if they follow from constants and lengths."""
     kind, inputs = node.type, node.inputs
     if kind == "Const":
-        return [tf.make_ndarray(node.attr("value"))]
+        return [tf.make_ndarray(node.attr("value"))] if node.output.dtype.is_numpy_compatible else []
     if kind in ("Cast", "All", "BroadcastGradientArgs") and None not in (given := [v.constants() for v in inputs]):
         if kind == "Cast":
             return [np.reshape(given[0], inputs[0].dims).astype(node.output.dtype.as_numpy_dtype)]
