@@ -7,7 +7,9 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("REAL_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))  # for on_gpus.py
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-os.environ["PYTHONPATH"] = str(Path(__file__).parent / "quick_start")
+os.environ["PYTHONPATH"] = os.pathsep.join(  # jobs import the packages that the tests do, such as an older Keras
+    filter(None, [str(Path(__file__).parent / "quick_start"), os.environ.get("PYTHONPATH")])
+)
 sys.path.insert(0, str(Path(__file__).parent / "programs"))
 
 import added_ops

@@ -208,7 +208,8 @@ def _unmasked(x):
 
 def _preprocessing_layers():
     images, words = numbers(8, 8, 3) * 255, np.array([b"a", b"b a", b"c", b"b", b"a c c", b"", b"d"], object)
-    kinds = dict.fromkeys(["AugMix", "AutoContrast", "CutMix", "Equalization", "MixUp", "Mosaic", "RandAugment"], ())
+    kinds = dict.fromkeys(["AugMix", "AutoContrast", "CutMix", "Equalization", "MixUp", "RandAugment"], ())
+    kinds |= {"Mosaic": ()} if hasattr(layers, "Mosaic") else {}  # new in Keras 3.16
     kinds |= dict.fromkeys(["RandomFlip", "RandomElasticTransform", "RandomErasing", "RandomPerspective"], ())
     kinds |= {"ContrastLimitedAdaptiveHistogramEqualization": ((0, 255), 4.0, (2, 2)), "RandomPosterization": (4,)}
     kinds |= {"CenterCrop": (4, 4), "RandomCrop": (4, 4), "Resizing": (4, 4), "RandomTranslation": (0.2, 0.2)}

@@ -13,6 +13,7 @@ import added_ops
 import checks
 import gpu_faults  # noqa: F401 - it adds to the checks of gpu_promises
 import gpu_promises
+import keras
 import loops
 import methods
 import parity
@@ -28,7 +29,7 @@ cases |= {name: partial(methods.outcome, name, tfpar.fit) for name in methods.CA
 cases |= {name: partial(loops.outcome, name, distributed=True) for name in loops.CASES}
 cases |= {name: partial(function, job) for name, (function, *_) in checks.ALL.items()}
 cases |= {name: partial(function, job) for name, function in gpu_promises.CHECKS.items()}
-outcomes = {"job": (job.name, job.num_replicas)}
+outcomes = {"job": (job.name, job.num_replicas), "keras": keras.__version__}
 started = time.monotonic()
 for name in sys.argv[1:]:
     print(f"{time.monotonic() - started:.1f} s: {name}", flush=True)  # a job that times out shows where
