@@ -18,7 +18,7 @@ from rule_cases import call, gradient, w
 from simulated import Simulation, assert_close
 from tensorflow.python.framework import kernels
 
-from tfpar.graph import compilable, ops, reserves, tags, xla
+from tfpar.graph import ops, reserves, tags, xla, xla_ops
 from tfpar.graph.ir import COLLECTIVES, compiled_nodes
 from tfpar.graph.weight_layouts import Use
 
@@ -211,8 +211,7 @@ def test_an_op_and_its_gradient_are_on_the_same_side_of_xla(normalize, left_out)
         return graph, {node.type for node in compiled_nodes(graph) if "FusedBatchNorm" in node.type}
 
     divided = Simulation(function, [IMAGES], 1, autograph=False, is_on_cpu=False).divided
-    pattern = re.compile(f"{left_out}|{compilable._LEFT_OUT.pattern}")
-    with mock.patch.object(compilable, "_LEFT_OUT", pattern), mock.patch.object(xla, "_FEWEST_NODES", 1):
+    with mock.patch.dict(xla_ops.TYPES, {left_out: ()}), mock.patch.object(xla, "_FEWEST_NODES", 1):
         assert compiled_kernels()[1] == set()
         with mock.patch.object(reserves, "split_pairs", lambda _: []):
             split, inside = compiled_kernels()

@@ -1,4 +1,4 @@
-"""Which ops XLA gets. `xla.py` groups them into clusters."""
+"""Which of a graph's ops XLA gets, out of those that `xla_ops.py` lists. `xla.py` groups them into clusters."""
 
 import math
 import re
@@ -6,15 +6,9 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tfpar.graph import contents, draws, lengths, loops, tags
-from tfpar.graph.ir import COLLECTIVES, Effect, Graph, Node, Value, descendants
+from tfpar.graph import contents, draws, effects, id_checks, lengths, loops, tags, xla_ops
+from tfpar.graph.ir import COLLECTIVES, Effect, Graph, Node, Value, ancestors, descendants
 
-# XLA would draw other numbers, lacks the op, or would have to guess the size of its output.
-_LEFT_OUT = re.compile(
-    r".*(Random|TruncatedNormal|Multinomial|Sample|Ragged|Optional|CTC|Cudnn|LookupTable|NonMaxSuppression|ImageProjective)"
-    r"|Sparse(?!SoftmaxCross)|Where|Unique|Dynamic(Partition|Stitch)|ListDiff|(Dense)?Bincount|Segment|Crop|Dilation"
-    r"|Resize(Area|Bicubic)|ScaleAndTranslate|Rng|Stateful|Pieces|Collect$"
-)
 _SLOWER_ON_A_CPU = re.compile(r"ResourceScatter|DisableCopyOnRead|ResourceApply")
 _SIZED_BY_DATA = re.compile(r"Where|Unique|DynamicPartition|ListDiff")  # XLA would compile again for each size
 # oneDNN and cuDNN have kernels for these, and the `_EPILOGUES` that follow are fused with them or work in place.
@@ -26,12 +20,17 @@ NEVER_INSIDE = {"Captured", "Const", "Replica", "Dims"}  # a length must be know
 
 
 def choose(graph: Graph, mode: str, is_on_cpu: bool) -> Callable[[Node], bool]:
-    """Tells whether a node of the graph is compiled, with all that is in its bodies."""
+    """Tells whether a node of the graph is compiled, with all that is in its bodies.
+
+    On a CPU, the graph gains the checks of ids that its compiled ops need.
+    """
     kernels = library_kernels(graph) if mode == "elementwise" else set()
-    sized_by_values = _sized_by_values(graph)
+    varying = _varying(graph)
+    sized_by_values = _sized_by_values(graph, varying)
+    checking: set[Node] = set()
 
     def is_wanted(node: Node) -> bool:
-        if is_on_cpu and _SLOWER_ON_A_CPU.match(node.type):
+        if node in checking or (is_on_cpu and (_SLOWER_ON_A_CPU.match(node.type) or xla_ops.differs_on_a_cpu(node))):
             return False
         if mode == "optimizer" and tags.OPTIMIZER in node.origin.tags:
             return all(v.shape.is_fully_defined() or v.has_fixed_dims for v in (*node.inputs, *node.outputs))
@@ -49,6 +48,11 @@ def choose(graph: Graph, mode: str, is_on_cpu: bool) -> Callable[[Node], bool]:
         inner = (each for each in node.walk() if each is node or each.type not in NEVER_INSIDE)
         return all(each.type not in NEVER_INSIDE and is_wanted(each) and _compiles_alike(each) for each in inner)
 
+    if is_on_cpu:
+        doubtful = {node for node in graph.walk() if _may_get_invalid_input(node, varying) and is_compiled(node)}
+        checking.update(node for node in doubtful if not id_checks.limit_of(node))
+        checking.update(*(_preparing(xla_ops.unchecked_input(node)) for node in graph.nodes if node in doubtful))
+        id_checks.insert(graph, lambda node: node in doubtful and node not in checking)
     return is_compiled
 
 
@@ -83,7 +87,19 @@ def _compiles_alike(node: Node) -> bool:
 
 def _is_left_out(node: Node) -> bool:
     picks_own_rows = node.type.startswith("ResourceScatter") and node.function is not None  # of a sharded table
-    return picks_own_rows or bool(_LEFT_OUT.match(node.type) and not draws.compiles_alike(node))
+    return picks_own_rows or not (node.type in NEVER_INSIDE or xla_ops.means_the_same(node))
+
+
+def _may_get_invalid_input(node: Node, varying: set[Value]) -> bool:
+    """The backward pass and the update use ids that the forward pass has used before them."""
+    is_later = node.origin.is_backward or tags.OPTIMIZER in node.origin.tags
+    return not is_later and tags.COMPILED not in node.origin.tags and xla_ops.unchecked_input(node) in varying
+
+
+def _preparing(value: Value | None) -> set[Node]:
+    """The ops that lead to a value from the batch alone. Outside XLA, they and their check run before the cluster."""
+    nodes = ancestors([value] if value else [])
+    return set() if any(node.bodies or effects.is_variable_op(node) for node in nodes) else nodes
 
 
 def _is_sized_by_data(node: Node) -> bool:
@@ -91,15 +107,19 @@ def _is_sized_by_data(node: Node) -> bool:
     return any(each.source.node and _SIZED_BY_DATA.match(each.source.node.type) for each in lengths.symbols(dims))
 
 
-def _sized_by_values(graph: Graph) -> set[Node]:
+def _varying(graph: Graph) -> set[Value]:
+    """The values that follow from the contents of the batch, of variables or of random draws."""
+    sources = (node for node in graph.walk() if node.effect or draws.compiles_alike(node))
+    return descendants(
+        graph, [*graph.params, *(v for node in sources for v in node.outputs)], lambda node: not loops.measures(node)
+    )
+
+
+def _sized_by_values(graph: Graph, varying: set[Value]) -> set[Node]:
     """Ops whose output's shape follows from values that XLA cannot know as it compiles, such as a random crop's corner.
 
     It would pad their outputs, and some ops, as a resize, take the padding for data.
     """
-    sources = (node for node in graph.walk() if node.effect or draws.compiles_alike(node))
-    varying = descendants(
-        graph, [*graph.params, *(v for node in sources for v in node.outputs)], lambda node: not loops.measures(node)
-    )
 
     def may_be_length(value: Value) -> bool:
         return value.dims is not None and contents.is_followed(value)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tfpar.graph import compilable, draws, effects, ordering, reserves, tags
+from tfpar.graph import compilable, draws, effects, ordering, reserves, tags, xla_spellings
 from tfpar.graph.ir import COLLECTIVES, Graph, Node, Origin, Value, ancestors, compiled_nodes, descendants
 
 _FEWEST_NODES = 8  # that repay the call
@@ -29,8 +29,8 @@ def compile_stretches(graph: Graph, mode: str, is_on_cpu: bool) -> None:
         for each, nodes in uncompiled.items():
             each.nodes = nodes
     for node in compiled_nodes(graph):
-        if draws.compiles_alike(node) and tags.COMPILED not in node.origin.tags:
-            draws.keep_numbers(node)
+        if tags.COMPILED not in node.origin.tags:
+            (draws.keep_numbers if draws.compiles_alike(node) else xla_spellings.keep_meaning)(node)
 
 
 def _compile(graph: Graph, is_compiled: Callable[[Node], bool], is_greedy: bool = False) -> None:
