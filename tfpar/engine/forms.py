@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tfpar import __version__
 from tfpar.cluster import cache, cores
 
 
@@ -27,22 +28,24 @@ class Winner:
     saving: float  # seconds in each step, against the plain form
     start_up: float  # seconds that it takes to compile
     tried: list[Form]
+    compared: list[str] = dataclasses.field(default_factory=list)  # the digests of the steps whose results it kept
 
 
 class Record:
-    """The file that keeps one step's winner. Losing it costs only time."""
+    """The file that keeps the winner for steps with the same ops and shapes. Losing it costs only time."""
 
     def __init__(self, step: Any, devices: list[str]) -> None:
         names = [tf.config.experimental.get_device_details(each) for each in tf.config.get_visible_devices("GPU")]
         settings = [os.environ.get(name) for name in cores.settings(os.cpu_count() or 1)]
-        machine = (_processor(), cores.available(), devices, names, settings, tf.__version__)
+        machine = (_processor(), cores.available(), devices, names, settings, tf.__version__, __version__)
         self._path = cache.folder("tuning") / f"{hashlib.sha256(repr((step, machine)).encode()).hexdigest()[:32]}.json"
 
     def read(self) -> Winner | None:
         try:
             found = json.loads(self._path.read_text())
             tried = [Form(*each) for each in found["tried"]]
-            return Winner(Form(*found["form"]), float(found["saving"]), float(found["start_up"]), tried)
+            seconds = float(found["saving"]), float(found["start_up"])
+            return Winner(Form(*found["form"]), *seconds, tried, list(found["compared"]))
         except (OSError, ValueError, TypeError, KeyError):
             return None
 

@@ -1,6 +1,9 @@
-"""Chooses steps per call, the step's form and the micro-batch by measuring them. All workers reach the same choice."""
+"""Chooses steps per call, the step's form and the micro-batch by measuring them. All workers reach the same choice.
 
-import math
+A form that the user has not asked for runs a step only after it has given that very step's results.
+"""
+
+import dataclasses
 import time
 import warnings
 
@@ -11,14 +14,14 @@ from tfpar import _private
 from tfpar.backends.communicator import Communicator
 from tfpar.cluster import cores
 from tfpar.data.shares import Shares
-from tfpar.engine import memory
+from tfpar.engine import agreement, memory
 from tfpar.engine.forms import Form, Record, Winner
 from tfpar.engine.program import Program
 from tfpar.engine.state import State
 from tfpar.engine.step import DistributedStep, PieceSize
 from tfpar.engine.tracing import Work
 from tfpar.errors import WorkerError
-from tfpar.graph import compilable, costs, ranks
+from tfpar.graph import compilable, costs, digests, ranks
 
 # Long enough to hide Python, short enough for progress bars, signals and checkpoints.
 _CALL_SECONDS = 0.3
@@ -32,6 +35,7 @@ _HOPELESS = 1.5
 _MOST_STRANDS = 4  # each adds a copy of the graph to compile
 _FEWEST_ROWS_IN_A_STRAND = 8
 _MOST_BYTES_IN_PARTS = 64 << 20  # on one replica
+_MOST_DIGESTS = 256  # in a record
 
 
 class Tuner:
@@ -47,6 +51,9 @@ class Tuner:
                 stacklevel=2,
             )
             self.form = Form("optimizer")
+        self._given = self.form
+        self._compared: set[tuple[DistributedStep, Form]] = set()
+        self._wants_comparison = False  # of `form`, which has won elsewhere: for another step, or in another run
         self.steps_per_call = options.steps_per_call or (2 if self._timed else _UNTIMED_STEPS_PER_CALL)
         self._step_seconds: float | None = None
         self._trial_cost = self._overhead = self._spent = self._spent_on_trials = self._steps_to_come = 0.0
@@ -64,7 +71,7 @@ class Tuner:
     def adopt(self, form: Form | None, piece_rows: int | None) -> None:
         """Takes over the choices that the job had made before a restart."""
         if form and not self.settled and not (self._options.recompute and form.xla not in ("off", "optimizer")):
-            self.form, self.settled = form, True
+            self.form, self.settled, self._wants_comparison = form, True, form != self._given
         self.piece_rows = piece_rows
 
     def size_pieces(self, program: Program, size: PieceSize, state: State, shares: Shares) -> None:
@@ -95,9 +102,15 @@ class Tuner:
             winner = self._job.broadcast(self._record.read() if self._job.is_chief else None)
             if winner and winner.form in (Form(), *self._candidates(step, winner.form)):
                 self._winner = winner
-        if not self.settled and self._steps_to_come * self._winner.saving > self._winner.start_up:
-            self.form = self._winner.form
-        return self.form
+        winner = self._winner
+        if not self.settled and self.form != winner.form and self._steps_to_come * winner.saving > winner.start_up:
+            self.form = winner.form
+            if self._job.broadcast(self._job.is_chief and _digest(step) in winner.compared):
+                self._compared.add((step, self.form))
+        if self._may_run(step):
+            return self.form
+        self._wants_comparison = True
+        return self._given
 
     def note_new(self, program: Program) -> None:
         self._cold = True
@@ -120,6 +133,8 @@ class Tuner:
 
     def wants_trial(self) -> bool:
         """Whether what trials can be expected to save on the rest of the job exceeds their cost."""
+        if self._wants_comparison:
+            return True
         if self.settled or self._step_seconds is None or self._spent < _TRIAL_SECONDS or self.form != self._winner.form:
             return False
         least = 0.04 if self._job.backend.is_on_cpu else 0.2
@@ -129,41 +144,76 @@ class Tuner:
         return saving > self._spent_on_trials + self._trial_cost + 8 * self._step_seconds
 
     def try_next(self, best: Program, state: State, shares: Shares) -> Program:
-        """Times one more candidate. The variables are put back, and the batch is not used up."""
+        """Tries one more candidate. The variables are put back, and the batch is not used up."""
+        if self._wants_comparison:
+            self._wants_comparison = False
+            return best if self._may_run(best.step) else self._confirm(best, state, shares)
         winner, started = self._winner, time.perf_counter()
         untried = [form for form in self._candidates(best.step, self.form) if form not in winner.tried]
         form = self._job.broadcast(untried[0] if untried else None)
         if form is None:
             self.settled = True
             return best
-        with state.undoing():
-            candidate, start_up, ratio = self._trial(form, best, shares)
-        self._spent_on_trials += float(self._job.all_reduce(time.perf_counter() - started, "max"))
-        if ratio < _MARGIN:
-            assert self._step_seconds is not None
-            winner = Winner(form, winner.saving + (1 - ratio) * self._step_seconds, start_up, winner.tried)
-            best, self.form, self._cold, self._step_seconds = candidate, form, True, ratio * self._step_seconds
-        self._winner = winner
         winner.tried.append(form)
-        if self._record and self._job.is_chief:
-            self._record.write(winner)
+        can_run = form.strands == 1 or best.step.in_strands(form.strands)
+        trial = self._trial(form, best, state, shares, is_timed=True) if can_run else None
+        self._spent_on_trials += float(self._job.all_reduce(time.perf_counter() - started, "max"))
+        if trial:
+            assert self._step_seconds is not None
+            best, start_up, ratio = trial
+            self._winner = Winner(form, winner.saving + (1 - ratio) * self._step_seconds, start_up, winner.tried)
+            self._step_seconds *= ratio
+            self._take(best)
+        self._remember()
         return best
 
-    def _trial(self, form: Form, best: Program, shares: Shares) -> tuple[Program, float, float]:
-        """The program in that form, the seconds until its first step had run, and its time over the best one's."""
-        started = time.perf_counter()
-        if form.strands > 1 and not best.step.in_strands(form.strands):
-            return best, 0.0, math.inf
+    def _may_run(self, step: DistributedStep) -> bool:
+        return self.form == self._given or (step, self.form) in self._compared
+
+    def _confirm(self, plain: Program, state: State, shares: Shares) -> Program:
+        """The form has won elsewhere, so only its results are in question."""
+        can_try = self._allows_trials(plain.step)
+        trial = self._trial(self.form, plain, state, shares, is_timed=False) if can_try else None
+        if trial is None:
+            self.form, self._winner = self._given, Winner(self._given, 0.0, 0.0, [*self._winner.tried, self.form])
+            return plain
+        self._take(trial[0])
+        self._remember()
+        return trial[0]
+
+    def _take(self, program: Program) -> None:
+        self.form, self._cold = program.form, True
+        self._compared.add((program.step, program.form))
+        if self._record and self._job.is_chief and (digest := _digest(program.step)):
+            self._winner = dataclasses.replace(self._winner, compared=[digest, *self._winner.compared][:_MOST_DIGESTS])
+
+    def _remember(self) -> None:
+        if self._record and self._job.is_chief:
+            self._record.write(self._winner)
+
+    def _trial(
+        self, form: Form, best: Program, state: State, shares: Shares, is_timed: bool
+    ) -> tuple[Program, float, float] | None:
+        """The program in that form, the seconds until its first step had run, and its time over the best one's.
+
+        None if it is no faster, gives other results, or cannot be compiled.
+        """
+        started, start_up, ratio = time.perf_counter(), 0.0, 0.0
         try:
             with self._job.together("a trial of XLA", runs_steps=True):
                 candidate = best.in_form(form)
-                candidate.once(shares).numpy()
-                start_up = time.perf_counter() - started - best.build_seconds
-                return candidate, float(self._job.all_reduce(start_up, "max")), self._compare(candidate, best, shares)
+                if is_timed:
+                    with state.undoing():
+                        candidate.once(shares).numpy()
+                        start_up = time.perf_counter() - started - best.build_seconds
+                        start_up = float(self._job.all_reduce(start_up, "max"))
+                        ratio = self._compare(candidate, best, shares)
+                is_better = ratio < _MARGIN and agreement.agree(self._job, state, best, candidate, shares)
         except (tf.errors.OpError, WorkerError, TypeError, ValueError) as error:
             if self._job.broken or self._job.has_ended(error):
                 raise
-            return best, 0.0, math.inf  # XLA cannot compile this step
+            return None
+        return (candidate, start_up, ratio) if is_better else None
 
     def _compare(self, candidate: Program, best: Program, shares: Shares) -> float:
         """The candidate's time over the best one's, interleaved, on the slowest worker."""
@@ -182,16 +232,20 @@ class Tuner:
             ratios.append(float(np.divide(*self._job.all_reduce(np.array([seconds(candidate), seconds(best)]), "max"))))
         return float(np.median(ratios))
 
+    def _allows_trials(self, step: DistributedStep) -> bool:
+        if costs.has_lasting_effects(step.graphs.step):  # a trial's steps are undone, but these would stay
+            return False
+        if self._job.backend.uses_nccl:  # a candidate that XLA cannot compile would end the job
+            return False
+        # Undoing a trial takes a copy of every variable.
+        return step.division.bytes_in_parts <= _MOST_BYTES_IN_PARTS * self._job.num_replicas
+
     def _candidates(self, step: DistributedStep, best: Form) -> list[Form]:
         """The likeliest first."""
         graph, backend = step.graphs.step, self._job.backend
-        if costs.has_lasting_effects(graph):  # a trial's steps are undone, but these would stay
-            return []
-        if backend.uses_nccl:  # a candidate that XLA cannot compile would end the job
+        if not self._allows_trials(step):
             return []
         optimizer = [Form("optimizer")] * step.graphs.trains
-        if step.division.bytes_in_parts > _MOST_BYTES_IN_PARTS * self._job.num_replicas:
-            return []  # undoing a trial takes a copy of every variable
         if not step.has_fixed_shapes or self._options.recompute:  # XLA compiles again for each new shape
             return optimizer
         strands = min(
@@ -202,3 +256,10 @@ class Tuner:
         if backend.is_on_cpu and compilable.has_convolutions(graph):  # of which XLA's are mostly the slower
             return [*elementwise, *optimizer, Form("model"), *in_strands * (best.xla == "model")]
         return [Form("model"), *in_strands, *elementwise, *optimizer]
+
+
+def _digest(step: DistributedStep) -> str | None:
+    """Of the step's ops and constants; None if those do not tell all."""
+    trace = step.division.trace
+    digest = digests.of_step(trace.function, {id(each.handle): index for index, each in enumerate(trace.variables)})
+    return digest.text if digest.is_complete else None
