@@ -267,7 +267,7 @@ def test_a_variable_without_a_value_and_a_guarded_one():
     variable.assign([1, 2])
     variable.__class__ = Guarded
     for read in Guarded.value, lambda v: v + 0, lambda v: v[:], lambda v: tf.raw_ops.Abs(x=v), tf.identity:
-        assert read(variable).numpy().tolist() == np.array(variable).tolist() == [3, 4]
+        assert read(variable).numpy().tolist() == np.asarray(variable).tolist() == [3, 4]
         with pytest.raises(PermissionError):
             tf.function(read, autograph=False)(variable)
     with tf.GradientTape() as tape:

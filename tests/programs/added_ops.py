@@ -39,6 +39,8 @@ def _is_added(op, frame):
     if frame.f_code.co_name in ("run_op", "_plain"):  # they emit a node, which may be the user's own op
         traced = frame.f_locals["node"].origin.op
         return traced is None or traced.type != op.type
+    if frame.f_code.co_qualname.startswith("_guarded."):  # it passes on the user's call on a sharded variable
+        return False
     if frame.f_code.co_filename.endswith("model_files.py"):  # the step that `plan` makes for a user's model
         return False
     if frame.f_code.co_filename.startswith(f"{_PACKAGE}/data"):  # input pipelines run on the host
