@@ -4,6 +4,7 @@ import errno
 import gc
 import os
 import shutil
+import types
 import weakref
 
 import keras
@@ -16,8 +17,9 @@ from PIL import Image
 
 import tfpar
 from tfpar.backends.joining import communicator
-from tfpar.data import fingerprints, inspection, pipeline
+from tfpar.data import file_digests, fingerprints, inspection, pipeline
 from tfpar.data.inputs import as_source
+from tfpar.data.lanes import Lanes
 from tfpar.data.shares import Replicas
 
 Dataset = tf.data.Dataset
@@ -271,8 +273,6 @@ def test_looking_for_files_moves_no_shuffle_on_and_opens_no_pipe(folder):
 
 
 def test_digests_of_files_are_remembered_until_one_is_touched(folder, monkeypatch):
-    from tfpar.data import file_digests
-
     reads, read, files = [], file_digests._read, [*map(os.fsencode, paths(folder))]
     monkeypatch.setattr(file_digests, "_read", lambda *arguments: reads.append(1) or read(*arguments))
     monkeypatch.setattr(file_digests, "_WORTH_REMEMBERING", 1)
@@ -337,7 +337,29 @@ def test_a_folder_with_brackets_is_no_pattern(tmp_path):
 def test_trying_augment_changes_no_state():
     counter = tf.Variable(0.0)
     data = pipeline(NUMBERS, 4, augment=lambda x: x + counter.assign_add(1.0) + tf.random.normal([]))
-    assert not data._augments_rows_apart(tfpar.data.lanes.Lanes(8, 4, 1, 0)) and float(counter) == 0
+    assert not data._augments_rows_apart(Lanes(8, 4, 1, 0)) and float(counter) == 0
+
+
+def test_trying_augment_leaves_numpys_generator_alone():
+    def noisy(x):
+        return tf.ensure_shape(tf.numpy_function(lambda x: x + np.float32(np.random.rand()), [x], tf.float32), [None])
+
+    np.random.seed(0)
+    assert not pipeline(NUMBERS, 4, augment=noisy)._augments_rows_apart(Lanes(8, 4, 1, 0))
+    assert np.random.rand() == np.random.RandomState(0).rand()
+
+
+def test_arrays_that_differ_among_workers_give_the_chiefs_batches():
+    def exchange(topic, value):
+        return ["the chief's" if topic == "array contents" else (0, None), value]
+
+    place = {"rank": 1, "num_workers": 2, "num_replicas": 2, "is_chief": False, "backend": communicator().backend}
+    job = types.SimpleNamespace(**place, exchange=exchange, broadcast=lambda batch: tf.constant(NUMBERS[:4]))
+    (source := as_source(job, -NUMBERS, 4, None, False)).agree()
+    with pytest.warns(UserWarning):
+        (cursor := source.open(0, 0, 0)).fill()
+    assert cursor.peek().batches[0].numpy().tolist() == [2, 3]
+    cursor.close()
 
 
 def test_deleted_data_is_freed():

@@ -1,6 +1,7 @@
 """Runs a pipeline's `augment` so that its random draws follow from the seed and the step."""
 
 import inspect
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -55,7 +56,11 @@ class Augmentation:
 
     def _tried_on(self, batch: Any, rows: np.ndarray) -> list[Any]:
         chosen = tf.nest.map_structure(lambda leaf: tf.gather(leaf, rows), batch)
-        return tf.nest.flatten(list(self.apply(tf.data.Dataset.from_tensors(chosen).repeat(_TRIALS), 1, first_step=0)))
+        python, numpy = random.getstate(), np.random.get_state()  # a Python call may draw from them
+        results = list(self.apply(tf.data.Dataset.from_tensors(chosen).repeat(_TRIALS), 1, first_step=0))
+        random.setstate(python)
+        np.random.set_state(numpy)
+        return tf.nest.flatten(results)
 
     def _augment(self, batch: Any, seed: tf.Tensor) -> Any:
         with _SeededBy(seed):

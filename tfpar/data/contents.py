@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import os
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -13,7 +13,7 @@ from tfpar.backends import devices
 from tfpar.data import columns, file_digests
 from tfpar.graph.file_names import FileNames
 
-Column = np.ndarray | tf.Tensor | tf.RaggedTensor | tf.SparseTensor
+Column: TypeAlias = np.ndarray | tf.Tensor | tf.RaggedTensor | tf.SparseTensor
 _BLOCK_BYTES = 16 * 2**20
 _PROBED = 16  # texts, to tell whether they name files
 

@@ -7,7 +7,9 @@ differ, the chief's is sent to all, with a warning.
 import collections
 import itertools
 import warnings
+import weakref
 from collections.abc import Iterable, Iterator
+from types import GeneratorType
 from typing import Any
 
 import keras
@@ -20,6 +22,9 @@ from tfpar.data.contents import Contents
 from tfpar.data.fingerprints import Fingerprint
 from tfpar.data.shares import Replicas, Shares, checksum, count_rows, cut, has_one_length, spec_of
 from tfpar.data.source import INDEX_SPEC, Cursor, OneBatch, Source, first_index, spec_of_shares
+
+# A Loop may take a few batches of one generator in each of many runs.
+_held_by: weakref.WeakKeyDictionary[object, Fingerprint] = weakref.WeakKeyDictionary()
 
 
 def as_tensors(batch: Any) -> Any:
@@ -62,11 +67,16 @@ class FromPython(Source):
         found = Fingerprint(hints=first) if may_draw else Fingerprint(first)
         if not self._job.is_chief:
             return found
+        if isinstance(self._data, GeneratorType) and self._data in _held_by:
+            return found | _held_by[self._data]
+        rows, held = count_rows(sample), Fingerprint()
         if may_draw:
-            found |= Fingerprint(hints=self._held("drawn", count_rows(sample), ()))
+            held |= Fingerprint(hints=self._held("drawn", rows, ()))
         if not may_draw or redrawn is not None:
-            found |= Fingerprint(self._held("held", count_rows(sample), redrawn or ()))
-        return found
+            held |= Fingerprint(self._held("held", rows, redrawn or ()))
+        if isinstance(self._data, GeneratorType):
+            _held_by[self._data] = held
+        return found | held
 
     def _redrawn(self) -> list[object] | None:
         """What it holds that is made anew for each epoch; None if that is not known."""

@@ -8,7 +8,8 @@ import os
 import re
 import sys
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import keras
 import numpy as np
@@ -108,19 +109,23 @@ def _globals(code: types.CodeType, values: dict[str, object]) -> list[object]:
     return [*map(values.get, names), *(each for code in inner for each in _globals(code, values))]
 
 
-def _as_columns(items: list[object] | tuple[object, ...]) -> list[np.ndarray]:
+def _as_columns(items: Sequence[object]) -> list[np.ndarray]:
     """Nothing unless all items are of one plain kind, or records of such."""
-    if items and all(isinstance(each, str | bytes | os.PathLike) for each in items):
-        return [np.array([_as_bytes(each) for each in items], object)]
-    if items and all(isinstance(each, int | float | np.number | np.bool_) for each in items):
-        return [np.array(items, np.float64)]
+    if texts := _all_of(items, (str, bytes, os.PathLike)):
+        return [np.array([*map(_as_bytes, texts)], object)]
+    if numbers := _all_of(items, (int, float, np.number, np.bool_)):
+        return [np.array(numbers, np.float64)]
     if len(items) <= _MOST_PARTS:
         return []
-    if all(isinstance(each, np.ndarray) and each.dtype.kind in "biufc" for each in items):
-        return [np.array([contents.of_array(each).encode() for each in items], object)]
-    if all(isinstance(each, list | tuple) for each in items) and len(set(map(len, items))) == 1:
-        return [column for part in zip(*items, strict=True) for column in _as_columns(part)]
+    if (arrays := _all_of(items, (np.ndarray,))) and all(each.dtype.kind in "biufc" for each in arrays):
+        return [np.array([contents.of_array(each).encode() for each in arrays], object)]
+    if (records := _all_of(items, (list, tuple))) and len(set(map(len, records))) == 1:
+        return [column for part in zip(*records, strict=True) for column in _as_columns(part)]
     return []
+
+
+def _all_of(items: Sequence[object], kinds: tuple[type, ...]) -> Sequence[Any]:
+    return items if all(isinstance(each, kinds) for each in items) else ()
 
 
 def _as_bytes(text: str | bytes | os.PathLike[str]) -> bytes:

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import re
 from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -11,7 +12,7 @@ import tensorflow as tf
 from tfpar import _private
 from tfpar.graph import tables
 
-Function = tf.types.experimental.ConcreteFunction
+Function: TypeAlias = tf.types.experimental.ConcreteFunction
 _NAMES_AND_SEEDS = re.compile(r"_.*|token|seed2?|shared_name|container|metadata|config(_proto)?|output_shapes")
 _SEED_INPUTS = ("seed", "seed2", "key", "counter")
 _READS = re.compile(r"LookupTable(Find|Size|Export)V2|ReadVariableOp|ResourceGather(Nd)?|VariableShape")
