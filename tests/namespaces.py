@@ -1,4 +1,7 @@
-"""Two hosts on this machine: network namespaces, each with its own name, /etc/hosts and sshd."""
+"""Two hosts on this machine: network namespaces, each with its own name, /etc/hosts and sshd.
+
+A third, the stranger, has a link of its own to each. The file `stranger` in the hosts' folder is its namespace.
+"""
 
 import contextlib
 import os
@@ -9,6 +12,10 @@ import subprocess
 from processes import wait_until
 
 ADDRESSES = {"a": "10.77.0.1", "b": "10.77.0.2"}
+TOWARDS_STRANGER = {
+    "a": ("10.78.1.", "fd78:1::"),
+    "b": ("10.78.2.", "fd78:2::"),
+}  # the host ends in 1, the stranger in 2
 
 
 def shell(*command):
@@ -25,6 +32,7 @@ class Cluster:
             stack.callback(shell, "ip", "netns", "delete", space)
         first, second = self._spaces.values()
         shell("ip", "-n", first, "link", "add", "eth0", "type", "veth", "peer", "name", "eth0", "netns", second)
+        self._add_stranger(stack)
         shell("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / "key")
         (folder / "ssh_config").write_text(
             f"IdentityFile {folder}/key\nUserKnownHostsFile /dev/null\nStrictHostKeyChecking no\nLogLevel ERROR\n"
@@ -88,6 +96,21 @@ class Cluster:
             yield
         finally:
             shell(*self.on("b"), "nft", "delete table inet cut")
+
+    def _add_stranger(self, stack):
+        stranger = f"tfpar{os.getpid()}stranger"
+        shell("ip", "netns", "add", stranger)
+        stack.callback(shell, "ip", "netns", "delete", stranger)
+        (self.folder / "stranger").symlink_to(f"/run/netns/{stranger}")
+        for name, (ipv4, ipv6) in TOWARDS_STRANGER.items():
+            host = self._spaces[name]
+            shell(
+                "ip", "-n", host, "link", "add", "out", "type", "veth", "peer", "name", f"to_{name}", "netns", stranger
+            )
+            for space, link, end in (host, "out", 1), (stranger, f"to_{name}", 2):
+                shell("ip", "-n", space, "address", "add", f"{ipv4}{end}/24", "dev", link)
+                shell("ip", "-n", space, "address", "add", f"{ipv6}{end}/64", "dev", link, "nodad")
+                shell("ip", "-n", space, "link", "set", link, "up")
 
     def _boot(self, name, stack):
         space = self._spaces[name]

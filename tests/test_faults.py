@@ -49,7 +49,7 @@ def test_a_failed_job_is_restarted_only_so_often(tmp_path):
 
 def test_a_worker_that_never_starts_is_named():
     code, output = run(JOB, env=tfjob("chief") | {"TFPAR_TIMEOUT": "3"})
-    assert code == -signal.SIGALRM and f"rank 1 (on localhost:{tfjob.ports[1]}) has not started" in output, output
+    assert code == 128 + signal.SIGALRM and f"rank 1 (on localhost:{tfjob.ports[1]}) has not started" in output, output
 
 
 def test_a_frozen_worker_is_named_under_a_bare_tf_config():

@@ -24,6 +24,7 @@ from tfpar.cluster.hosts import Host
 from tfpar.cluster.placement import Placement
 
 JOB = PROGRAMS / "resumable.py"
+CLOSED = PROGRAMS / "closed.py"
 LAUNCH = ["tfpar", "launch", "-H", "a:1,b:1"]
 AWKWARD = ["two words", 'it\'s "quoted" $HOME; `id`']
 on_one_device = functools.cache(resumable.train)
@@ -60,8 +61,8 @@ def assert_trained(results, backend, workers, arguments=()):
     ],
     ids=["gloo", "mpi", "multiworker"],
 )
-def test_training_across_hosts(cluster, backend, command, tmp_path):
-    code, output = run([*cluster.on("a"), *command, JOB, "--results", tmp_path, *AWKWARD])
+def test_training_across_hosts_with_ports_that_are_closed_to_a_third(cluster, backend, command, tmp_path):
+    code, output = run([*cluster.on("a"), *command, CLOSED, JOB, "--results", tmp_path, *AWKWARD])
     assert code == 0, output
     assert_trained(tmp_path, backend, 2, AWKWARD)
 
@@ -70,7 +71,7 @@ def test_training_across_hosts(cluster, backend, command, tmp_path):
 def test_after_a_cut_link_the_job_goes_on_with_the_host_that_is_left(cluster, backend, tmp_path):
     options = ["--backend", backend, "--timeout", 8, "--min-workers", 1]
     arguments = ["--folder", tmp_path / "run", "--results", tmp_path, "--pause-at", 4, *AWKWARD]
-    with Started([*cluster.on("a"), *LAUNCH, *options, JOB, *arguments]) as job:
+    with Started([*cluster.on("a"), *LAUNCH, *options, CLOSED, JOB, *arguments]) as job:
         job.await_output("pausing")
         with cluster.cut():
             job.await_output("rank 1 (on b) failed", timeout=40)

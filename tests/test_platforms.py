@@ -132,7 +132,7 @@ def test_a_containers_first_process_ends_when_it_should(first_process):
     idle.await_output("ready")
     psutil.Process(idle.process.pid).children()[0].send_signal(signal.SIGTERM)
     assert idle.finish(30) == 128 + signal.SIGTERM
-    assert forsaken.finish() == signal.SIGALRM and "rank 1 (on localhost" in forsaken.output, forsaken.output
+    assert forsaken.finish() == 128 + signal.SIGALRM and "rank 1 (on localhost" in forsaken.output, forsaken.output
     assert unmet.finish() == 128 + signal.SIGALRM and "rank 0 has not started" in unmet.output, unmet.output
 
 

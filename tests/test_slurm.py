@@ -19,11 +19,11 @@ import stand_in
 from exactness import Job
 from namespaces import Cluster
 from processes import PROGRAMS, run, wait_until
-from test_hosts import AWKWARD, assert_trained
+from test_hosts import AWKWARD, CLOSED, assert_trained
 from test_recipes import FIT, photos
 
 SBATCH = Path(__file__).parent.parent / "recipes" / "slurm.sbatch"
-JOB = [sys.executable, PROGRAMS / "resumable.py"]
+JOB = [sys.executable, CLOSED, PROGRAMS / "resumable.py"]
 # It needs no TensorFlow, and so starts at once.
 WHO = "from tfpar.cluster.detection import detect; import os; print('found', detect(os.environ))"
 WHO = f"import sys; sys.argv[0] = 'tfpar'; {WHO}"

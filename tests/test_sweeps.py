@@ -1,5 +1,6 @@
 """`tfpar.sweep`."""
 
+import concurrent.futures
 import os
 import pickle
 import re
@@ -16,6 +17,7 @@ from processes import PROGRAMS, Started, run
 
 import tfpar
 from tfpar.cluster import cores, slots
+from tfpar.sweeps import failures, studies
 
 CALLERS = [sys.executable, PROGRAMS / "callers.py"]
 
@@ -53,6 +55,44 @@ def test_a_killed_sweep_resumes_and_repeats_no_finished_trial(tmp_path):
     assert [[int(number) for number, _ in each] for each in begun] == [[0, 1], [1, 2], [2, 3], []]
     everything = {pair for each in begun for pair in each}
     assert len(everything) == len({x for _, x in everything}) == 4  # each has kept its value, and none has another's
+
+
+@pytest.mark.parametrize("is_object", [False, True])
+def test_each_resumed_trial_is_claimed_once_and_by_one_sweep(tmp_path, is_object, monkeypatch):
+    def opened():
+        url = f"sqlite:///{tmp_path}/sweep.db"
+        return studies.opened(optuna.storages.RDBStorage(url) if is_object else url, "sweep", "minimize", None, None)
+
+    monkeypatch.setattr(studies, "_PATIENCE_SECONDS", 0.1)
+    for _ in range(3):  # each leaves its trials unfinished
+        with opened() as study, concurrent.futures.ThreadPoolExecutor(8) as pool:
+            assert sorted(pool.map(lambda _: study.ask().number, range(8))) == list(range(8))
+    with opened(), pytest.raises(tfpar.SetupError, match="Another sweep"), opened():
+        pass
+
+
+def test_a_sweep_whose_first_trials_fail_alike_stops_and_shows_the_error_once(tmp_path):
+    code, output = run([*CALLERS, "broken_objective", tmp_path])
+    assert code == 1 and "The first 3 trials all failed" in output and output.count("no such column") == 1, output
+    assert len(list(tmp_path.glob("ran-*"))) == 3
+
+
+@pytest.mark.parametrize(
+    ("errors", "stops"),
+    [
+        ([KeyError(object()) for _ in range(3)], True),
+        ([KeyError("a"), KeyError("a"), KeyError("b"), KeyError("a")], False),
+        ([None, *[KeyError("a")] * 4], False),  # the first is still running
+        ([FloatingPointError("nan")] * 3, False),
+    ],
+)
+def test_failures_that_may_depend_on_the_parameters_stop_no_sweep(errors, stops):
+    failed = failures.Failures(trials=20, at_once=2)
+    for number, error in enumerate(errors):
+        failed.began(number)
+        if error:
+            failed.failed(number, error)
+    assert failed.are_all_alike == stops
 
 
 def test_a_sampler_or_a_trial_can_end_the_sweep():

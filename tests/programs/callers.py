@@ -130,6 +130,14 @@ def resumable_trials(folder):
     assert [each.state.name for each in study.trials] == ["COMPLETE"] * 4
 
 
+def broken_objective(_):
+    def objective(trial):
+        Path(sys.argv[2], f"ran-{trial.number}").touch()
+        raise KeyError("no such " + "column")
+
+    tfpar.sweep(objective, trials=20, n=1)
+
+
 def grid(_):
     def objective(trial):
         return trial.suggest_int("a", 0, 1), len(trial.study.directions)

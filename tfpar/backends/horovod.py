@@ -57,13 +57,13 @@ class Horovod(Backend):
             )
         self._open_blocks, self._stuck_since = 0, math.inf
         self._listeners = listeners.OfLibrary()
-        self._knows_hosts = place.is_on_one_host or (place.launcher == "horovodrun" and peers.OF_HOSTS in os.environ)
+        self._knows_hosts = place.is_on_one_host or peers.are_told_by_launch(place)
         # Gloo has one limit for the start and for silence, and aborts without a name. So wait here first.
         with watchdog.deadline(timeouts.start(), self._explain_absence):
             if self._board:
                 self._board.await_all()
             try:
-                with self._listeners.starting(self._knows_hosts):
+                with self._listeners.starting(peers.before_meeting(place)):
                     hvd.init(process_sets=alone)
             except ValueError as error:  # as it does when a rank of those sets is not in the job
                 raise SetupError(f"Horovod did not start under {place.launcher}. {_OTHER_MPI}") from error
@@ -85,7 +85,7 @@ class Horovod(Backend):
     def close_ports(self, gather: Callable[[list[str]], list[list[str]]]) -> None:
         if not self._knows_hosts:
             addresses = {address for own in gather(probe.own_addresses()) for address in own}
-            self._listeners.close_to_all_but(addresses)
+            self._listeners.admit(peers.networks(addresses))
             listeners.close_launcher(self.place, addresses)
 
     def collectives(self, local: int) -> Collectives:

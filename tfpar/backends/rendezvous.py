@@ -106,17 +106,15 @@ class _Worker:
     def _meet(self) -> _Answer:
         place = self._place
         greeting = _Greeting(job=self._job, rank=place.rank, address="", sources=probe.own_addresses(), error="")
-        admitted = peers.networks()
         try:
-            port = self._reserve(port_of(place.addresses[place.rank]) if place.addresses else 0, admitted).port
+            port = self._reserve(port_of(place.addresses[place.rank]) if place.addresses else 0, peers.networks()).port
         except SetupError as error:
             if place.rank:  # or the rest of its job would wait for it
                 greeting["error"] = str(error)
                 self._call(greeting, time.monotonic() + _ANSWER_SECONDS)
             raise
         if place.rank == 0 and not place.addresses:
-            is_known = place.is_on_one_host or os.environ.get(peers.ALLOW)
-            self._reserve(port_of(self._meeting), admitted if is_known else peers.networks(peers.EVERYONE))
+            self._reserve(port_of(self._meeting), peers.before_meeting(place))
         greeting["address"] = "" if place.addresses else placement.address_of(_own_host(self._meeting), port)
         return self._call(greeting, math.inf) if place.rank else self._lead(greeting)
 

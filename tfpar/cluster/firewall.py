@@ -76,6 +76,10 @@ class Gate:
         gate.admit(admitted)
         return gate
 
+    @property
+    def decoy_inode(self) -> int:
+        return os.fstat(self._decoy.fileno()).st_ino if self._decoy else 0
+
     def listen(self) -> socket.socket:
         """One more socket on this port."""
         both = self._family == socket.AF_INET6 and not self._is_v6_only

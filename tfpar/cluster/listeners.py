@@ -4,23 +4,27 @@ import contextlib
 import ctypes
 import errno
 import gc
+import ipaddress
 import os
 import socket
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import psutil
 
 from tfpar.cluster import forks, peers
 from tfpar.cluster.firewall import Gate
+from tfpar.cluster.peers import Network
 from tfpar.cluster.placement import Placement
 
 _PIDFD_OPEN, _PIDFD_GETFD = 434, 438  # system calls
-_POLL_SECONDS = 0.02
+_POLL_SECONDS = 0.01
 _OF_MPI = ("mpirun", "mpiexec", "orterun", "orted", "prterun", "prted", "prte", "hydra_pmi_proxy", "hydra_bstrap_proxy")
 _PROGRAMS = {"horovodrun": ("horovodrun",), "mpirun": _OF_MPI, "mpiexec": _OF_MPI, "PMI": _OF_MPI}  # by launcher
 _gates: dict[int, Gate] = {}  # by the inode of the socket that each guards
+
+Copy = Callable[[int], int]  # `os.dup`, or its like for another process
 
 
 class OfLibrary:
@@ -31,18 +35,15 @@ class OfLibrary:
         self._found: set[int] = set()
 
     @contextlib.contextmanager
-    def starting(self, is_known: bool) -> Iterator[None]:
-        """If it `is_known` who may connect, they are closed as they appear: the start waits for the slowest worker."""
+    def starting(self, admitted: Sequence[Network]) -> Iterator[None]:
+        """Guards them as they appear, because the start waits for the slowest worker."""
         self._own = set(_sockets(os.getpid()))
         ended = threading.Event()
 
         def watch() -> None:
-            has_ended = False
-            while not has_ended:
-                has_ended = ended.wait(_POLL_SECONDS)
-                self._look()
-                if is_known:
-                    self.close_to_all_but(())
+            while not ended.wait(_POLL_SECONDS):
+                with contextlib.suppress(OSError):  # the last try tells
+                    self._guard(admitted)
 
         watcher = threading.Thread(target=watch, name="tfpar-listeners", daemon=True)
         watcher.start()
@@ -51,58 +52,73 @@ class OfLibrary:
         finally:
             ended.set()
             watcher.join()
+        with _warning("The ports of MPI or Gloo"):
+            self._guard(admitted)
 
-    def close_to_all_but(self, addresses: Iterable[str]) -> None:
-        there = {inode: number for inode, number in _sockets(os.getpid()).items() if inode in self._found}
-        for inode, listener in _listeners({inode: there[inode] for inode in there.keys() - _gates.keys()}, os.dup):
-            with contextlib.suppress(OSError):  # Gloo closes each of its own after one connection
-                _gates[inode] = Gate(listener, peers.networks(addresses))
-        for inode in (self._found - there.keys()) & _gates.keys():
+    def admit(self, admitted: Sequence[Network]) -> None:
+        for inode in self._found & _gates.keys():
+            _gates[inode].admit(admitted)
+
+    def _guard(self, admitted: Sequence[Network]) -> None:
+        there, decoys = _sockets(os.getpid()), {each.decoy_inode for each in _gates.values()}
+        new = {inode: there[inode] for inode in there.keys() - self._own - self._found - decoys}
+        listening = {inode: new[inode] for inode in _exposed_ports(new, os.dup)}
+        # Another of the program's threads may be starting a server. Python's sockets are not inheritable.
+        objects = [] if all(map(os.get_inheritable, listening.values())) else gc.get_objects()
+        of_python = {each.fileno() for each in objects if issubclass(type(each), socket.socket)}
+        for inode, number in listening.items():
+            (self._own if number in of_python else self._found).add(inode)
+            if number not in of_python:
+                forks.keep_socket(number)
+        for inode in (self._found - there.keys()) & _gates.keys():  # Gloo closes each after one connection
             _gates.pop(inode).close()
-
-    def _look(self) -> None:
-        new = {inode: number for inode, number in _sockets(os.getpid()).items() if inode not in self._own | self._found}
-        listening = [inode for inode, _ in _listeners(new, os.dup)]
-        # Another of the program's threads may be starting a server. Python's sockets are never inheritable.
-        with contextlib.suppress(OSError):
-            is_sure = all(os.get_inheritable(new[inode]) for inode in listening)
-            objects = [] if is_sure else gc.get_objects()
-            of_python = {each.fileno() for each in objects if issubclass(type(each), socket.socket)}
-            for inode in listening:
-                if new[inode] in of_python:
-                    self._own.add(inode)
-                else:
-                    self._found.add(inode)
-                    forks.keep_socket(new[inode])
+        _add_gates({inode: there[inode] for inode in there.keys() & self._found}, there, os.dup, admitted)
 
 
 def keep_from_children(port: int) -> None:
-    """For this process's sockets on that port."""
+    """For this process's sockets that listen on that port."""
     numbers = _sockets(os.getpid())
-    for inode, listener in _listeners(numbers, os.dup):
-        if listener.getsockname()[1] == port:
+    for inode, found in _exposed_ports(numbers, os.dup).items():
+        if found == port:
             forks.keep_socket(numbers[inode])
 
 
 def close_launcher(place: Placement, addresses: Iterable[str] = ()) -> None:
     """Closes the ports of the horovodrun or mpirun above this process to all but the job's hosts, while it lives."""
-    if place.launcher == "horovodrun" and peers.OF_HOSTS in os.environ:  # `tfpar launch` has done it
+    if place.launcher not in _PROGRAMS or peers.are_told_by_launch(place):  # which has closed them itself
         return
     admitted = peers.networks(addresses)
     if set(peers.EVERYONE) <= set(map(str, admitted)):
         return
-    for pid, name in _ancestors(_PROGRAMS.get(place.launcher, ())):
-        try:
-            numbers = {inode: number for inode, number in _sockets(pid).items() if inode not in _gates}
-            with _copying_from(pid) as copy:
-                _gates.update((inode, Gate(listener, admitted)) for inode, listener in _listeners(numbers, copy))
-        except OSError as error:
-            if place.local_rank == 0:
-                warnings.warn(
-                    f"The ports of {name} itself stay open to other hosts, since this system does not let a worker "
-                    f"close them ({error.strerror}). Start the job with `tfpar launch` to have all ports closed.",
-                    stacklevel=2,
-                )
+    for pid, name in _ancestors(_PROGRAMS[place.launcher]):
+        with _warning(f"The ports of {name} itself", place.local_rank == 0), _copying_from(pid) as copy:
+            numbers = _sockets(pid)
+            _add_gates(numbers, numbers, copy, admitted)
+
+
+def _add_gates(wanted: dict[int, int], numbers: dict[int, int], copy: Copy, admitted: Sequence[Network]) -> None:
+    """For those of `wanted` that listen and have none. `numbers` are all sockets of their process."""
+    ports = _exposed_ports({inode: wanted[inode] for inode in wanted.keys() - _gates.keys()}, copy)
+    if not ports:
+        return
+    for _, each in _copies(numbers, copy):
+        if each.getsockname()[1] in ports.values():  # or a connection that was accepted keeps the decoy off the port
+            each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    for inode, listener in _copies({inode: wanted[inode] for inode in ports}, copy):
+        _gates[inode] = Gate(listener, admitted)
+
+
+@contextlib.contextmanager
+def _warning(subject: str, is_wanted: bool = True) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if is_wanted:
+            warnings.warn(
+                f"{subject} stay open to other hosts, since this system does not let a worker close them "
+                f"({error.strerror}). Start the job with `tfpar launch` to have its ports closed.",
+                stacklevel=1,
+            )
 
 
 def _ancestors(programs: tuple[str, ...]) -> Iterator[tuple[int, str]]:
@@ -120,7 +136,7 @@ def _ancestors(programs: tuple[str, ...]) -> Iterator[tuple[int, str]]:
 
 
 @contextlib.contextmanager
-def _copying_from(pid: int) -> Iterator[Callable[[int], int]]:
+def _copying_from(pid: int) -> Iterator[Copy]:
     """Yields `os.dup` for another process's file descriptors."""
     library = ctypes.CDLL(None, use_errno=True)
 
@@ -147,8 +163,18 @@ def _sockets(pid: int) -> dict[int, int]:
     return found
 
 
-def _listeners(numbers: dict[int, int], copy: Callable[[int], int]) -> Iterator[tuple[int, socket.socket]]:
-    """Those of `_sockets` that listen for TCP, each as a copy that is open until the next."""
+def _exposed_ports(numbers: dict[int, int], copy: Copy) -> dict[int, int]:
+    """By inode, the ports of those of `_sockets` that listen beyond loopback."""
+    return {
+        inode: each.getsockname()[1]
+        for inode, each in _copies(numbers, copy)
+        if each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+        and not ipaddress.ip_address(peers.plain(each.getsockname()[0])).is_loopback
+    }
+
+
+def _copies(numbers: dict[int, int], copy: Copy) -> Iterator[tuple[int, socket.socket]]:
+    """Those of `_sockets` that are TCP's, each as a copy that is open until the next."""
     for inode, number in numbers.items():
         try:
             descriptor = copy(number)
@@ -162,5 +188,5 @@ def _listeners(numbers: dict[int, int], copy: Callable[[int], int]) -> Iterator[
         # With this type Python leaves the blocking mode alone, which the copy shares with the original.
         with socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=descriptor) as found:
             is_ip = found.family in (socket.AF_INET, socket.AF_INET6)
-            if is_ip and found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+            if is_ip and found.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE) == socket.SOCK_STREAM:
                 yield inode, found
