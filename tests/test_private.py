@@ -185,6 +185,13 @@ def test_training_state():
     assert not _private.profiles_batches(keras.callbacks.TensorBoard())
 
 
+def test_which_shapes_keras_shows_a_step():
+    model, x, rows = keras.Sequential([keras.Input((1,)), keras.layers.Identity()]), np.ones((3, 1)), []
+    model.compile(loss=lambda y, output: rows.append(y.shape[0]) or output)
+    model.evaluate(x, x, 2, verbose=0)
+    assert rows[0] == (None if _private.STEPS_SEE_DECLARED_SHAPES else 2)
+
+
 def test_an_optimizer_tells_what_it_trains():
     optimizer, variable = keras.optimizers.SGD(), tf.Variable(1.0)
     optimizer.build([variable])

@@ -41,6 +41,9 @@ CALLBACK_COUNTERS = (
 # `fit` passes the flag to the model's own `evaluate`, and Keras's `evaluate` then reads the attribute.
 CACHED_VALIDATION_FLAG, CACHED_VALIDATION_DATA = "_use_cached_eval_dataset", "_eval_epoch_iterator"
 
+# Before 3.16, `fit` and `evaluate` read the data inside a graph, so a step sees the data's type, not a batch's shapes.
+STEPS_SEE_DECLARED_SHAPES = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16)
+
 # TensorFlow: runtime and cluster
 
 

@@ -3,6 +3,7 @@
 import gc
 import warnings
 import weakref
+from unittest import mock
 
 import keras
 import numpy as np
@@ -94,9 +95,10 @@ def a_model_in_parts_trains_and_is_saved_and_loaded(job):
         tfpar.fit(model, **FIT, callbacks=[callbacks.EarlyStopping("loss", restore_best_weights=True)])
     oracle.fit(**FIT)
     tfpar.fit(model, **FIT)
-    tfpar.save(model, path)
+    with mock.patch("tfpar.engine.row_blocks.joined", side_effect=AssertionError("a weight was made whole")):
+        tfpar.save(model, path)
+        loaded = tfpar.load(path, shard=True)
     assert_same(tfpar.load(path), oracle)
-    loaded = tfpar.load(path, shard=True)
     assert parts.is_in_parts(loaded.optimizer.variables[-2].value)
     for each in loaded, oracle:
         each.layers[0].set_weights([np.cos(np.arange(601 * 7, dtype="float32")).reshape(601, 7)])
