@@ -6,7 +6,7 @@ ops that TensorFlow spells otherwise for a known shape get one form. What is not
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -14,7 +14,7 @@ import tensorflow as tf
 from tfpar.graph import contents, reading, shapes, tags
 from tfpar.graph.ir import Effect, Facts, Graph, Node, Value
 
-Function = tf.types.experimental.ConcreteFunction
+Function: TypeAlias = tf.types.experimental.ConcreteFunction
 
 _VIEWS = {"Reshape", "ExpandDims", "Squeeze", "EnsureShape"}
 # The position of an input that only declares the shape of a list's elements.
@@ -26,6 +26,7 @@ _ELEMENT_SHAPES = {
     "TensorListGetItem": 2,
     "TensorListGather": 2,
 }
+_ALSO_FOLDED = {"Cast", "All", "BroadcastGradientArgs"}  # besides what `contents` follows
 _COMMUTATIVE = {"Mul", "AddV2"}
 _DECLARATIONS = ("num_elements", "output_shapes")
 _LOOP_PASSES = 2  # the second tells apart the loop's variables that start out equal
@@ -69,7 +70,7 @@ class _Numbering:
         for index, (param, shape) in enumerate(zip(graph.params, inputs, strict=True)):
             self._settle(param, self._number("input", index), None if shape.rank is None else tuple(shape))
         results = self._run(graph)
-        return self._clock, [each.key for each in results]
+        return self._clock, tuple(each.key for each in results)
 
     def _number(self, *key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers) + 1)
@@ -224,7 +225,8 @@ def _constants(node: Node) -> list[np.ndarray]:
     kind, inputs = node.type, node.inputs
     if kind == "Const":
         return [tf.make_ndarray(node.attr("value"))] if node.output.dtype.is_numpy_compatible else []
-    if kind in ("Cast", "All", "BroadcastGradientArgs") and None not in (given := [v.constants() for v in inputs]):
+    given = [each for value in inputs if (each := value.constants()) is not None] if kind in _ALSO_FOLDED else []
+    if given and len(given) == len(inputs):
         if kind == "Cast":
             return [np.reshape(given[0], inputs[0].dims).astype(node.output.dtype.as_numpy_dtype)]
         if kind == "All":
