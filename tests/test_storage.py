@@ -2,9 +2,11 @@
 
 import builtins
 import concurrent.futures
+import contextlib
 import errno
 import fcntl
 import io
+import itertools
 import json
 import os
 import re
@@ -100,8 +102,7 @@ def undisturbed():
 
 
 def put(url, data):
-    with fsspec.open(url, "wb") as file:
-        file.write(data)
+    paths.as_path(url).write_bytes(data)
 
 
 def open_uploads(url):
@@ -277,6 +278,15 @@ def test_a_disk_that_fails_is_not_a_damaged_file(tmp_path, monkeypatch, number, 
             read()
     folder.add({"steps": 3})
     assert newest.exists()
+
+
+def test_any_wrong_byte_is_damage_and_no_error_of_the_disk(tmp_path):
+    files.write(path := tmp_path / "file.zip", {"values": np.arange(3)})
+    whole = path.read_bytes()
+    for index, byte in itertools.product(range(len(whole)), (12, 14, 255)):  # two are kinds of compression
+        path.write_bytes(whole[:index] + bytes([byte]) + whole[index + 1 :])
+        with contextlib.suppress(files.Damaged):
+            assert np.asarray(files.read(path)["values"]).tolist() == [0, 1, 2]
 
 
 def test_a_lock_that_fails_is_not_a_free_one(tmp_path, monkeypatch):

@@ -123,6 +123,8 @@ def _label(folder: Path, rank: int) -> str:
 def read(path: Path) -> dict[str, Any]:
     """Checks every member's CRC-32. Large arrays come as `StoredArray`s. An OSError says nothing about the file."""
     with paths.reading(path) as file, _parsing(), zipfile.ZipFile(file) as archive:
+        if any(each.compress_type == zipfile.ZIP_LZMA for each in archive.infolist()):  # it has errors of its own
+            raise Damaged("its index is wrong")
         manifest = json.loads(archive.read("manifest.json"))
         if manifest["format"] > FORMAT:
             raise NewerFormat(manifest["format"])

@@ -11,6 +11,7 @@ import math
 import os
 import re
 import secrets
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -123,7 +124,7 @@ class _Lease:
         self._written: list[Path] = []
         self._ended = threading.Event()
         self._thread: threading.Thread | None = None
-        self._renewing = threading.Lock()
+        self._renewing = threading.RLock()
 
     def take(self, patience: float) -> None:
         deadline = time.monotonic() + patience
@@ -132,7 +133,7 @@ class _Lease:
             self._renew()
             if not self._others():
                 break
-            self.give_up()  # two came at once
+            self._remove_all()  # two came at once
             time.sleep(secrets.randbelow(1000) / 1000)
         self._thread = threading.Thread(target=self._keep, name="tfpar-lease", daemon=True)
         self._thread.start()
@@ -143,12 +144,12 @@ class _Lease:
             return self._file is not None and self._file.name in paths.names_in(self._lock.parent)
 
     def give_up(self) -> None:
-        if self._thread:
-            self._ended.set()
-            self._thread.join()
-        self._file = None
-        with contextlib.suppress(OSError):  # it will run out
-            self._remove_earlier()
+        """The garbage collector may call it on any thread, also on one that the beats wait for."""
+        self._ended.set()
+        if self._thread is None:
+            self._remove_all()
+        elif self._thread is not threading.current_thread() and not sys.is_finalizing():
+            self._thread.join(self._seconds)
 
     def _await_others(self, deadline: float) -> None:
         others = self._others()
@@ -175,6 +176,11 @@ class _Lease:
             self._file = file
         self._remove_earlier()
 
+    def _remove_all(self) -> None:
+        self._file = None
+        with contextlib.suppress(OSError):  # it will run out
+            self._remove_earlier()
+
     def _remove_earlier(self) -> None:
         for file in [each for each in self._written if each != self._file]:
             file.unlink(missing_ok=True)
@@ -185,3 +191,4 @@ class _Lease:
             with contextlib.suppress(OSError):  # the next beat tries again
                 if self.is_held():
                     self._renew()
+        self._remove_all()

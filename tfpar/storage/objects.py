@@ -18,7 +18,7 @@ import fsspec
 Facts = dict[str, Any]  # as fsspec lists them: "type", "size" and what else the store knows
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, order=True)
 class ObjectPath:
     """It has the methods of `Path` that tfpar needs, and never answers from an earlier listing."""
 

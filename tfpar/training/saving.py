@@ -76,7 +76,7 @@ def load(
         return keras.saving.load_model(file, custom_objects, compile, safe_mode)
 
 
-def _digest(file: Path, given: object) -> str:
+def _digest(file: Path, given: object) -> int:
     try:
         with paths.reading(file) as opened, zipfile.ZipFile(opened) as archive:
             return repr_digest([each.CRC for each in archive.infolist()])
