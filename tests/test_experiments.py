@@ -19,6 +19,7 @@ from resumable import Crash, at_step, crash
 
 import tfpar
 from tfpar.checkpoints import files
+from tfpar.graph import digests
 from tfpar.storage import locks
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -121,6 +122,14 @@ def test_after_an_upgrade_the_settings_decide(finished, first_run):
         train(finished, net(dropout=0.8))
 
 
+def test_a_checkpoint_without_its_experiment_is_compared_as_far_as_it_goes(finished, first_run):
+    rewrite(finished, lambda saved: saved.pop("experiment"))
+    with pytest.warns(UserWarning, match="cannot tell whether it had this step"):
+        assert train(finished) == first_run[1]
+    with pytest.raises(ValueError, match="batch_size=8"):
+        train(finished, batch_size=4)
+
+
 def test_a_step_is_compared_in_the_form_in_which_it_was_saved(finished, first_run):
     """Micro-batches trace BatchNormalization as several replicas do."""
     rewrite(finished, lambda saved: saved["experiment"]["arguments"].pop("micro_batch_size"))
@@ -162,8 +171,6 @@ def test_a_program_that_goes_on_with_initial_epoch_restarts(tmp_path):
 
 
 def test_the_digest_sees_what_a_step_computes_and_nothing_else():
-    from tfpar.graph import digests
-
     first, second = tf.Variable(1.0), tf.Variable(2.0)
 
     def looped(x, factor=2.0):
@@ -231,6 +238,34 @@ def test_a_finished_loop_answers_only_for_the_same_experiment(tmp_path):
         runs(counting(tmp_path), batch_size=4)
     with pytest.warns(UserWarning, match="1 run.s. fewer"):
         assert runs(counting(tmp_path), count=1) == first[:1]
+
+
+def test_a_loop_tells_of_rates_that_its_program_now_sets_otherwise(tmp_path):
+    def program(decay):
+        weight, optimizer = keras.Variable(0.0), optimizers.SGD(1.0)
+        loop = tfpar.Loop(
+            lambda _: optimizer.apply([1.0], [weight]), [weight, optimizer], checkpoint_dir=tmp_path, checkpoint_every=1
+        )
+        for _ in range(3):
+            loop.run(X)
+            optimizer.learning_rate.assign(optimizer.learning_rate * decay)
+        return float(weight)
+
+    assert program(0.5) == program(0.5) == -1.75
+    with pytest.warns(UserWarning, match="had other learning rates"):
+        program(0.9)
+
+
+def test_batches_from_python_are_known_by_their_size_and_so_is_the_validation(tmp_path):
+    def run(rows=8, held_out=Y):
+        x, validation = (iter([(X[:rows], y[:rows])]) for y in (Y, held_out))
+        return train(tmp_path, x=x, y=None, batch_size=None, epochs=1, steps_per_epoch=1, validation_data=validation)
+
+    assert run() == run()
+    with pytest.raises(ValueError, match="another batch size"):
+        run(rows=4)
+    with pytest.warns(UserWarning, match="had other validation data"):
+        run(held_out=-Y)
 
 
 def test_a_loop_that_crashed_goes_on_with_a_mended_step(tmp_path):

@@ -43,7 +43,7 @@ def settings(owner: object, depth: int = 2) -> dict[str, str]:
     """The arguments that a layer, optimizer or metric has kept, as text. A function's is a digest, under a name with a
     slash. They are read from attributes, since `get_config` need not exist, and may be slow or run the user's code.
     """
-    attributes, found = getattr(owner, "__dict__", {}), {}
+    attributes, found = getattr(owner, "__dict__", {}), dict[str, str]()
     for name, is_keras_own in _parameters(type(owner)).items():
         value = attributes.get(name, attributes.get(f"_{name}", ...))
         if isinstance(value, str):
@@ -66,7 +66,7 @@ def _items(value: object) -> list[object]:
 
 def _parameters(kind: type) -> dict[str, bool]:
     """Those of the constructors of a class and its bases, each with whether it is Keras's."""
-    found = {}
+    found: dict[str, bool] = {}
     for base in kind.__mro__:
         if code := getattr(inspect.unwrap(vars(base).get("__init__", object)), "__code__", None):
             names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]

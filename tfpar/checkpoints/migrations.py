@@ -14,6 +14,17 @@ def upgraded(contents: dict[str, Any], format_number: int) -> dict[str, Any]:
     return contents
 
 
+def experiment_of(contents: dict[str, Any]) -> dict[str, Any]:
+    """What a checkpoint without that entry tells of its experiment."""
+    run = contents.get("run", {})
+    steps = (key for key in run if key.startswith(("another step/", "another train_step/")))
+    size = contents["data"]["batch size"]
+    return {
+        "arguments": {} if size is None else {"batch_size": str(size)},
+        "code": {f"step/{key.partition('/')[2]}": str(run[key]) for key in steps},
+    }
+
+
 def _engine_from_format_1(engine: dict[str, Any]) -> dict[str, Any]:
     """Format 1 sorted variables into kinds. It kept each replica's own value of all but the "shared" ones."""
     matches = [_VARIABLE_OF_FORMAT_1.fullmatch(line) for line in engine["model"]]

@@ -26,6 +26,13 @@ class LearningRates:
         for optimizer, given in zip(self._optimizers, self.given, strict=True):
             _remembered[optimizer] = given, float(optimizer.learning_rate)
 
+    def now(self) -> list[float]:
+        return [float(optimizer.learning_rate) for optimizer in self._optimizers]
+
+    def set(self, rates: list[float]) -> None:
+        for optimizer, rate in zip(self._optimizers, rates, strict=False):
+            optimizer.learning_rate.assign(rate)
+
     def differences(self, given_before: list[float]) -> list[str]:
         pairs = zip(given_before, self.given, strict=False)
         return [f"learning_rate={before:g} (now {now:g})" for before, now in pairs if before != now]

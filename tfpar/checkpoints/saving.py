@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import os
 import signal
 import time
@@ -13,8 +14,8 @@ from typing import Any
 import tensorflow as tf
 
 from tfpar import _signals
-from tfpar.checkpoints import in_parts, snapshots
-from tfpar.checkpoints.experiments import BATCH_SIZE, Experiment
+from tfpar.checkpoints import in_parts, migrations, snapshots
+from tfpar.checkpoints.experiments import BATCH_SIZE, Experiment, Verdict
 from tfpar.checkpoints.files import Folder, StoredArray
 from tfpar.checkpoints.holding import Hold
 from tfpar.checkpoints.rates import LearningRates
@@ -60,20 +61,24 @@ class Checkpoints(Observer):
         self._is_judged = False  # whether the step was compared with the checkpoint's
         self._finished_as: str | None = None  # words for a run that may only be answered for, not trained
         self._fingerprint = Fingerprint()
-        self._rates: LearningRates | None = None
+        self.late_hints: Callable[[], dict[str, int]] = dict  # digests that only training makes available
         self._writer = concurrent.futures.ThreadPoolExecutor(1, "tfpar-checkpoints")
         self._writing: concurrent.futures.Future[None] | None = None
         self._is_shared = False  # known to be seen by every worker
         self._steps = self._seen = self._signal = 0
         self._saved_at, self._cost = time.monotonic(), 0.0
 
+    @functools.cached_property
+    def rates(self) -> LearningRates:
+        """As the program had them at the first call."""
+        return LearningRates(Inventory(self._runner.work.roots).optimizers)
+
     @contextlib.contextmanager
     def active(self, stream: Stream, at_end: Callable[[], None] | None = None) -> Iterator[None]:
         """Holds the folder and catches SIGTERM and Ctrl-C. With `at_end`, the folder stays held until `hold.end`."""
         self._stream = stream
-        self._rates = self._rates or LearningRates(Inventory(self._runner.work.roots).optimizers)
         with contextlib.ExitStack() as stack:
-            stack.callback(self._rates.remember)
+            stack.callback(self.rates.remember)
             if self.job.is_chief:
                 stack.enter_context(self.hold.using(at_end, self._require_untouched))
             if not self._is_shared and in_parts.may_have_parts(self._runner):
@@ -98,13 +103,14 @@ class Checkpoints(Observer):
             return None
         if saved["kind"] != self._kind:
             raise ValueError(f"{self.path} holds checkpoints of a {saved['kind']}. Pass another checkpoint_dir.")
+        saved.setdefault("experiment", migrations.experiment_of(saved))
         for_all = {"progress": saved["progress"], "order": saved.get("order", {})}
         leaves = tf.nest.flatten(for_all)
         arrays = iter([*snapshots.fetched(self.job, [each for each in leaves if isinstance(each, StoredArray)])])
         leaves = [next(arrays) if isinstance(each, StoredArray) else each for each in leaves]
         self._steps = self._newest = saved["steps"]
         self._is_judged, self._finished_as = False, None
-        self._other_start = self.job.broadcast(self.experiment.go_on_from(saved.get("experiment", {})))
+        self._other_start = self.job.broadcast(self.experiment.go_on_from(saved["experiment"]))
         return saved | tf.nest.pack_sequence_as(for_all, leaves)
 
     def refuse(self, when: str, differences: Sequence[str]) -> None:
@@ -124,8 +130,8 @@ class Checkpoints(Observer):
         """The saved results are about to be returned, so another experiment is refused: here, or for its step in
         `restore`. The caller adds the differences that it has found.
         """
-        rates = self._rates.differences(saved.get("learning rates", [])) if self._rates else []
-        arguments = self.experiment.other_arguments(saved.get("experiment", {}))
+        rates = self.rates.differences(saved.get("learning rates", []))
+        arguments = self.experiment.other_arguments(saved["experiment"])
         if BATCH_SIZE in suspected and EXAMPLES in self._fingerprint.facts:  # then the first batch is no chance
             arguments.append(BATCH_SIZE)
         self.refuse(when, self.job.broadcast([*proved, *arguments, *rates]))
@@ -164,7 +170,7 @@ class Checkpoints(Observer):
             position = Position(position.seed, position.passes + 1)
         hints = self._fingerprint.differences(before, hints=True)
         if not self._finished_as:
-            arguments = self.experiment.other_arguments(saved.get("experiment", {}))
+            arguments = self.experiment.other_arguments(saved["experiment"])
             self.warn_of_going_on(differences + [each for each in hints if each != ORDER] + arguments)
         if position.offset and (ORDER in hints or not self._stream.source.repeats_its_order()):
             warnings.warn(ANOTHER_ORDER, stacklevel=2)
@@ -182,8 +188,8 @@ class Checkpoints(Observer):
             runner.build(source)
             self._judge_step(saved)
         snapshots.restore(runner, engine)
-        if self._rates and "learning rates" in saved:
-            self._rates.honour(saved["learning rates"])
+        if "learning rates" in saved:
+            self.rates.honour(saved["learning rates"])
             runner.state.agree()
         runner.build(source)  # again, if layers derive constants from what was restored
         runner.tuner.adopt(engine["xla"] and Form(engine["xla"], engine.get("strands", 1)), engine["micro_batch_size"])
@@ -223,8 +229,9 @@ class Checkpoints(Observer):
 
     def _judge_step(self, saved: dict[str, Any]) -> None:
         """An unfinished run may have been mended after a crash, so there another step only gets a warning."""
-        before, may_trace = saved.get("experiment", {}), self._finished_as is not None
-        verdict = self.job.broadcast(self.experiment.compare_step(before, may_trace) if self.job.is_chief else None)
+        before, may_trace = saved["experiment"], self._finished_as is not None
+        own = self.experiment.compare_step(before, may_trace) if self.job.is_chief else Verdict([], [])
+        verdict = self.job.broadcast(own)
         if self._finished_as is None:
             self.warn_of_going_on(verdict.proved + verdict.suspected)
         else:
@@ -256,7 +263,7 @@ class Checkpoints(Observer):
             self._runner.build(self._stream.source)
         engine, progress = snapshots.take(self._runner, totals), self.progress(totals)
         order = self._stream.source.own_order() if self._stream.position.offset else {}
-        watched = snapshots.watched(self._runner)
+        watched, late_hints = snapshots.watched(self._runner), self.late_hints()
         listed, problem = in_parts.write(self._runner, self._folder, watched)
         if problem and self.job.is_chief:
             self._warn_of(problem)
@@ -269,9 +276,9 @@ class Checkpoints(Observer):
                 "position": dataclasses.asdict(self._stream.position),
                 "data": self._data(),
                 "order": order,
-                "run": self._fingerprint.facts | self._fingerprint.hints,
+                "run": self._fingerprint.facts | self._fingerprint.hints | late_hints,
                 "experiment": self.experiment.contents(),
-                "learning rates": self._rates.given if self._rates else [],
+                "learning rates": self.rates.given,
             }
             self._writing = self._writer.submit(self._write, contents, watched)
         self._saved_at = time.monotonic()

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tfpar.checkpoints import descriptions, experiments
 from tfpar.checkpoints.saving import Checkpoints
-from tfpar.data.fingerprints import EXAMPLES, Fingerprint
+from tfpar.data.fingerprints import CONTENTS, EXAMPLES, Fingerprint
 from tfpar.data.stream import Stream
 from tfpar.engine.inventory import Inventory
 from tfpar.engine.observers import Observer
@@ -76,11 +76,15 @@ class CheckpointedRuns:
         self._checkpoints.progress = lambda totals: {
             "runs": list(self._runs),
             "examples": list(self._examples),
+            "contents": list(self._contents),
+            "rates": list(self._rates),
             "arguments": dict(self._arguments),
             "means": totals and runner.means(totals),
         }
         self._runs: list[tuple[int, Any]] = []  # the steps and the result of each
-        self._examples: list[int | None] = []  # the digest of each one's data
+        self._examples: list[int | None] = []  # the digest of a sample of each one's data
+        self._contents: list[int | None] = []  # and of all of it
+        self._rates: list[list[float]] = []  # the learning rates that each one left
         self._arguments: dict[int, dict[str, str]] = {}  # by the number of each run at which they changed
         self._saved: dict[str, Any] | None = None
         self._is_finished = False  # whether the program that made the checkpoint has ended
@@ -100,6 +104,7 @@ class CheckpointedRuns:
             totals = None
             if saved and saved["engine"]["totals"]:
                 stream.position = checkpoints.position(saved, between_passes=False)
+                checkpoints.warn_of_going_on(self._other_arguments(saved))
                 totals = checkpoints.restore(saved, resuming=True)
             self._saved, self._ending.unreplayed = None, 0
             if self._runner.job.is_chief:
@@ -142,20 +147,21 @@ class CheckpointedRuns:
         if examples:
             now = self._fingerprint if is_constant else self._of_losses
             checkpoints.refuse_another_run(saved, "that has finished this pass", now)
-        if "experiment" not in saved:
-            warnings.warn(
-                f"tfpar cannot tell whether the finished runs in {checkpoints.path} had this step.", stacklevel=2
-            )
+        if "step" not in saved["experiment"]:  # its tfpar left no mark either
+            if not saved["engine"]["totals"]:
+                warnings.warn(f"tfpar cannot tell whether the runs in {checkpoints.path} had this step.", stacklevel=2)
         elif job.broadcast(job.is_chief and self._ending.was_reached()):
             self._is_finished = True
             checkpoints.answer_for(saved, _FINISHED, [], self._fingerprint.differences(run, hints=True) * is_constant)
-        elif not saved["engine"]["totals"]:  # else the run that goes on tells
+        elif not saved["engine"]["totals"]:  # else `position` tells
             checkpoints.warn_of_going_on(checkpoints.experiment.other_arguments(saved["experiment"]))
         return saved
 
     def _note(self, steps: int, result: Any) -> None:
         self._runs.append((steps, result))
         self._examples.append(self._fingerprint.facts.get(EXAMPLES))
+        self._contents.append(self._fingerprint.facts.get(CONTENTS))
+        self._rates.append(self._checkpoints.rates.now())
 
     def _replay(self, saved: dict[str, Any], stream: Stream) -> Any:
         finished, checkpoints = saved["progress"]["runs"], self._checkpoints
@@ -163,6 +169,9 @@ class CheckpointedRuns:
         # At the last one too, since the program may have changed variables between its runs.
         if len(self._runs) in (0, len(finished) - 1):
             checkpoints.restore(saved, resuming=False)
+        if len(self._runs) < len(finished) - 1 and "rates" in saved["progress"]:
+            # The program may derive the next run's rates from these. The last `restore` reaches all replicas.
+            checkpoints.rates.set(saved["progress"]["rates"][len(self._runs)])
         steps, result = finished[len(self._runs)]
         stream.source.begin_epoch()
         stream.source.skip_pass(steps)
@@ -175,11 +184,17 @@ class CheckpointedRuns:
     def _judge(self, saved: dict[str, Any]) -> None:
         """Compares this run with the one whose result it is about to return."""
         checkpoints, progress, number = self._checkpoints, saved["progress"], len(self._runs)
-        changes = [each for first, each in progress.get("arguments", {}).items() if first <= number]
-        differences = experiments.differences(changes[-1], [*self._arguments.values()][-1]) if changes else []
+        differences = self._other_arguments(saved)
         if self._is_finished:
             checkpoints.refuse(_FINISHED, differences)
-        if examples := progress.get("examples"):
-            before, now = examples[number], self._fingerprint.facts.get(EXAMPLES)
-            differences += [EXAMPLES] * (None not in (before, now) and before != now)
+            # They may follow from an evaluation, which sees other weights while runs are replayed.
+            if number and progress["rates"][number] != checkpoints.rates.now():
+                differences.append("other learning rates")
+        for name, key in ("examples", EXAMPLES), ("contents", CONTENTS):
+            before, now = progress[name][number] if progress.get(name) else None, self._fingerprint.facts.get(key)
+            differences += [EXAMPLES] * (None not in (before, now) and before != now and EXAMPLES not in differences)
         checkpoints.warn_of_old_results(differences)
+
+    def _other_arguments(self, saved: dict[str, Any]) -> list[str]:
+        changes = [each for first, each in saved["progress"].get("arguments", {}).items() if first <= len(self._runs)]
+        return experiments.differences(changes[-1], next(reversed(self._arguments.values()))) if changes else []

@@ -11,6 +11,7 @@ import keras
 from tfpar.checkpoints import descriptions, experiments
 from tfpar.checkpoints.saving import Checkpoints
 from tfpar.data.fingerprints import Fingerprint
+from tfpar.data.shares import checksum
 from tfpar.data.stream import Position, Stream
 from tfpar.engine.inventory import Inventory
 from tfpar.engine.runner import Runner
@@ -46,6 +47,7 @@ class Resumption:
         )
         cut = {"batch_size": stream.source.batch_size, "steps_per_epoch": stream.epoch_length}
         checkpoints.experiment = experiments.Experiment(runner, model.train_step, {**arguments, **cut})
+        checkpoints.late_hints = lambda: self._first_validated() if validation and validation.stream.has_yielded else {}
         self._is_earlier_call = False
 
     def load(self, first: int, epochs: int) -> dict[str, Any] | None:
@@ -76,7 +78,7 @@ class Resumption:
 
     def _judge_finished(self, saved: dict[str, Any], epochs: int) -> None:
         checkpoints, when = self.checkpoints, "that has no epoch left to train"
-        path, done, experiment = checkpoints.path, saved["progress"]["epoch"] + 1, saved.get("experiment", {})
+        path, done, experiment = checkpoints.path, saved["progress"]["epoch"] + 1, saved["experiment"]
         if checkpoints.job.broadcast(path.resolve() in _finished.get(self._model, ())):
             raise ValueError(
                 f"fit has just trained this model to epoch {done} with the checkpoint_dir {path}, so this call would "
@@ -92,12 +94,19 @@ class Resumption:
         suspected = self._fingerprint.differences(saved.get("run", {}), hints=True)
         if _VALIDATION in suspected:
             proved.append(_VALIDATION)
+        first = checkpoints.job.broadcast(self._first_validated())
+        suspected += Fingerprint(hints=first).differences(saved.get("run", {}), hints=True)
         acting, own = callback_state.differences(
             saved["progress"].get("callback settings", self.settings), self.settings
         )
         if experiment.get("versions") == descriptions.VERSIONS:  # a callback's digest changes with them
             proved += acting
         checkpoints.answer_for(saved, when, proved, suspected + acting + own)
+
+    def _first_validated(self) -> dict[str, int]:
+        """Of Python's batches, which Keras first asks for after an epoch. They may be random, and so prove nothing."""
+        source = self._validation and self._validation.stream.source
+        return {f"{_VALIDATION}/first batch": checksum(source.sample())} if source and source.runs_python else {}
 
     def _judge_callbacks(self, progress: dict[str, Any], epochs: int) -> None:
         """Takes out of `progress` what this call's callbacks would not have done."""
