@@ -62,6 +62,13 @@ def test_a_list_that_is_too_long_for_the_kernel_keeps_every_host():
         assert all(accepts(gate.port, each) for each in hosts[::100]) and not accepts(gate.port, "127.2.0.1")
 
 
+def test_a_gate_outlasts_its_object():
+    """Python drops every object as it shuts down, while TensorFlow's server still runs."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        Gate(server, [ipaddress.ip_network("127.0.0.2")])
+        assert accepts(server.getsockname()[1], "127.0.0.2") and not accepts(server.getsockname()[1], "127.0.0.3")
+
+
 def test_a_bad_list_of_networks_is_refused(monkeypatch):
     monkeypatch.setenv("TFPAR_ALLOW", "10.0.0.0/8,my-laptop")
     with pytest.raises(SetupError, match=r"TFPAR_ALLOW.*my-laptop"):
@@ -128,11 +135,11 @@ def test_hosts_with_other_addresses_than_their_names_have(cluster):  # noqa: F81
     """Each takes its own name for 127.0.1.1, and a knows b by another address than b's route to a has."""
     check = f"""{QUICK}
 meeting = rendezvous.attend(detection.detect(os.environ))
-with meeting.gates[0].listen() as server:
+with meeting.gate.listen() as server:
     assert not closed.reached([7001])
     socket.create_connection(("b" if socket.gethostname() == "a" else "a", 7001), 20).close()
     server.accept()
-    meeting.gates[0].admit(peers.networks([sys.argv[1]]))
+    meeting.gate.admit(peers.networks([sys.argv[1]]))
     assert closed.reached([7001], 6) and not closed.reached([7001], 4)
 """
     cluster.write_hosts("a", {"a": "127.0.1.1", "b": "10.77.0.12"})

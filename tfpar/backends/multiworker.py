@@ -106,7 +106,7 @@ class MultiWorker(Backend):
             if self.place.rank:
                 rendezvous.await_server(self.place.addresses[0])
             strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
-        listeners.keep_from_children(meeting.gates[0].port)
+        listeners.keep_from_children(meeting.gate.port)
         _private.close_cluster(_refuse_another_strategy)
         if threading.current_thread() is threading.main_thread():
             # The strategy installs a handler that swallows SIGTERM.

@@ -49,7 +49,7 @@ class _Answer(TypedDict, total=False):
 @dataclasses.dataclass(frozen=True)
 class Meeting:
     place: Placement  # with its addresses
-    gates: list[Gate]  # the first holds this worker's port
+    gate: Gate  # on this worker's port
 
 
 _outcomes: dict[Placement, Meeting | str] = {}
@@ -101,7 +101,7 @@ class _Worker:
         if not place.addresses:
             found = placement.on_hosts(place.launcher, answer["addresses"], place.rank)
             place = dataclasses.replace(found, replicas=place.replicas)
-        return Meeting(place, self._gates)
+        return Meeting(place, self._gates[0])
 
     def _meet(self) -> _Answer:
         place = self._place

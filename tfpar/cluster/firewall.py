@@ -40,7 +40,7 @@ _MOST_INSTRUCTIONS = 4096
 
 
 class Gate:
-    """Guards one listening socket for as long as it is open itself."""
+    """Guards one listening socket until `close`, or until the process has ended."""
 
     def __init__(self, listener: socket.socket, admitted: Sequence[Network]) -> None:
         self._family, self._address = listener.family, listener.getsockname()
@@ -49,7 +49,8 @@ class Gate:
         )
         self.port: int = self._address[1]
         self._real = 0  # the kernel numbers a port's sockets in the order in which they began to listen
-        self._decoy: socket.socket | None = None
+        self._decoy: int | None = None  # no socket object, which Python would close while it shuts down
+        self.decoy_inode = 0
         if not _kernel_can_steer():
             message = (
                 "This system cannot filter connections, so the job's ports are open to every host that has a route."
@@ -57,12 +58,13 @@ class Gate:
             warnings.warn(message, stacklevel=2)
             return
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-        self._decoy = self.listen()
-        # No packet from an ordinary host has that many hops left, and nothing reads those that do.
-        self._decoy.setsockopt(socket.IPPROTO_IP, _IP_MINTTL, 255)
-        if self._family == socket.AF_INET6:
-            self._decoy.setsockopt(socket.IPPROTO_IPV6, _IPV6_MINHOPCOUNT, 255)
-        self.admit(admitted)
+        with self.listen() as decoy:
+            # No packet from an ordinary host has that many hops left, and nothing reads those that do.
+            decoy.setsockopt(socket.IPPROTO_IP, _IP_MINTTL, 255)
+            if self._family == socket.AF_INET6:
+                decoy.setsockopt(socket.IPPROTO_IPV6, _IPV6_MINHOPCOUNT, 255)
+            _steer(decoy, admitted, self._real)
+            self.decoy_inode, self._decoy = os.fstat(decoy.fileno()).st_ino, decoy.detach()
 
     @classmethod
     def reserve(cls, port: int, admitted: Sequence[Network]) -> "Gate":
@@ -76,10 +78,6 @@ class Gate:
         gate.admit(admitted)
         return gate
 
-    @property
-    def decoy_inode(self) -> int:
-        return os.fstat(self._decoy.fileno()).st_ino if self._decoy else 0
-
     def listen(self) -> socket.socket:
         """One more socket on this port."""
         both = self._family == socket.AF_INET6 and not self._is_v6_only
@@ -90,19 +88,26 @@ class Gate:
         return made
 
     def admit(self, admitted: Sequence[Network]) -> None:
-        """Replaces the list. If it is longer than the kernel takes, the networks are widened until enough merge."""
-        while self._decoy:
-            try:
-                return _attach(self._decoy, _program(admitted, self._real, 1 - self._real))
-            except OSError as error:
-                if error.errno != errno.ENOMEM or not any(each.prefixlen for each in admitted):
-                    raise
-                admitted = [each.supernet(min(each.prefixlen, each.max_prefixlen // 32)) for each in admitted]
+        """Replaces the list."""
+        if self._decoy is not None:
+            with socket.fromfd(self._decoy, self._family, socket.SOCK_STREAM) as decoy:
+                _steer(decoy, admitted, self._real)
 
     def close(self) -> None:
-        if self._decoy:
-            self._decoy.close()
+        if self._decoy is not None:
+            os.close(self._decoy)
         self._decoy = None
+
+
+def _steer(member: socket.socket, admitted: Sequence[Network], real: int) -> None:
+    """If the list is longer than the kernel takes, the networks are widened until enough of them merge."""
+    while True:
+        try:
+            return _attach(member, _program(admitted, real, 1 - real))
+        except OSError as error:
+            if error.errno != errno.ENOMEM or not any(each.prefixlen for each in admitted):
+                raise
+            admitted = [each.supernet(min(each.prefixlen, each.max_prefixlen // 32)) for each in admitted]
 
 
 def _program(admitted: Sequence[Network], real: int, decoy: int) -> list[Instruction]:
@@ -142,7 +147,7 @@ def _kernel_can_steer() -> bool:
     with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
         first = stack.enter_context(socket.create_server(("127.0.0.1", 0), reuse_port=True))
         second = stack.enter_context(socket.create_server(first.getsockname(), reuse_port=True))
-        _attach(first, _program([ipaddress.ip_network("127.0.0.0/8")], 1, 0))
+        _steer(first, [ipaddress.ip_network("127.0.0.0/8")], 1)
         arrivals = select.poll()
         arrivals.register(first, select.POLLIN)
         arrivals.register(second, select.POLLIN)

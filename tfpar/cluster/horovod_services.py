@@ -11,8 +11,6 @@ import types
 from tfpar.cluster import peers
 from tfpar.cluster.firewall import Gate
 
-_gates: list[Gate] = []
-
 
 def main() -> None:
     addresses, _, *sys.argv = sys.argv[1:]
@@ -20,7 +18,7 @@ def main() -> None:
 
     def listen_behind_a_gate(server: socketserver.TCPServer) -> None:
         listen(server)
-        _gates.append(Gate(server.socket, admitted))
+        Gate(server.socket, admitted)
 
     socketserver.TCPServer.server_activate = listen_behind_a_gate  # type: ignore[method-assign, assignment]
     # It starts a server on each host to find their common interfaces, by a command that begins with this.
