@@ -1,7 +1,9 @@
 """Holds a checkpoint folder for as long as a `fit` or a `Loop` may go on in it."""
 
+import concurrent.futures.thread  # noqa: F401 - its hook for the exit must run after the one below
 import contextlib
 import os
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -50,3 +52,12 @@ class Hold:
         with lock:
             if at_end:
                 at_end()
+
+
+def _end_all() -> None:
+    for hold in list(_resting.values()):
+        hold.end()
+
+
+# `atexit` would be too late for a store: its client looks hosts up in a pool of threads, which has closed by then.
+threading._register_atexit(_end_all)  # type: ignore[attr-defined]
