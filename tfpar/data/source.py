@@ -95,7 +95,7 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def fingerprint(self, budget: int = THOROUGH) -> Fingerprint:
-        """Tells this data from other data, reading at most `budget` bytes of each array. All workers call it."""
+        """Tells this data from other data. Its sampled part reads `budget` bytes of each array. All workers call it."""
 
     def repeats_its_order(self) -> bool:
         """False if a pass is known to have another order after a restart, whatever its seed."""

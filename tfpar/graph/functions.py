@@ -1,22 +1,15 @@
 """Questions about a traced function, answered from its ops."""
 
-import os
 import re
-import zlib
 from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
-
-from tfpar._digests import repr_digest
-from tfpar.graph import tables
 
 _RANDOM = re.compile(r"^(?!Stateless).*(Random|Shuffle|Multinomial|Sample|TruncatedNormal|RngRead)|^AssignVar")
 _MOVES_PIXELS = re.compile(
     r"Cast|Identity|EnsureShape|Reshape|Squeeze|ExpandDims|(Strided)?Slice|Pad|ReverseV2|Transpose|Tile"
     r"|ResizeNearestNeighbor"
 )
-_MOST_CAPTURED_ELEMENTS = 2**20
 _POINTWISE = re.compile(
     r"Identity|Cast|AddV2|Sub|Mul|RealDiv|DivNoNan|FloorDiv|FloorMod|Pow|Maximum|Minimum|ClipByValue|SelectV2|Neg|Abs"
     r"|Sign|Square|Sqrt|Rsqrt|Exp|Log|Log1p|Tanh|Sigmoid|Relu|Round|Floor|Ceil|IsNan|IsFinite|(Not)?Equal"
@@ -31,52 +24,9 @@ def op_types(function: Any) -> set[str]:
     return {node.op for nodes in _bodies(function) for node in nodes}
 
 
-def digest(function: Any) -> int:
-    """Equal for functions with the same ops, constants and tables, whatever their names, seeds and folders."""
-    bodies = _bodies(function)
-    nodes = [node for body in bodies for node in body]
-    has_seeds = any("Random" in node.op for node in nodes)
-    types = {pair for node in nodes if (pair := tables.types_looked_up(node.op, node.attr))}
-    variables = {id(variable.handle) for variable in function.variables}
-
-    def of_constant(value: np.ndarray) -> int | None:
-        flat = value.ravel()[:: max(1, value.size // _MOST_CAPTURED_ELEMENTS)]
-        if value.dtype == object:
-            return repr_digest([each for each in flat if not _is_folder_or_file(each)])
-        return None if has_seeds and value.dtype.kind in "iu" and value.size < 3 else zlib.crc32(flat.tobytes())
-
-    def of_captured(tensor: tf.Tensor) -> int | None:
-        if tensor.dtype == tf.resource and id(tensor) not in variables:
-            return tables.digest(tensor, types)
-        return None if tensor.dtype in (tf.resource, tf.variant) else of_constant(np.asarray(tensor, _kind(tensor)))
-
-    def of_body(body: Any) -> str:
-        numbers = {node.name: number for number, node in enumerate(body)}
-        return repr(
-            [
-                (
-                    node.op,
-                    [numbers.get(name.partition(":")[0]) for name in node.input],
-                    node.op == "Const" and of_constant(tf.make_ndarray(node.attr["value"].tensor)),
-                )
-                for node in body
-            ]
-        )
-
-    return repr_digest((sorted(map(of_body, bodies)), [*map(of_captured, function.captured_inputs)]))
-
-
 def _bodies(function: Any) -> list[Any]:
     graph = function.graph.as_graph_def()
     return [graph.node, *(each.node_def for each in graph.library.function)]
-
-
-def _kind(tensor: tf.Tensor) -> Any:
-    return object if tensor.dtype == tf.string else None
-
-
-def _is_folder_or_file(text: bytes) -> bool:
-    return len(text) > 1 and text.startswith(b"/") and os.path.exists(text)
 
 
 def draws_randomly(function: Any) -> bool:
@@ -100,18 +50,6 @@ def starts_generator(function: Any) -> bool:
 
 def calls_python(function: Any) -> bool:
     return any("PyFunc" in name for name in op_types(function))
-
-
-def reads_files(function: Any) -> bool:
-    return "ReadFile" in op_types(function)
-
-
-def may_compute_paths(function: Any) -> bool:
-    """Whether the function may read a file whose path is not one of its arguments."""
-    nested = function.graph.as_graph_def().library.function
-    return any(node.op == "ReadFile" for each in nested for node in each.node_def) or any(
-        op.type == "ReadFile" and op.inputs[0].op.type != "Placeholder" for op in function.graph.get_operations()
-    )
 
 
 class Pixels(NamedTuple):
