@@ -11,7 +11,7 @@ import types
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import h5py
 import keras
@@ -32,7 +32,7 @@ _PLAIN = (
     *(getattr(keras.layers, n) for n in ("Dense", "EinsumDense", "Embedding", "Conv2D")),
 )
 _VALUELESS = parts.Access(lambda variable: tf.zeros(variable.shape, variable.dtype), lambda variable, value: None)
-Owner = keras.Layer | keras.Optimizer
+Owner: TypeAlias = keras.Layer | keras.Optimizer
 
 
 def variables_in_parts(model: keras.Model) -> list[tf.Variable]:
