@@ -24,7 +24,9 @@ def limit_of(node: Node) -> int | None:
         axis = constant_of(node.inputs[2])
     else:
         return None
-    return node.inputs[0].shape[axis] if isinstance(axis, int) and node.inputs[1].dtype.size >= 4 else None
+    table, ids, *_ = node.inputs
+    limit = table.dims[axis] if table.dims and isinstance(axis, int) and ids.dtype.size >= 4 else None
+    return limit if isinstance(limit, int) else None
 
 
 def insert(graph: Graph, needs_check: Callable[[Node], bool]) -> None:
