@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tfpar import _startup
+from tfpar._version import __version__ as __version__
 from tfpar.backends.imports import require_tensorflow_keras
 from tfpar.errors import Interrupted, SetupError, VerificationError, WorkerError
 
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
     from tfpar.training.report import Report
     from tfpar.training.saving import load, save
 
-__version__ = "0.1.0"
 __all__ = [
     "Explanation",
     "Interrupted",

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tfpar import __version__
 from tfpar._digests import repr_digest
+from tfpar._version import __version__
 from tfpar.checkpoints import descriptions
 from tfpar.data.fingerprints import Fingerprint
 from tfpar.data.shares import checksum, count_rows, row_leaves
