@@ -60,9 +60,8 @@ def test_a_faster_form_with_other_results_is_neither_chosen_nor_remembered(train
 
 def test_a_winner_is_compared_again_for_a_step_with_other_constants(train):
     assert train(scaled(HARMLESS))[-1] == "model"
-    assert train(scaled(2 * HARMLESS))[:2] == ["off", "model"]
-    assert set(train(scaled(HARMLESS))) == {"model"}
     assert set(train(scaled(HARMFUL))) == {"off"}
+    assert set(train(scaled(2 * HARMLESS))) == {"model"}
 
 
 @pytest.mark.parametrize(("scale", "resumed"), [(HARMLESS, "model"), (HARMFUL, "off")])

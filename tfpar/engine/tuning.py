@@ -53,7 +53,8 @@ class Tuner:
             self.form = Form("optimizer")
         self._given = self.form
         self._compared: set[tuple[DistributedStep, Form]] = set()
-        self._wants_comparison = False  # of `form`, which has won elsewhere: for another step, or in another run
+        # Of a `form` that has won for another step or in another run. Before the first step, a record may name one.
+        self._wants_comparison = not self.settled
         self.steps_per_call = options.steps_per_call or (2 if self._timed else _UNTIMED_STEPS_PER_CALL)
         self._step_seconds: float | None = None
         self._trial_cost = self._overhead = self._spent = self._spent_on_trials = self._steps_to_come = 0.0
