@@ -325,3 +325,28 @@ def test_forked_children_have_the_programs_own_signal_handlers(finished):
         signal.signal(signal.SIGINT, before)
     assert codes == [-signal.SIGTERM, -signal.SIGTERM, 7]
     assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_that_also_reaches_the_loaders_ends_in_a_checkpoint(tmp_path, number, recwarn):
+    class Slow(keras.utils.PyDataset):
+        num_batches = 30
+
+        def __getitem__(self, index):
+            time.sleep(0.1)
+            return X, Y
+
+    def signal_all():
+        for pid in *(each.pid for each in multiprocessing.active_children() if each not in others), os.getpid():
+            os.kill(pid, number)
+        time.sleep(0.3)
+
+    def step(batch):
+        if count.assign_add(1) == 2:
+            tf.numpy_function(signal_all, [], [])
+
+    count, others = tf.Variable(0), multiprocessing.active_children()
+    loop = tfpar.Loop(step, [count], checkpoint_dir=tmp_path, steps_per_call=20, xla="off")
+    with pytest.raises(tfpar.Interrupted):
+        loop.run(Slow(workers=2, use_multiprocessing=True, max_queue_size=2))
+    assert files.Folder(tmp_path).newest()["steps"] >= 2

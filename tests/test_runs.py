@@ -140,6 +140,25 @@ def test_a_job_whose_callback_compiles_again_resumes(tmp_path):
     np.testing.assert_equal(run(tmp_path), run(None))
 
 
+@pytest.mark.filterwarnings("ignore:The run in")
+def test_a_compile_that_a_restart_cannot_repeat_is_not_dropped(tmp_path):
+    def freeze(model):
+        model.layers[0].trainable = False
+        model.make_train_function(force=True)
+
+    def run(folder, *more, is_frozen=False):
+        model = net()
+        if is_frozen:
+            freeze(model)
+        return train(folder, model, callbacks=[at_step(1, lambda: freeze(model)), *more]).get_weights()
+
+    with pytest.raises(Crash):
+        run(tmp_path, at_step(7, crash))
+    with pytest.raises(ValueError, match="a restart cannot repeat"):
+        run(tmp_path)
+    np.testing.assert_equal(run(tmp_path, is_frozen=True), run(None))
+
+
 class Centred(layers.Layer):
     def build(self, shape):
         self.centre, self.offset = self.add_weight((), "zeros", trainable=False), 0.0

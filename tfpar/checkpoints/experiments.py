@@ -78,12 +78,7 @@ class Experiment:
 
         With `may_trace`, a step that the checkpoint's run had traced in another form is traced again, in that one.
         """
-        before, now, is_other, is_complete = saved.get("step"), self._step(), False, False
-        if before and now and before["traced with"] == now["traced with"]:
-            if may_trace and before["form"] != now["form"]:
-                now = self._traced_like(before)
-            if before["form"] == now["form"]:
-                is_other, is_complete = before["digest"] != now["digest"], now["complete"]
+        is_other, is_complete = self._compare_graphs(saved, may_trace)
         if is_complete and not is_other and not self.callbacks_may_change_step:
             return Verdict([], [])
         if named := self._other_settings(saved.get("settings", {})):
@@ -91,6 +86,20 @@ class Experiment:
         if is_other:
             return Verdict([], [ANOTHER_STEP]) if self.callbacks_may_change_step else Verdict([ANOTHER_STEP], [])
         return Verdict([], [] if is_complete else differences(saved.get("code", {}), self._code), is_complete)
+
+    def has_step_of(self, saved: Mapping[str, Any]) -> bool | None:
+        """By the graph alone. None if that does not tell."""
+        is_other, is_complete = self._compare_graphs(saved, may_trace=True)
+        return False if is_other else is_complete or None
+
+    def _compare_graphs(self, saved: Mapping[str, Any], may_trace: bool) -> tuple[bool, bool]:
+        """Whether they differ, and whether all was compared."""
+        before, now = saved.get("step"), self._step()
+        if not (before and now and before["traced with"] == now["traced with"]):
+            return False, False
+        if may_trace and before["form"] != now["form"]:
+            now = self._traced_like(before)
+        return (before["digest"] != now["digest"], now["complete"]) if before["form"] == now["form"] else (False, False)
 
     def _other_settings(self, before: Mapping[str, Mapping[str, str]]) -> list[str]:
         if before.keys() != self._settings.keys():  # as when only one of the programs had built its layers

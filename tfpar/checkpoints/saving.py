@@ -60,6 +60,7 @@ class Checkpoints(Observer):
         self._other_start: list[str] = []
         self._is_judged = False  # whether the step was compared with the checkpoint's
         self._finished_as: str | None = None  # words for a run that may only be answered for, not trained
+        self.misses_a_compile = False  # whether a callback made one before the restart that was not made again
         self._fingerprint = Fingerprint()
         self.late_hints: Callable[[], dict[str, int]] = dict  # digests that only training makes available
         self._writer = concurrent.futures.ThreadPoolExecutor(1, "tfpar-checkpoints")
@@ -181,6 +182,8 @@ class Checkpoints(Observer):
     def restore(self, saved: dict[str, Any], resuming: bool) -> Totals | None:
         """Sets every variable. With `resuming`, a pass that was under way goes on, and its totals are returned."""
         runner, engine, source = self._runner, saved["engine"], self._stream.source
+        if saved["data"] == self._data():
+            snapshots.restore_shapes(runner, engine)
         runner.build(source)
         snapshots.require_same_model(runner, engine, self.path)
         if not self._is_judged:  # before the weights change, so that a refusal leaves the model as it was
@@ -230,6 +233,8 @@ class Checkpoints(Observer):
     def _judge_step(self, saved: dict[str, Any]) -> None:
         """An unfinished run may have been mended after a crash, so there another step only gets a warning."""
         before, may_trace = saved["experiment"], self._finished_as is not None
+        if self._finished_as is None and self.misses_a_compile:
+            self._require_compiled_alike(self.job.broadcast(self.job.is_chief and self.experiment.has_step_of(before)))
         own = self.experiment.compare_step(before, may_trace) if self.job.is_chief else Verdict([], [])
         verdict = self.job.broadcast(own)
         if self._finished_as is None:
@@ -245,6 +250,17 @@ class Checkpoints(Observer):
                     stacklevel=2,
                 )
         self._is_judged = True
+
+    def _require_compiled_alike(self, is_same: bool | None) -> None:
+        cause = (
+            f"Before the checkpoint in {self.path}, a callback compiled the model again in the middle of an epoch, or "
+            "from a state of its own, which a restart cannot repeat."
+        )
+        fix = "Put the model in that state before fit, or compile in on_epoch_begin, depending on the epoch alone."
+        if is_same is None:
+            warnings.warn(f"{cause} tfpar cannot tell whether this is the same step. {fix}", stacklevel=2)
+        elif not is_same:
+            raise ValueError(f"{cause} This is another step. {fix}")
 
     def _require_untouched(self) -> None:
         """When the folder is taken again, after an exception or after another call in this process had it."""

@@ -1,5 +1,6 @@
 """The engine's state as plain data, in a form that fits any backend and number of workers."""
 
+import copy
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -41,6 +42,7 @@ def take(runner: Runner, totals: Totals | None) -> dict[str, Any]:
         "xla": runner.tuner.form.xla if runner.tuner.has_chosen else None,
         "strands": runner.tuner.form.strands,
         "micro_batch_size": runner.tuner.piece_rows,
+        "shapes": {"first": runner.first_shapes, "traced": copy.deepcopy(runner.work.batch_types.traced)},
     }
 
 
@@ -48,6 +50,12 @@ def restore(runner: Runner, snapshot: dict[str, Any]) -> None:
     """Sets every variable, reading one at a time. A partial one gets the sum of its terms."""
     in_parts.restore(runner, snapshot)
     _write(runner, snapshot, range(len(snapshot["variables"])))
+
+
+def restore_shapes(runner: Runner, snapshot: dict[str, Any]) -> None:
+    """Before the step is traced, so that it sees the lengths that it would have seen without the restart."""
+    if shapes := snapshot.get("shapes"):
+        runner.show(shapes["first"], shapes["traced"])
 
 
 def restore_derived(runner: Runner, snapshot: dict[str, Any]) -> None:
@@ -109,7 +117,10 @@ def describe(runner: Runner) -> list[str]:
         lines.append(f"a {type(layer).__name__} layer" + f" with {activation}" * bool(activation))
     lines += [f"a {type(optimizer).__name__} optimizer" for optimizer in inventory.optimizers]
     variables = (entry.variable for entry in inventory.entries)
-    return lines + [f"a {each.dtype.name} variable of shape {each.shape.as_list()}" for each in variables]
+    return lines + [
+        f"a {each.dtype.name} variable of shape {each.shape.as_list() if each.shape.rank is not None else None}"
+        for each in variables
+    ]
 
 
 def require_same_model(runner: Runner, snapshot: dict[str, Any], folder: Path) -> None:

@@ -4,6 +4,7 @@ import collections
 import concurrent.futures
 import itertools
 import multiprocessing
+import signal
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -97,13 +98,23 @@ class PyDatasetBatches(FromPython):
         else:
             yield from map(dataset.__getitem__, indices)
             return
+        ahead, behind = itertools.tee(indices)
         try:
             queue: collections.deque[concurrent.futures.Future[Any]] = collections.deque()
-            for index in indices:
+            for index in ahead:
                 queue.append(pool.submit(load, index))
                 if len(queue) > max(dataset.max_queue_size, dataset.workers):
                     yield queue.popleft().result()
-            yield from (future.result() for future in queue)
+                    next(behind)
+            while queue:
+                yield queue.popleft().result()
+                next(behind)
+        except concurrent.futures.BrokenExecutor:
+            # A signal to all of a job's processes ends the loaders, and the job needs batches to reach its checkpoint.
+            warnings.warn(
+                "A loader of the PyDataset has ended, so this process loads the rest of the pass.", stacklevel=2
+            )
+            yield from map(dataset.__getitem__, behind)
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -113,6 +124,7 @@ _adopted: list[keras.utils.PyDataset] = []
 
 def _adopt(dataset: keras.utils.PyDataset) -> None:
     np.random.seed()  # or every forked loader would repeat the same augmentation
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the loaders too, and their parent ends them
     _adopted.append(dataset)
 
 

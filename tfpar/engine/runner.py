@@ -68,6 +68,10 @@ class Runner:
         else:
             self.state, self._generation = State.before_tracing(job, Inventory(self.work.roots)), None
 
+    def show(self, first: Shapes | None, traced: dict[str, list[Shapes]]) -> None:
+        """Takes over the shapes that the step was shown before a restart."""
+        self.first_shapes, self._current_work().batch_types.traced = first, traced
+
     def is_stale(self) -> bool:
         return self._generation != derived.generation or self._current_work() is not self._given
 
@@ -177,7 +181,7 @@ class Runner:
     def _trace(self, source: Source, cursor: Cursor | None) -> None:
         job, work, generation = self.job, self.work, derived.generation
         self._generation, self._program, self.began_finite = None, None, []
-        first_rows = tf.Variable(0.0, trainable=False, name="first_batch_rows")
+        first_rows = tf.Variable(0.0, trainable=False, name="first_batch_rows")  # unused; checkpoints have its place
         work.batch_types.traced = job.broadcast(work.batch_types.traced)  # only some may have compiled again
         self._programs, self.trace = Programs(job, work), None
         self._programs.expect(source, self._spec)

@@ -164,17 +164,14 @@ class Epochs:
 
     def _compile_again(self, calls: list[tuple[Any, ...]], still_to_come: tuple[Any, ...]) -> None:
         """Repeats the hooks in which the program's own callbacks compiled the model before the restart."""
-        for hook, *arguments in (each for each in calls if each != still_to_come):
-            if hook == _IN_A_BATCH:
-                warnings.warn(
-                    "Before the checkpoint, a callback compiled the model again in the middle of an epoch, which a "
-                    "restart cannot repeat. Do that in on_epoch_begin, or put the model in that state before fit.",
-                    stacklevel=2,
-                )
-                continue
+        assert self.checkpoints
+        repeated = [each for each in calls if each != still_to_come]
+        for hook, *arguments in (each for each in repeated if each[0] != _IN_A_BATCH):
             for callback in filter(callback_state.is_programs_own, self.hooks.members):
                 getattr(callback, hook)(*arguments)
             self._note_compile(hook, *arguments)
+        self.checkpoints.misses_a_compile = self.runner.job.broadcast(len(self._compiled_in) < len(repeated))
+        self._compiled_in = repeated  # for the next restart too
 
     def _restore(self, resuming: bool) -> Totals | None:
         saved, self._saved = self._saved, None
