@@ -1,5 +1,6 @@
 """Checks of `shard=`, of models in parts and of their files, for every worker of a job."""
 
+import contextlib
 import gc
 import warnings
 import weakref
@@ -183,6 +184,40 @@ def layers_that_compute_as_they_save_and_load_are_sharded(job):
         assert_same_weights(loaded, expected)
         model.load_weights(weights)
         assert_same_weights(model, expected)
+
+
+class Shrinking(optimizers.SGD):
+    def finalize_variable_values(self, variables):
+        variables[-1].assign(variables[-1] / 2)
+
+
+@check(replicas=2)
+def schedules_metrics_finishing_and_resuming_compute_on_sharded_weights(job):
+    class Norm(keras.Metric):
+        def update_state(self, *_, **__):
+            pass
+
+        def result(self):
+            return ops.norm(self.weight())
+
+    def trained(fit, epochs, scope=contextlib.nullcontext, **options):
+        keras.utils.set_random_seed(1)
+        with scope():
+            model = keras.Sequential([keras.Input((2,)), Halved(64), layers.Dense(64, use_bias=False)])
+        norm = Norm(name="norm")
+        norm.weight = lambda: model.weights[-1]
+        model.compile(Shrinking(), "mse", metrics=[norm])
+        schedule = callbacks.LearningRateScheduler(lambda _: float(norm.result()) / 99)
+        logs = fit(model, X / 601, np.ones((11, 64)), 11, epochs, 0, [schedule], shuffle=False, **options).history
+        return model, logs["norm"]
+
+    oracle, expected = trained(keras.Model.fit, 2)
+    for name, options in {"ordinary": {"shard": "all"}, "built": {"scope": tfpar.sharded}}.items():
+        for epochs in 1, 2:
+            model, norms = trained(tfpar.fit, epochs, checkpoint_dir=shared_folder(name), xla="off", **options)
+        np.testing.assert_allclose(norms, expected, rtol=1e-5)
+        with options.get("scope", contextlib.nullcontext)():
+            assert_same_weights(model, oracle)
 
 
 class Anchored(optimizers.SGD):

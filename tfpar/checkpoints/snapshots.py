@@ -50,6 +50,7 @@ def restore(runner: Runner, snapshot: dict[str, Any]) -> None:
     """Sets every variable, reading one at a time. A partial one gets the sum of its terms."""
     in_parts.restore(runner, snapshot)
     _write(runner, snapshot, range(len(snapshot["variables"])))
+    derived.follow_shards(runner.state.inventory)
 
 
 def restore_shapes(runner: Runner, snapshot: dict[str, Any]) -> None:

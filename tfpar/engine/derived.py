@@ -18,15 +18,33 @@ generation = 0
 @contextlib.contextmanager
 def following(inventory: Inventory) -> Iterator[None]:
     """Layers whose variables are overwritten in the block then do what they do when Keras has loaded them."""
-    global generation
-    layers = [each for each in filter(derives, inventory.layers) if not any(map(parts.is_in_parts, variables_of(each)))]
+    layers = [each for each in filter(derives, inventory.layers) if not _is_sharded(each)]
     before = [checksum(variables_of(layer)) for layer in layers]
     yield
     changed = [layer for layer, old in zip(layers, before, strict=True) if checksum(variables_of(layer)) != old]
+    _refresh(inventory, changed)
+
+
+def follow_shards(inventory: Inventory) -> None:
+    """The same for layers whose sharded variables were overwritten. All workers call it together."""
+    with parts.accessing(parts.GATHERING):
+        _refresh(inventory, [each for each in filter(derives, inventory.layers) if _is_sharded(each)])
+
+
+def _is_sharded(layer: keras.Layer) -> bool:
+    return any(map(parts.is_in_parts, variables_of(layer)))
+
+
+def _refresh(inventory: Inventory, changed: list[keras.Layer]) -> None:
+    global generation
     for layer in changed[::-1]:  # inner layers first
         if _loads_itself(layer):
+            held = (parts.own(each) if parts.is_in_parts(each) else [each] for each in variables_of(layer))
+            values = [(each, each.value()) for holders in held for each in holders]
             layer.save_own_variables(store := dict[str, Any]())
             layer.load_own_variables({name: np.asarray(value) for name, value in store.items()})
+            for variable, value in values:  # saving may round them, or merge LoRA's factors
+                variable.assign(value)
         if hasattr(layer, "finalize_state"):
             layer.finalize_state()
     if changed:

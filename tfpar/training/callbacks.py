@@ -207,7 +207,8 @@ def _with_whole_model(job: Communicator, callback: str, name: str, hook: Any, *a
             "step. That is exact, but slow. Let it act once an epoch, or build the model in tfpar.sharded().",
             stacklevel=1,
         )
-    return hook(*args, **kwargs)
+    with parts.accessing(parts.GATHERING):  # for a model that is never whole
+        return hook(*args, **kwargs)
 
 
 def _members(job: Communicator, callbacks: Any) -> list[Any]:

@@ -66,7 +66,8 @@ class Epochs:
         with runner.stopwatch.section("start-up"):
             parts.settle(runner.job)
         if isinstance(model.optimizer, keras.Optimizer) and model.optimizer.built and epochs > 0:
-            model.optimizer.finalize_variable_values(model.trainable_weights)
+            with parts.accessing(parts.GATHERING):
+                model.optimizer.finalize_variable_values(model.trainable_weights)
         with runner.stopwatch.section("callbacks"):
             hooks.list.on_train_end(self._finished[-1] if self._finished else None)
         runner.state.agree()
@@ -75,7 +76,11 @@ class Epochs:
 
     def _call_back(self, hook: str, *arguments: Any) -> None:
         self._note_compile(_IN_A_BATCH)
-        with self.runner.stopwatch.section("callbacks"), self.hooks.deciding(self.runner, "train"):
+        with (
+            self.runner.stopwatch.section("callbacks"),
+            self.hooks.deciding(self.runner, "train"),
+            parts.accessing(parts.GATHERING),  # a LearningRateScheduler's function may look at the model
+        ):
             getattr(self.hooks.list, hook)(*arguments)
         self._note_compile(hook, *arguments)
 

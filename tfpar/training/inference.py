@@ -14,6 +14,7 @@ from tfpar.backends.joining import communicator
 from tfpar.data.inputs import as_source
 from tfpar.data.source import NO_BATCHES, Source
 from tfpar.data.stream import Position
+from tfpar.engine import parts
 from tfpar.engine.observers import Observer, Observers
 from tfpar.engine.options import Options
 from tfpar.engine.runner import Runner
@@ -154,7 +155,8 @@ def final_logs(model: keras.Model, runner: Runner, latest: Any) -> dict[str, Any
     """
     job, logs = runner.job, {}
     if job.is_chief or not runner.has_lasting_effects:
-        results = model.get_metrics_result()
+        with parts.accessing(parts.GATHERING):
+            results = model.get_metrics_result()
         logs = _as_python(results if set(results) == runner.returned_names else latest)
     return chiefs_logs(job, logs)
 

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfpar import _private
 from tfpar.backends.communicator import Communicator
 from tfpar.engine.batch_types import BatchTypes
 from tfpar.engine.options import Options
@@ -46,7 +47,8 @@ def work_for(
     step = step or getattr(model, f"{mode}_step")
     if class_weight:
         step = _with_class_weights(step, class_weight)
-    fresh = BatchTypes(relaxes=True, is_declared=model.steps_per_execution > 1 and mode != "predict")
+    is_declared = mode != "predict" and (model.steps_per_execution > 1 or _private.STEPS_SEE_DECLARED_SHAPES)
+    fresh = BatchTypes(relaxes=True, is_declared=is_declared)
     types = vars(keras_function(model, mode)).setdefault("tfpar_batch_types", fresh)
     return Work(step, (model,), options, "outputs" if mode == "predict" else "logs", types)
 
