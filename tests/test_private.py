@@ -179,7 +179,6 @@ def test_draws_without_a_seed_use_the_global_generator():
 def test_training_state():
     model = dense(metrics=["mae"])
     model.train_on_batch(*table())
-    assert _private.output_loss_trackers(model) == []
     assert _private.logs_as_list(model, {"mae": 1, "loss": 2}) == [2, 1]
     assert _private.restored_epoch(model) is None
     assert not _private.profiles_batches(keras.callbacks.TensorBoard())
@@ -236,6 +235,9 @@ def test_datasets_can_be_inspected():
     for stage, arguments in zip(stages, expected, strict=True):
         assert {name: _private.dataset_argument(stage, name) for name in arguments} == arguments
     assert _private.dataset_inputs(mapped) == [shuffled] and len(_private.dataset_functions(mapped)) == 1
+    assert "buffer_size" in _private.dataset_settings(shuffled)
+    calling = tf.function(lambda: tf.numpy_function(lambda: 0, [], tf.int64)).get_concrete_function()
+    assert [each() for each in _private.python_calls(calling.graph)] == [0]
     assert _private.mapped_function(mapped)(tf.constant(4, tf.int64)) == {"twice": 8}
 
 

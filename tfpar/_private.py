@@ -294,11 +294,6 @@ def new_dataset(store: Any, key: str, shape: list[int], dtype: np.dtype) -> h5py
     return dataset
 
 
-def output_loss_trackers(model: keras.Model) -> list[Any]:
-    """The means behind each output's own loss in History."""
-    return list(model._compile_loss.metrics) if model._compile_loss else []
-
-
 def trained_by(optimizers: list[keras.Optimizer]) -> list[keras.Variable | tf.Variable]:
     """The variables that they were built for, which may belong to no layer."""
     return [variable for optimizer in optimizers for variable in optimizer._trainable_variables]
@@ -380,6 +375,16 @@ def dataset_inputs(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
 def dataset_functions(dataset: tf.data.Dataset) -> list[Any]:
     """The traced functions that the last transformation applies."""
     return [wrapper.function for wrapper in dataset._functions()]
+
+
+def dataset_settings(dataset: tf.data.Dataset) -> dict[str, object]:
+    """What the last transformation keeps, by the names that `dataset_argument` takes."""
+    return {name[1:]: value for name, value in vars(dataset).items() if name.startswith("_")}
+
+
+def python_calls(graph: tf.Graph) -> list[object]:
+    """The functions behind a graph's `numpy_function` and `py_function` ops."""
+    return list(getattr(graph, "_py_funcs_used_in_graph", ()))
 
 
 def dataset_argument(dataset: tf.data.Dataset, name: str) -> Any:

@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 
-from tfpar.cluster import forks
+from tfpar import _signals
 
 
 def heed_signals() -> None:
@@ -14,7 +14,7 @@ def heed_signals() -> None:
         return
     for number in signal.SIGTERM, signal.SIGHUP:
         if signal.getsignal(number) == signal.SIG_DFL:
-            forks.handle_signal(number, lambda number, _: os._exit(128 + number))
+            _signals.install(number, lambda number, _: os._exit(128 + number))
     # This one comes when Python is blocked or has shut down. C's `_exit` fits as a handler, and exits with 14.
     if signal.getsignal(signal.SIGALRM) == signal.SIG_DFL:
         library = ctypes.CDLL(None)

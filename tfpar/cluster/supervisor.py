@@ -13,7 +13,8 @@ from typing import Any
 
 import psutil
 
-from tfpar.cluster import forks, output, worker
+from tfpar import _signals
+from tfpar.cluster import output, worker
 from tfpar.cluster.commands import Command
 from tfpar.errors import OUT_OF_MEMORY_ADVICE
 
@@ -138,11 +139,9 @@ class Supervisor:
 def catching_signals() -> Iterator[list[int]]:
     """Collects the signals that would stop this process. Only the main thread gets any."""
     caught: list[int] = []
-    with contextlib.ExitStack() as stack:
-        for number in worker.STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                before = forks.handle_signal(number, lambda number, _: caught.append(number))
-                stack.callback(signal.signal, number, before)
+    is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    numbers = [each for each in worker.STOP_SIGNALS if not (each == signal.SIGHUP and is_under_nohup)]
+    with _signals.handling(numbers, lambda number, _: caught.append(number)):
         yield caught
 
 

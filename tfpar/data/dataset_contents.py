@@ -20,7 +20,7 @@ _SELECT_BY_PLACE = {"Take", "Skip", "Shard", "TakeWhile"}
 _SOURCES = {"TensorSlice", "Tensor", "SparseTensorSlice"}
 # Attributes of stages that are names, seeds, examples, or only matter for speed.
 _NO_SETTINGS = re.compile(
-    r"_(self_|name|metadata|seed|tensors|num_parallel|buffer_|prefetch_|deterministic|use_|force_|preserve_)"
+    r"self_|name|metadata|seed|tensors|num_parallel|buffer_|prefetch_|deterministic|use_|force_|preserve_"
 )
 _MOST_ELEMENTS = 10**9
 
@@ -140,8 +140,8 @@ def _held_by(stage: tf.data.Dataset, seen: Contents) -> list[contents.Column]:
 
 
 def _settings(stage: tf.data.Dataset, *left_out: str) -> Iterator[tuple[str, list[np.ndarray]]]:
-    for name, value in sorted(vars(stage).items()):
-        if name.startswith("_") and not _NO_SETTINGS.match(name) and name[1:] not in left_out:
+    for name, value in sorted(_private.dataset_settings(stage).items()):
+        if not _NO_SETTINGS.match(name) and name not in left_out:
             leaves = [each for each in tf.nest.flatten(value) if _is_plain(each)]
             if leaves:
                 tensors = map(tf.convert_to_tensor, leaves)
@@ -155,6 +155,5 @@ def _is_plain(value: object) -> bool:
 
 
 def _python_calls(function: Function) -> list[object]:
-    """A graph keeps its Python functions under a private name only."""
     graphs = dict.fromkeys(op.graph for op in function_digests.all_ops(function.graph))
-    return [each for graph in graphs for each in getattr(graph, "_py_funcs_used_in_graph", ())]
+    return [each for graph in graphs for each in _private.python_calls(graph)]
