@@ -12,7 +12,7 @@ import xla_cases
 from rule_cases import Batch, gradient, w
 from simulated import Simulation
 
-from tfpar.graph import emitting, pipeline, reading, xla, xla_ops
+from tfpar.graph import emitting, loops, pipeline, pruning, reading, xla, xla_ops
 from tfpar.graph.ir import compiled_nodes
 
 GRIDS = {tf.float32: 2e-5, tf.int32: 0}  # with their tolerances
@@ -25,6 +25,8 @@ def differing(function, arrays, tolerance):
     tensors = list(map(tf.constant, arrays))
     traced = tf.function(function, autograph=False).get_concrete_function(*tensors)
     graph = reading.read(traced)
+    loops.without_lists_of_invariants(graph)
+    pruning.prune(graph)
     pipeline.infer(graph, [pipeline.Input()] * len(arrays))
     xla.compile_stretches(graph, "model", is_on_cpu=False)  # where no stretch is too short
     replica = emitting.Replica(types.SimpleNamespace(rank=0, size=1))
@@ -74,8 +76,8 @@ def in_a_loop(function, x):
     return tf.while_loop(lambda _: True, lambda x: [function(long_enough(x))], [x], maximum_iterations=2)[0]
 
 
-def fake_quantized(x):
-    return tf.quantization.fake_quant_with_min_max_args(x / 3, -1.0, 1.0, num_bits=4)
+def wrapped_around(x):
+    return tf.cast(tf.cast(abs(x) * 300, tf.uint8), tf.float32)
 
 
 def ties_at_the_edge(x):
@@ -86,13 +88,13 @@ def ties_at_the_edge(x):
 OTHERWISE_IN_XLA = {
     "singular vectors": lambda x: tf.linalg.svd(x[:, None] * w(4, 4) + tf.eye(4))[2],
     "top k in any order": lambda x: tf.math.top_k(tf.tile(x, [1, 4]) * w(16), 7, sorted=False)[0],
-    "a cast that wraps around": lambda x: tf.cast(tf.cast(abs(x) * 300, tf.uint8), tf.float32),
+    "a cast that wraps around": wrapped_around,
     "a cast that overflows": lambda x: long_enough(tf.cast(tf.cast(x * 1e10, tf.int32), tf.float32)),
     "a masked distance of zero": lambda x: gradient(lambda x: tf.where(x > 0, tf.sqrt(abs(x)), 0.0), x),
     "a missing value": lambda x: tf.raw_ops.Bucketize(input=tf.math.log(x), boundaries=[0.0]),
     "ties in max pooling": ties_at_the_edge,
-    "an op in a loop": functools.partial(in_a_loop, fake_quantized),
-    "an op in a branch": lambda x: tf.cond(x[0, 0] < 9, lambda: fake_quantized(long_enough(x)), lambda: x),
+    "an op in a loop": functools.partial(in_a_loop, wrapped_around),
+    "an op in a branch": lambda x: tf.cond(x[0, 0] < 9, lambda: wrapped_around(long_enough(x)), lambda: x),
 }
 
 
