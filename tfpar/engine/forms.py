@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfpar import __version__
+from tfpar._version import __version__
 from tfpar.cluster import cache, cores
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfpar.graph import tags
+from tfpar.graph import equivalence, tags
 
 Hook = contextlib.AbstractContextManager[None]
 
@@ -41,6 +41,19 @@ def tagging_optimizer(optimizer: keras.Optimizer) -> Hook:
             return original(*args, **kwargs)
 
     return wrapping(optimizer, "apply", apply)
+
+
+def marking_updates(optimizer: keras.Optimizer, is_wanted: Callable[[], bool]) -> Hook:
+    """A trace that is only compared can leave out Keras's own update rules, which take half of its time."""
+
+    def update_step(original: Callable[..., Any], gradient: object, variable: object, learning_rate: object) -> None:
+        given = tf.nest.flatten((gradient, learning_rate), expand_composites=True)
+        with equivalence.updating([tf.convert_to_tensor(each) for each in given if each is not None]):
+            if is_wanted():
+                original(gradient, variable, learning_rate)
+
+    is_keras_own = getattr(optimizer.update_step, "__module__", "").startswith("keras.")
+    return wrapping(optimizer, "update_step", update_step) if is_keras_own else contextlib.nullcontext()
 
 
 def tagging_layer(layer: keras.Layer, calls: dict[str, keras.Layer]) -> Hook:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import mmap
 import resource
 import threading
@@ -20,6 +21,18 @@ _HOST_SHARE = 0.7  # of free memory; the rest is for the input, and for the allo
 _GPU_SHARE = 0.9
 _SAMPLE_SECONDS = 0.002
 _GAP_BYTES = 2 << 20
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """Building a graph makes many objects that stay, and Python would search them for garbage again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def peak_of_process(devices: list[str]) -> int:

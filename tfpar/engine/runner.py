@@ -81,7 +81,7 @@ class Runner:
         As in Keras this waits for the first step, so the trace sees what callbacks have changed until then.
         """
         while any(self.job.exchange("the trace", self.is_stale())):
-            with self.stopwatch.section("start-up"):
+            with self.stopwatch.section("start-up"), memory.without_collections():
                 self.state.keep_partial([])
                 if self._generation is not None or self._current_work() is not self._given:
                     self.stopwatch.retraces += self._generation is not None
@@ -274,7 +274,8 @@ class Runner:
     def _ready_program(self, cursor: Cursor, may_guess: bool = False) -> Program:
         """The program for the next batch, with the variables in the state that it expects."""
         types, count = len(self._programs), self._programs.count
-        program = self._programs.for_next_batch(cursor, self.tuner.form_for, may_guess)
+        with memory.without_collections():
+            program = self._programs.for_next_batch(cursor, self.tuner.form_for, may_guess)
         if self._programs.count > count:
             self.stopwatch.retraces += 0 < types < len(self._programs)
             self.tuner.note_new(program)

@@ -18,7 +18,7 @@ class Traces:
 
     def __init__(self, work: Work, replicas: int, is_on_cpu: bool, on_all_workers: Callable[[bool], bool] = bool):
         self._work, self._on_all_workers = work, on_all_workers
-        self._make = functools.partial(Trace, work, replicas=replicas, is_on_cpu=is_on_cpu, is_final=False)
+        self._make = functools.partial(Trace, work, replicas=replicas, is_on_cpu=is_on_cpu)
         self._traces: dict[str, Trace | None] = {}  # None where tracing has failed
         self._alike: dict[str, set[Shapes]] = {}  # by the data's type, the shapes shown for which it is the same graph
         self._unlike: set[str] = set()
@@ -44,7 +44,7 @@ class Traces:
             shown = batch
         if is_run:
             types.note(spec, shown)
-        return self._trace(spec if is_known else with_shapes(spec, shown)).final()
+        return self._trace(spec if is_known else with_shapes(spec, shown))
 
     def _is_alike(self, spec: Spec, shown: Shapes, batch: Shapes) -> bool:
         """Whether the step is the same graph for the data's type as for the shapes that it is to be shown."""
@@ -56,12 +56,13 @@ class Traces:
         if not others:
             return known == batch or self._attempt(spec) is not None
         # The step's real shapes come first, so that nothing is built for others, and so that its errors are the user's.
-        exact = (self._trace if known == shown == batch else self._attempt)(with_shapes(spec, known))
+        own = with_shapes(spec, known)
+        exact = self._trace(own, is_draft=True) if known == shown == batch else self._attempt(own, is_draft=True)
         if exact is None:
             return False
         before = Snapshot(self._work.roots)
         traces = [self._attempt(with_shapes(spec, each)) for each in sorted(others, key=repr)]
-        found = [each.final() for each in traces if each]
+        found = list(filter(None, traces))
         if len(found) == len(traces) and self._match(exact, found):
             return True
         before.restore()
@@ -72,17 +73,17 @@ class Traces:
         is_same = all(each.returns_alike(exact) and comparison.matches(each.function) for each in others)
         return self._on_all_workers(is_same)
 
-    def _trace(self, spec: Spec) -> Trace:
-        trace = self._traces.get(repr(spec)) or self._make(Components(spec, (0,) * len(row_leaves(spec))))
-        self._traces[repr(spec)] = trace
-        return trace
+    def _trace(self, spec: Spec, is_draft: bool = False) -> Trace:
+        components = Components(spec, (0,) * len(row_leaves(spec)))
+        trace = self._traces[repr(spec)] = self._traces.get(repr(spec)) or self._make(components, is_draft=is_draft)
+        return trace if is_draft else trace.final()
 
-    def _attempt(self, spec: Spec) -> Trace | None:
+    def _attempt(self, spec: Spec, is_draft: bool = False) -> Trace | None:
         """A trace that fails leaves nothing built."""
         if repr(spec) not in self._traces:
             before = Snapshot(self._work.roots)
             try:
-                self._trace(spec).final()
+                self._trace(spec, is_draft)
             except Exception:  # of any type, since it comes from the user's code
                 self._traces[repr(spec)] = None
             if not self._on_all_workers(self._traces[repr(spec)] is not None):

@@ -34,10 +34,13 @@ class Work:
 
 
 class Trace:
-    """`function` takes a batch's components. Variables that the step makes on first use exist afterwards."""
+    """`function` takes a batch's components. Variables that the step makes on first use exist afterwards.
+
+    A draft serves only to be compared with other traces, until it is made `final`.
+    """
 
     def __init__(
-        self, work: Work, components: Components, replicas: int, is_on_cpu: bool = True, is_final: bool = True
+        self, work: Work, components: Components, replicas: int, is_on_cpu: bool = True, is_draft: bool = False
     ) -> None:
         self._work, self._components, self.spec = work, components, components.spec
         self._is_divided = replicas > 1 or bool(work.options.micro_batch_size)
@@ -46,17 +49,18 @@ class Trace:
         self.logs = Logs(None, work.returns)
         self.calls: dict[str, keras.Layer] = {}  # by tag
         self.inventory = Inventory(work.roots)
-        self._has_made_variables = False
+        self._has_made_variables = self._has_updates = False
         layers = len(self.inventory.layers)
+        self._leaves_out_updates = is_draft
         self._trace(self._lifted)
         self.has_built = self._has_made_variables or layers != len(self.inventory.layers)
-        if is_final:
+        if not is_draft:
             self.final()
 
     def final(self) -> "Trace":
         """As with tf.function, a trace that builds something is not the one that runs: code may ask what is built."""
-        if self.has_built:
-            self.calls = {}
+        if self.has_built or (self._leaves_out_updates and self._has_updates):
+            self.calls, self._leaves_out_updates = {}, False
             self._trace(lambda create, **arguments: create(**arguments))
             self.has_built = False
         return self
@@ -101,6 +105,11 @@ class Trace:
         is_wanted = parts.is_lasting(weight) or (self._work.options.shard and self._replicas > 1)
         return creation.put_off(arguments, parts.job_of(weight)) if is_wanted and parts.is_large(weight) else None
 
+    def _note_update(self) -> bool:
+        """Whether to trace it."""
+        self._has_updates = True
+        return not self._leaves_out_updates
+
     def _noting_reference(self, add: Callable[..., Any], reference_variable: Any, *args: Any, **kwargs: Any) -> Any:
         self._reference = reference_variable
         try:
@@ -116,6 +125,7 @@ class Trace:
             else (),
             (hooks.tagging_layer(layer, self.calls) for layer in layers),
             map(hooks.tagging_optimizer, self.inventory.optimizers),
+            (hooks.marking_updates(each, self._note_update) for each in self.inventory.optimizers),
             (
                 hooks.wrapping(optimizer, "add_variable_from_reference", self._noting_reference)
                 for optimizer in self.inventory.optimizers

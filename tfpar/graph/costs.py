@@ -136,7 +136,7 @@ def _phase(origin: Origin) -> str:
 
 
 def _marks_layer(origin: Origin) -> bool:
-    return not {tags.OPTIMIZER, tags.LOCAL_STATISTICS, tags.COMPILED}.issuperset(origin.tags)
+    return not {tags.OPTIMIZER, tags.UPDATE, tags.LOCAL_STATISTICS, tags.COMPILED}.issuperset(origin.tags)
 
 
 def _nearest_tags(gradient: Value) -> tuple[str, ...]:

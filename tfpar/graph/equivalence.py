@@ -4,8 +4,9 @@ Both get value numbers from one table, with that batch's lengths filled in. Arit
 ops that TensorFlow spells otherwise for a known shape get one form. What is not recognised counts as a difference.
 """
 
+import contextlib
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -29,7 +30,16 @@ _ELEMENT_SHAPES = {
 _ALSO_FOLDED = {"Cast", "All", "BroadcastGradientArgs"}  # besides what `contents` follows
 _COMMUTATIVE = {"Mul", "AddV2"}
 _DECLARATIONS = ("num_elements", "output_shapes")
+_MARK = "OptionalFromValue"  # it takes tensors of any types, and has no effect
 _LOOP_PASSES = 2  # the second tells apart the loop's variables that start out equal
+
+
+@contextlib.contextmanager
+def updating(inputs: Sequence[tf.Tensor]) -> Iterator[None]:
+    """The ops that are traced in the block update a variable from `inputs`. Only those are compared."""
+    with tags.tagged(tags.UPDATE):
+        getattr(tf.raw_ops, _MARK)(components=list(inputs))
+        yield
 
 
 class Comparison:
@@ -88,8 +98,10 @@ class _Numbering:
 
     def _run(self, graph: Graph) -> list[_Term]:
         for node in graph.nodes:
-            visit = self._loop if node.type == "While" else self._branches if node.bodies else self._op
-            visit(node)
+            if tags.UPDATE not in node.origin.tags:
+                (self._loop if node.type == "While" else self._branches if node.bodies else self._op)(node)
+            elif node.type == _MARK:
+                self._clock = self._number("update", self._clock, *(self._term(each).key for each in node.inputs))
         return list(map(self._term, graph.results))
 
     def _loop(self, node: Node) -> None:

@@ -8,6 +8,7 @@ import tensorflow as tf
 from tfpar.graph.ir import Graph
 
 OPTIMIZER = "optimizer"
+UPDATE = "update"  # one variable's, by Keras's own rule, which does not depend on what is known of the batch
 LOCAL_STATISTICS = "local"  # a BatchNorm that may normalise each share by itself
 COMPILED = "compiled"  # a function that the user asked XLA for
 
