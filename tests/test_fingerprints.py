@@ -199,6 +199,12 @@ def test_speed_settings_and_the_batch_size_are_not_the_data():
     assert fingerprint(tuned).facts == fingerprint(plain).facts
 
 
+@pytest.fixture(autouse=True)
+def no_global_seed():
+    """With one that an earlier test has left, each new dataset would get another order."""
+    tf.random.set_seed(None)
+
+
 @pytest.fixture
 def folder(tmp_path):
     for number in range(COUNT):

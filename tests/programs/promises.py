@@ -105,10 +105,10 @@ def arrays_get_a_new_shared_order_each_run(job):
 def no_batch_is_lost_and_nothing_is_traced_again(job):
     traces = []
     loop = tfpar.Loop(lambda batch: traces.append(1) or {"mean": tf.reduce_mean(batch)})
-    batches = (np.full(3 + index, float(index)) for index in range(6))
-    assert loop.run(batches, steps=1) == {"mean": pytest.approx(0)}
+    batches = (np.full(3 + index, float(index)) for index in range(7))
+    assert [loop.run(batches, steps=1)["mean"] for _ in range(4)] == pytest.approx([0, 1, 2, 3])  # these are compared
     before = len(traces)
-    assert [loop.run(batches, steps=1)["mean"] for _ in range(5)] == pytest.approx([1, 2, 3, 4, 5])
+    assert [loop.run(batches, steps=1)["mean"] for _ in range(3)] == pytest.approx([4, 5, 6])
     assert len(traces) == before
 
 

@@ -14,7 +14,7 @@ from tfpar.backends.communicator import Communicator
 from tfpar.backends.streaming import broadcast_arrays
 from tfpar.checkpoints import in_parts
 from tfpar.engine import derived
-from tfpar.engine.inventory import is_finite, storage, variables_of
+from tfpar.engine.inventory import is_finite, lengths_of, storage, variables_of
 from tfpar.engine.results import Totals
 from tfpar.engine.runner import Runner
 
@@ -118,10 +118,7 @@ def describe(runner: Runner) -> list[str]:
         lines.append(f"a {type(layer).__name__} layer" + f" with {activation}" * bool(activation))
     lines += [f"a {type(optimizer).__name__} optimizer" for optimizer in inventory.optimizers]
     variables = (entry.variable for entry in inventory.entries)
-    return lines + [
-        f"a {each.dtype.name} variable of shape {each.shape.as_list() if each.shape.rank is not None else None}"
-        for each in variables
-    ]
+    return lines + [f"a {each.dtype.name} variable of shape {lengths_of(each)}" for each in variables]
 
 
 def require_same_model(runner: Runner, snapshot: dict[str, Any], folder: Path) -> None:

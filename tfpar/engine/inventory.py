@@ -50,6 +50,11 @@ def storage(variable: Any) -> tf.Variable:
     return variable.value if isinstance(variable, keras.Variable) else variable
 
 
+def lengths_of(variable: tf.Variable) -> list[int | None] | None:
+    """None for a variable whose rank may change."""
+    return None if variable.shape.rank is None else variable.shape.as_list()
+
+
 def is_finite(value: Any) -> bool:
     array = np.asarray(value)
     return array.dtype.kind not in "fcV" or bool(np.isfinite(array).all())  # bfloat16 is "V"

@@ -18,7 +18,7 @@ from tfpar.backends.communicator import Communicator
 from tfpar.backends.streaming import broadcast_arrays
 from tfpar.data.shares import Replicas, checksum
 from tfpar.engine import derived, mirrors, parts
-from tfpar.engine.inventory import Entry, Inventory, storage
+from tfpar.engine.inventory import Entry, Inventory, lengths_of, storage
 
 Values = list[Any]  # one array for each variable of a selection
 _WORTH_A_ROUND_BYTES = 64 << 10
@@ -248,7 +248,7 @@ class State:
 
 
 def _shapes(entries: Iterable[Entry]) -> list[str]:
-    return [f"{entry.variable.dtype.name}{entry.variable.shape}" for entry in entries]
+    return [f"{entry.variable.dtype.name}{lengths_of(entry.variable)}" for entry in entries]
 
 
 def _bytes(variable: tf.Variable) -> int:
