@@ -109,6 +109,9 @@ REFUSED_BY_KERNELS = {
     "id": lambda h, ids: h + tf.gather(w(4, 4), ids),
     "label": lambda h, ids: tf.nn.sparse_softmax_cross_entropy_with_logits(tf.cast(ids, tf.int64), h),
     "label of a step": lambda h, ids: keras.losses.sparse_categorical_crossentropy(ids[:, None], h[:, None], True),
+    "label after a loop": lambda h, ids: tf.nn.sparse_softmax_cross_entropy_with_logits(
+        ids, tf.while_loop(lambda h: True, lambda h: [tf.sin(h)], [h], maximum_iterations=2)[0]
+    ),
     "segment": lambda h, ids: tf.math.unsorted_segment_sum(h, ids, 4),
     "divisor": lambda h, ids: h * tf.cast(9 // (ids - 4), tf.float32)[:, None],
 }
@@ -129,5 +132,5 @@ def test_an_invalid_input_raises_before_any_update(name):
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"= 4 is|division by zero"):
         simulation([X, IDS + 1], [6])
     np.testing.assert_array_equal(simulation._copies[id(weight.handle)][0], weight)
-    if name.startswith(("id", "label")):
+    if name in ("id", "label", "label of a step"):
         assert [node.type for node in simulation.divided.compiled("model").nodes].count("Compiled") == 1

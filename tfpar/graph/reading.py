@@ -85,7 +85,9 @@ class _Reader:
     def _origin(self, op: tf.Operation, inputs: Sequence[tf.Tensor]) -> Origin:
         outer = self._outer
         name, own = tags.split_name(op.name)
-        if "gradient_tape/" in name or any(tensor.op in self._backward for tensor in inputs):
+        # A gradient gives the forward loop its empty lists, which do not make that a part of the backward pass.
+        sources = (tensor.op for tensor in inputs if tensor.op.type != "EmptyTensorList")
+        if "gradient_tape/" in name or any(each in self._backward for each in sources):
             self._backward.add(op)
         is_backward = outer.is_backward or op in self._backward
         name = f"{outer.name}/{name}" if outer.name else name
