@@ -1,8 +1,14 @@
-"""A short stand-in for plain data that is equal in every process, which Python's `hash` is not."""
+"""Short stand-ins for plain data that are equal in every process, which Python's `hash` is not."""
 
+import hashlib
 import zlib
 from typing import Any
 
 
 def repr_digest(value: Any) -> int:
     return zlib.crc32(repr(value).encode())
+
+
+def hashed(value: object) -> str:
+    """Long enough to name a file or a data set."""
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:32]

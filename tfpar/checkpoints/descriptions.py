@@ -1,6 +1,5 @@
 """Digests of losses, functions and settings that are equal in every process that runs the same program."""
 
-import dis
 import functools
 import inspect
 import numbers
@@ -14,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfpar._digests import repr_digest
+from tfpar.data.python_data import global_names
 from tfpar.data.shares import checksum
 
 # Bytecode and Keras's attributes change with these, so digests are compared only where they are equal.
@@ -115,14 +115,7 @@ def _described(value: Any, depth: int) -> Any:
 
 def _referred_to(function: types.FunctionType) -> Iterator[Any]:
     """Not lists and dicts, in which a program collects things as it runs."""
-    values = [function.__globals__.get(name) for name in _global_names(function.__code__)]
+    values = [function.__globals__.get(name) for name in global_names(function.__code__)]
     cells = function.__closure__ or ()
     values += [cell.cell_contents for cell in cells if cell != types.CellType()]
     return (each for each in values if not isinstance(each, list | dict))
-
-
-def _global_names(code: types.CodeType) -> Iterator[str]:
-    yield from (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _global_names(inner)

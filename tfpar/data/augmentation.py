@@ -1,7 +1,6 @@
 """Runs a pipeline's `augment` so that its random draws follow from the seed and the step."""
 
 import inspect
-import random
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfpar._random_state import keeping_random_state
 from tfpar.data.preprocessing import call
 from tfpar.graph import function_digests, functions
 
@@ -56,10 +56,8 @@ class Augmentation:
 
     def _tried_on(self, batch: Any, rows: np.ndarray) -> list[Any]:
         chosen = tf.nest.map_structure(lambda leaf: tf.gather(leaf, rows), batch)
-        python, numpy = random.getstate(), np.random.get_state()  # a Python call may draw from them
-        results = list(self.apply(tf.data.Dataset.from_tensors(chosen).repeat(_TRIALS), 1, first_step=0))
-        random.setstate(python)
-        np.random.set_state(numpy)
+        with keeping_random_state():  # a Python call may draw
+            results = list(self.apply(tf.data.Dataset.from_tensors(chosen).repeat(_TRIALS), 1, first_step=0))
         return tf.nest.flatten(results)
 
     def _augment(self, batch: Any, seed: tf.Tensor) -> Any:

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from tfpar._digests import hashed
 from tfpar.backends import devices
 from tfpar.data import columns, file_digests
 from tfpar.graph.file_names import FileNames
@@ -16,10 +17,6 @@ from tfpar.graph.file_names import FileNames
 Column: TypeAlias = np.ndarray | tf.Tensor | tf.RaggedTensor | tf.SparseTensor
 _BLOCK_BYTES = 16 * 2**20
 _PROBED = 16  # texts, to tell whether they name files
-
-
-def hashed(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:32]
 
 
 def of_array(value: np.ndarray) -> str:

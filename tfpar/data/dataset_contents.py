@@ -8,8 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfpar import _private
+from tfpar._digests import hashed
 from tfpar.data import contents, inspection, python_data, seeding
-from tfpar.data.contents import Contents, Digests, hashed
+from tfpar.data.contents import Contents, Digests
 from tfpar.data.inspection import kind
 from tfpar.graph import file_names, function_digests
 from tfpar.graph.file_names import FileNames

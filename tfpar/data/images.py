@@ -13,8 +13,9 @@ import numpy as np
 import PIL
 import tensorflow as tf
 
+from tfpar._digests import hashed
 from tfpar.data import file_digests, folders, pictures
-from tfpar.data.contents import Contents, Digests, hashed
+from tfpar.data.contents import Contents, Digests
 from tfpar.data.pipelines import Cache, Pipeline
 from tfpar.data.records import Rows
 from tfpar.data.source import require_count

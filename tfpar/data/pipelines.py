@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import hashlib
 import math
 import os
 import random
@@ -14,10 +13,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfpar._digests import hashed
 from tfpar.cluster import cache as cache_folders
 from tfpar.data import caching, dali, dataset_contents
 from tfpar.data.augmentation import Augmentation
-from tfpar.data.contents import Contents, Digests, hashed
+from tfpar.data.contents import Contents, Digests
 from tfpar.data.datasets import PREFETCH
 from tfpar.data.lanes import Lanes
 from tfpar.data.preprocessing import Preprocessing
@@ -173,8 +173,7 @@ class Pipeline:
         if self._cache == "memory" or (self._cache == "auto" and caching.fits_in_memory(size, neighbours)):
             return caching.in_memory(examples, count)
         contents = self._cache_key()
-        described = repr((caching.FORMAT, contents, lanes, *lanes.weights))
-        entry = self._folder / hashlib.sha256(described.encode()).hexdigest()[:32]
+        entry = self._folder / hashed((caching.FORMAT, contents, lanes, *lanes.weights))
         arrays = caching.stored(entry) if contents else None
         if arrays is None:
             caching.remove_unfinished(self._folder)

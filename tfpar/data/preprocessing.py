@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfpar._digests import hashed
 from tfpar.data import contents, dataset_contents
 from tfpar.graph import file_names, function_digests, functions
 
@@ -75,4 +76,4 @@ class Preprocessing:
         found = function_digests.describe(self.traced, contents.of_array, with_seeds=True)
         if not found.is_complete or not file_names.FileNames(self.traced).is_exact:
             return None
-        return contents.hashed((found, str(self._spec), self._scales, tf.__version__))
+        return hashed((found, str(self._spec), self._scales, tf.__version__))

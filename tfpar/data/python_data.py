@@ -44,6 +44,14 @@ def code_of(owner: object) -> list[object]:
     ]
 
 
+def global_names(code: types.CodeType) -> Iterator[str]:
+    """Those that the code reads, also in the functions inside it."""
+    yield from (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from global_names(inner)
+
+
 def _is_setting(value: object) -> bool:
     return isinstance(value, int | float) or (isinstance(value, str) and os.sep not in value)
 
@@ -102,11 +110,7 @@ def _is_filled(cell: types.CellType) -> bool:
 
 
 def _globals(code: types.CodeType, values: dict[str, object]) -> list[object]:
-    if not _is_own(values):
-        return []
-    inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
-    names = [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
-    return [*map(values.get, names), *(each for code in inner for each in _globals(code, values))]
+    return [*map(values.get, global_names(code))] if _is_own(values) else []
 
 
 def _as_columns(items: Sequence[object]) -> list[np.ndarray]:

@@ -12,10 +12,10 @@ import numpy as np
 import tensorflow as tf
 from upath import UPath
 
-from tfpar._digests import repr_digest
+from tfpar._digests import hashed, repr_digest
 from tfpar.data import columns, dataset_contents, fingerprints, inspection, tfds
 from tfpar.data.arrays import common_length
-from tfpar.data.contents import Contents, Digests, hashed
+from tfpar.data.contents import Contents, Digests
 from tfpar.data.lanes import Lanes
 from tfpar.data.shares import spec_of
 from tfpar.storage import copies, paths

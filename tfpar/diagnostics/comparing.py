@@ -15,8 +15,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfpar.diagnostics.verification import Difference
+from tfpar.graph.ir import FRACTION_BITS
 
-FRACTION_BITS = {tf.bfloat16: 7, tf.float16: 10, tf.float32: 23, tf.float64: 52}
 _LEAST_TOLERANCE, _TOLERATED_ROUNDINGS = 1e-3, 8
 _NOISE_MARGIN, _SIZE_NOISE_MARGIN = 3, 4
 _DROWNED = 0.3  # noise over size, from which only the sizes of two changes can be compared

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfpar._random_state import keeping_random_state
 from tfpar.backends.communicator import Communicator
 from tfpar.backends.single import Single
 from tfpar.cluster.placement import Placement
@@ -22,7 +23,7 @@ from tfpar.engine.components import Components
 from tfpar.engine.options import Options
 from tfpar.engine.traces import Traces
 from tfpar.engine.tracing import Trace, Work
-from tfpar.engine.undoing import Snapshot, keeping_random_state
+from tfpar.engine.undoing import Snapshot
 from tfpar.training import model_steps, models
 from tfpar.training.loop import Loop, work_of
 

@@ -11,6 +11,7 @@ from typing import TypeVar, cast
 import keras
 import tensorflow as tf
 
+from tfpar._random_state import keeping_random_state
 from tfpar.backends.communicator import Communicator
 from tfpar.backends.joining import communicator
 from tfpar.data.divided import PerWorker
@@ -19,7 +20,7 @@ from tfpar.data.shares import count_rows, join, row_leaves, spec_of
 from tfpar.data.source import NO_BATCHES, require_count
 from tfpar.data.stream import Position, Stream
 from tfpar.diagnostics import choices, comparing, quantities, subjects, verification
-from tfpar.diagnostics.comparing import FRACTION_BITS, Quantity, Run, Verdict
+from tfpar.diagnostics.comparing import Quantity, Run, Verdict
 from tfpar.diagnostics.oracle import Oracle, UnfitError, named_scalars
 from tfpar.diagnostics.subjects import Subject
 from tfpar.diagnostics.verification import Verification
@@ -29,10 +30,10 @@ from tfpar.engine.observers import Observer
 from tfpar.engine.options import Options
 from tfpar.engine.runner import Runner
 from tfpar.engine.sessions import open_passes, session
-from tfpar.engine.undoing import keeping_random_state, keeping_values
+from tfpar.engine.undoing import keeping_values
 from tfpar.errors import VerificationError
 from tfpar.graph import effects, reading, tags
-from tfpar.graph.ir import Effect, Node
+from tfpar.graph.ir import FRACTION_BITS, Effect, Node
 from tfpar.training.fitting import fit
 from tfpar.training.loop import Loop
 

@@ -15,9 +15,10 @@ from tfpar.engine import parts
 from tfpar.engine.program import Program
 from tfpar.engine.state import State
 from tfpar.engine.step import DistributedStep
+from tfpar.graph.ir import FRACTION_BITS
 
 _WIDTH = 4093  # a prime, so that rows which change places do not land on each other
-_ROUNDINGS = {tf.bfloat16: 2.0**-8, tf.float16: 2.0**-11, tf.float32: 2.0**-24, tf.float64: 2.0**-53}
+_ROUNDINGS = {dtype: 2.0 ** -(bits + 1) for dtype, bits in FRACTION_BITS.items()}
 _LEAST_ROUNDING = 1e-6  # float32's, after sums of many terms
 _LEAST_TOLERANCE, _TOLERATED_ROUNDINGS, _NOISE_MARGIN = 1e-3, 8, 4
 _DROWNED = 0.3  # noise over change, from which a variable tells nothing

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import json
 import os
 import platform
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tfpar._digests import hashed
 from tfpar._version import __version__
 from tfpar.cluster import cache, cores
 
@@ -38,7 +38,7 @@ class Record:
         names = [tf.config.experimental.get_device_details(each) for each in tf.config.get_visible_devices("GPU")]
         settings = [os.environ.get(name) for name in cores.settings(os.cpu_count() or 1)]
         machine = (_processor(), cores.available(), devices, names, settings, tf.__version__, __version__)
-        self._path = cache.folder("tuning") / f"{hashlib.sha256(repr((step, machine)).encode()).hexdigest()[:32]}.json"
+        self._path = cache.folder("tuning") / f"{hashed((step, machine))}.json"
 
     def read(self) -> Winner | None:
         try:

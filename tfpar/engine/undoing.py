@@ -2,11 +2,9 @@
 
 import collections
 import contextlib
-import random
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from tfpar import _private
@@ -32,17 +30,6 @@ class Snapshot:
                 kind.update(container, zip(items[::2], items[1::2], strict=True))
             else:
                 (kind.extend if kind is list else kind.update)(container, items)
-
-
-@contextlib.contextmanager
-def keeping_random_state() -> Iterator[None]:
-    """A layer that is built draws its seeds from Python's generator."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 @contextlib.contextmanager

@@ -11,13 +11,12 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tfpar.graph.ir import Node
+from tfpar.graph.ir import FRACTION_BITS, Node
 from tfpar.graph.rules.random import CHOSEN_BY_DEVICE, PHILOX, ShareOfDraw
 from tfpar.graph.speedups.patterns import constant_of
 
 _KEY_AND_COUNTER = "StatelessRandomGetKeyCounter"
 _SCRAMBLING_KEY = 0x02461E29_3EC8F720
-_FRACTION_BITS = {tf.bfloat16: 7, tf.float16: 10, tf.float32: 23, tf.float64: 52}
 _LEAST_UNIFORM = 1e-7  # of which Box and Muller's method takes the logarithm
 
 Words = Callable[[tf.Tensor], tf.Tensor]  # gives the first so many 32-bit words of a random op
@@ -70,7 +69,7 @@ def _joined(words: tf.Tensor, low: int = 0) -> tf.Tensor:
 def _uniform(words: Words, count: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     """The lowest bits become the fraction. It has at least float32."""
     bits, wide = (_joined(words(2 * count), low=1), dtype) if dtype.size == 8 else (words(count), tf.float32)
-    steps = 1 << _FRACTION_BITS[dtype]
+    steps = 1 << FRACTION_BITS[dtype]
     return tf.cast(tf.bitwise.bitwise_and(bits, steps - 1), wide) * (1 / steps)
 
 

@@ -1,7 +1,6 @@
 """Names a traced function by what it computes, in a way that is equal in every process."""
 
 import dataclasses
-import hashlib
 import re
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
@@ -10,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfpar import _private
+from tfpar._digests import hashed
 from tfpar.graph import tables
 
 Function: TypeAlias = tf.types.experimental.ConcreteFunction
@@ -50,7 +50,7 @@ def describe(function: Function, of_value: Callable[[np.ndarray], object], with_
                 found = tables.digest(outer, filter(None, types))
         arguments.append(found)
         is_complete &= found is not None
-    return Description(_of_graph(graph, arguments, of_value, with_seeds), _hashed(values), is_complete)
+    return Description(_of_graph(graph, arguments, of_value, with_seeds), hashed(values), is_complete)
 
 
 def holds_other_data(function: Function) -> bool:
@@ -154,7 +154,7 @@ def _of_graph(
 ) -> str:
     """Only what the results are computed from counts: an assertion's text has the names of layers."""
     seeds = set() if with_seeds else _seeds(graph)
-    known = {each.op: _hashed((argument, each.dtype)) for each, argument in zip(graph.inputs, arguments, strict=True)}
+    known = {each.op: hashed((argument, each.dtype)) for each, argument in zip(graph.inputs, arguments, strict=True)}
 
     def settings(op: tf.Operation) -> object:
         attrs = op.node_def.attr
@@ -178,13 +178,9 @@ def _of_graph(
         if missing := [each.op for each in op.inputs if each.op not in known]:
             pending += [op, *missing]
         elif op not in known:
-            known[op] = _hashed((settings(op), named(op.inputs)))
-    return _hashed(named(graph.outputs))
+            known[op] = hashed((settings(op), named(op.inputs)))
+    return hashed(named(graph.outputs))
 
 
 def _as_array(tensor: tf.Tensor) -> np.ndarray:
     return np.asarray(tensor.numpy(), tensor.dtype.as_numpy_dtype)
-
-
-def _hashed(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()

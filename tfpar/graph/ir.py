@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from tfpar.graph.lengths import UNKNOWN_LENGTH, Length, estimate
 
+FRACTION_BITS = {tf.bfloat16: 7, tf.float16: 10, tf.float32: 23, tf.float64: 52}
 COLLECTIVES = frozenset({"AllReduce", "AllGather", "ReduceScatter", "Broadcast"})
 
 
