@@ -1,5 +1,6 @@
 """Runs the named cases in one job, and saves each worker's outcomes in $RESULTS for the tests to judge."""
 
+import faulthandler
 import os
 import pickle
 import sys
@@ -33,6 +34,7 @@ outcomes = {"job": (job.name, job.num_replicas), "keras": keras.__version__}
 started = time.monotonic()
 for name in sys.argv[1:]:
     print(f"{time.monotonic() - started:.1f} s: {name}", flush=True)  # a job that times out shows where
+    faulthandler.dump_traceback_later(300)
     try:
         with stand_in.compiling_by_default(name.endswith(stand_in.COMPILED)):
             outcomes[name] = cases[name.removesuffix(stand_in.COMPILED)]()

@@ -13,6 +13,7 @@ from parity import dense, table
 from promises import check, everywhere_alike, ids, shared_folder
 
 import tfpar
+from tfpar.engine import tuning
 
 X, Y = table()
 QUIET = {"shuffle": False, "verbose": 0}
@@ -191,3 +192,29 @@ def a_change_to_a_large_variable_between_epochs_is_evened_out(job):
     hooks = [keras.callbacks.LambdaCallback(on_epoch_end=each) for each in (look, change)]
     tfpar.fit(model, np.arange(8), np.ones((8, 4)), epochs=7, callbacks=hooks, **QUIET)
     assert seen == [0, 0, 1, 1, 1, 2, 2]
+
+
+@check(workers=2)
+def a_worker_that_compiles_slowly_tunes_as_the_others_do(job):
+    """One that went on to the next step, while another began a trial, would wait for good."""
+
+    def wants_trial(tuner):
+        answers.append(job.all_gather(wanted(tuner)))
+        return all(answers[-1])
+
+    def note_slow_build(tuner, program):
+        program.build_seconds += 1e15 * job.rank
+        note_new(tuner, program)
+
+    wanted, note_new, answers, model = tuning.Tuner.wants_trial, tuning.Tuner.note_new, [], seeded()
+    loop = tfpar.Loop(model.train_step, [model], steps_per_call=1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tuning, "_TRIAL_SECONDS", np.inf)
+        loop.run((X, Y), 5)
+        patch.setattr(tuning, "_TRIAL_SECONDS", 0)  # a trial is due at the first batch of another kind of input
+        patch.setattr(tuning.Tuner, "expect", lambda self, *_: setattr(self, "_steps_to_come", 1e9))
+        patch.setattr(tuning.Tuner, "_trial", lambda *_, is_timed: None)
+        patch.setattr(tuning.Tuner, "wants_trial", wants_trial)
+        patch.setattr(tuning.Tuner, "note_new", note_slow_build)
+        loop.run(iter([(X[:7], Y[:7])]))
+    assert all(answers[0]) and all(len(set(each)) == 1 for each in answers), answers

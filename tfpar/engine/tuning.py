@@ -58,6 +58,7 @@ class Tuner:
         self.steps_per_call = options.steps_per_call or (2 if self._timed else _UNTIMED_STEPS_PER_CALL)
         self._step_seconds: float | None = None
         self._trial_cost = self._overhead = self._spent = self._spent_on_trials = self._steps_to_come = 0.0
+        self._own_estimates = 0.0, 0.0  # of the first two; no choice may rest on them until workers have met
         self._steps = self.passes = 0
         self._cold = True  # the next call includes tracing or compiling
         self._record: Record | None = None
@@ -115,12 +116,12 @@ class Tuner:
 
     def note_new(self, program: Program) -> None:
         self._cold = True
-        self._trial_cost = _COMPILE_SECONDS + 4 * program.build_seconds
-        self._overhead = costs.avoidable_seconds(program.step.graphs.step)
+        trial_cost = _COMPILE_SECONDS + 4 * program.build_seconds
+        self._own_estimates = trial_cost, costs.avoidable_seconds(program.step.graphs.step)
 
     def record(self, steps: int, seconds: float) -> float:
         """Takes the time of one call, and returns the slowest worker's, or 0 if it compiled. Workers meet here."""
-        reports = self._job.exchange("the next steps", (seconds, self._trial_cost, self._overhead, self._cold))
+        reports = self._job.exchange("the next steps", (seconds, *self._own_estimates, self._cold))
         seconds, self._trial_cost, self._overhead, cold = np.max(reports, axis=0).tolist()
         self._cold = False
         if cold or not self._timed:
