@@ -55,7 +55,7 @@ def stack(*middle):
     return keras.Sequential([keras.Input((5,)), layers.Dense(4, "tanh"), *middle, layers.Dense(1)])
 
 
-def with_fit(make, folder=None, phase=0, stop=None):
+def with_fit(make, folder=None, phase=0, stop=None, counts=True):
     """Trains with tfpar if there is a folder, else with stock Keras. Returns the result and the steps it made."""
     model, arguments = make()
     steps = []
@@ -71,8 +71,8 @@ def with_fit(make, folder=None, phase=0, stop=None):
         settings["epochs"] = stop // STEPS_PER_EPOCH
     fit = partial(tfpar.fit, checkpoint_dir=folder, checkpoint_every=stop) if folder else keras.Model.fit
     counter = keras.callbacks.LambdaCallback(on_train_batch_begin=count)
-    history = fit(set_start(model, phase), **settings, callbacks=[counter])
-    return {"history": history.history, "weights": model.get_weights()}, len(steps)
+    history = fit(set_start(model, phase), **settings, callbacks=[counter] * counts)
+    return {"history": history.history, "weights": model.get_weights()}, len(steps) if counts else None
 
 
 def batch_norm():
@@ -204,6 +204,11 @@ JOBS = {
     "custom_metrics": Stored(partial(with_fit, custom_metrics)),
     "named_outputs": Stored(partial(with_fit, named_outputs)),
     "epoch_end_on_one_device": Stored(partial(with_fit, epoch_end_on_one_device), workers=1, steps=STEPS_PER_EPOCH),
+    # Without a batch's hook, the digest of its traced step decides. So a change to how tfpar traces a step, or hashes
+    # one, needs a new version in `_version.py`, or users' finished folders would be refused like this one.
+    "finished": Stored(
+        partial(with_fit, epoch_end_on_one_device, counts=False), 1, EPOCHS * STEPS_PER_EPOCH, formats=(3,)
+    ),
 }
 
 
