@@ -15,9 +15,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfpar.diagnostics.verification import Difference
+from tfpar.engine.rounding import tolerance_of
 from tfpar.graph.ir import FRACTION_BITS
 
-_LEAST_TOLERANCE, _TOLERATED_ROUNDINGS = 1e-3, 8
 _NOISE_MARGIN, _SIZE_NOISE_MARGIN = 3, 4
 _DROWNED = 0.3  # noise over size, from which only the sizes of two changes can be compared
 _SIZE_TOLERANCE = 0.15
@@ -107,7 +107,7 @@ def compare(quantities: Sequence[Quantity], keras: Run, ours: Run, probes: Itera
 
     Where rounding has turned a ReLU or a sign between `keras` and `ours`, it is then likely to turn it in a probe too.
     """
-    tolerance, floors = max(_LEAST_TOLERANCE, _TOLERATED_ROUNDINGS * rounding), _floors(quantities, keras)
+    tolerance, floors = tolerance_of(rounding), _floors(quantities, keras)
     measures = [_Measure(each, keras.change(i), ours.change(i), floors[i]) for i, each in enumerate(quantities)]
     _note_typical(measures)
     for count, probe in enumerate(itertools.islice(probes, _MOST_PROBES), 1):

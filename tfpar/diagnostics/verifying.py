@@ -28,17 +28,17 @@ from tfpar.engine import parts
 from tfpar.engine.inventory import Inventory
 from tfpar.engine.observers import Observer
 from tfpar.engine.options import Options
+from tfpar.engine.rounding import coarsest
 from tfpar.engine.runner import Runner
 from tfpar.engine.sessions import open_passes, session
 from tfpar.engine.undoing import keeping_values
 from tfpar.errors import VerificationError
 from tfpar.graph import effects, reading, tags
-from tfpar.graph.ir import FRACTION_BITS, Effect, Node
+from tfpar.graph.ir import Effect, Node
 from tfpar.training.fitting import fit
 from tfpar.training.loop import Loop
 
 T = TypeVar("T")
-_LEAST_ROUNDING = 1e-6  # float32's, after sums of many terms
 _MANY_EPOCHS = 10**6  # so that the step gets the form that the tuner remembers for a long run
 
 
@@ -249,12 +249,9 @@ def _uses_captured(node: Node) -> bool:
 
 def _rounding(nodes: list[Node], job: Communicator, options: Options) -> tuple[str, float]:
     """The coarsest type in which the step computes or sends, and the relative error of rounding to it."""
-    types = {value.dtype for node in nodes for value in node.outputs} | {tf.float32}
+    types = {value.dtype for node in nodes for value in node.outputs}
     types |= {tf.as_dtype(options.compression)} if options.compression and job.num_replicas > 1 else set()
-    bits = {each.name: FRACTION_BITS[each] for each in types if each in FRACTION_BITS}
     gpus = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
     has_tf32 = any(each.get("compute_capability", (0, 0)) >= (8, 0) for each in gpus)
-    if any(job.exchange("TF32", has_tf32 and tf.config.experimental.tensor_float_32_execution_enabled())):
-        bits["TF32"] = FRACTION_BITS[tf.float16]
-    name = min(bits, key=bits.__getitem__)
-    return name, max(_LEAST_ROUNDING, 2.0 ** -(bits[name] + 1))
+    uses_tf32 = has_tf32 and tf.config.experimental.tensor_float_32_execution_enabled()
+    return coarsest(types, any(job.exchange("TF32", uses_tf32)))

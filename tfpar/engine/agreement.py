@@ -11,16 +11,13 @@ import tensorflow as tf
 
 from tfpar.backends.communicator import Communicator
 from tfpar.data.shares import Shares
-from tfpar.engine import parts
+from tfpar.engine import parts, rounding
 from tfpar.engine.program import Program
 from tfpar.engine.state import State
 from tfpar.engine.step import DistributedStep
-from tfpar.graph.ir import FRACTION_BITS
 
 _WIDTH = 4093  # a prime, so that rows which change places do not land on each other
-_ROUNDINGS = {dtype: 2.0 ** -(bits + 1) for dtype, bits in FRACTION_BITS.items()}
-_LEAST_ROUNDING = 1e-6  # float32's, after sums of many terms
-_LEAST_TOLERANCE, _TOLERATED_ROUNDINGS, _NOISE_MARGIN = 1e-3, 8, 4
+_NOISE_MARGIN = 4
 _DROWNED = 0.3  # noise over change, from which a variable tells nothing
 _MOST_PROBES = 6
 
@@ -38,7 +35,7 @@ def agree(job: Communicator, state: State, trusted: Program, other: Program, sha
     step = trusted.step
     held = [parts.local_variables(job, each, axis) for each, axis in step.division.axes]
     weights = [own for own, (each, _) in zip(held, step.division.axes, strict=True) if each.trainable]
-    rounding = _rounding(step)
+    error = _rounding(step)
 
     def variables() -> list[_Sketch]:
         return [_sketch(each.value()) for own in held for each in own]
@@ -46,7 +43,7 @@ def agree(job: Communicator, state: State, trusted: Program, other: Program, sha
     def outcome(program: Program, probe: int | None = None) -> list[_Sketch]:
         with state.undoing():
             if probe is not None:
-                _disturb(weights, rounding * (-1) ** probe, seed=probe // 2)
+                _disturb(weights, error * (-1) ** probe, seed=probe // 2)
             logs = step.logs(program.once(shares).numpy().tolist())
             return [*variables(), *map(_sketch, tf.nest.flatten(logs, expand_composites=True))]
 
@@ -56,7 +53,7 @@ def agree(job: Communicator, state: State, trusted: Program, other: Program, sha
         if old.shape == expected[index].shape:
             changes[index] = _length(expected[index].sums, old.sums)
     distances, noise = np.array([*map(_distance, expected, actual)]), np.zeros(len(expected))
-    allowed = max(_LEAST_TOLERANCE, _TOLERATED_ROUNDINGS * rounding) * changes + [each.floor for each in expected]
+    allowed = rounding.tolerance_of(error) * changes + [each.floor for each in expected]
     for probe in range(_MOST_PROBES + 1):
         is_drowned = (noise > _DROWNED * changes) & np.isfinite(distances)
         differs = bool(np.any((distances > allowed + _NOISE_MARGIN * noise) & ~is_drowned))
@@ -72,9 +69,8 @@ def _rounding(step: DistributedStep) -> float:
     """The relative error of the coarsest type in which the step computes or sends."""
     settings = step.graphs.settings
     types = {value.dtype for node in step.graphs.step.walk() for value in node.outputs} | {settings.compression}
-    if not settings.is_on_cpu and tf.config.experimental.tensor_float_32_execution_enabled():
-        types.add(tf.float16)  # whose fraction TF32 has
-    return max(_LEAST_ROUNDING, *(_ROUNDINGS.get(each, 0.0) for each in types))
+    has_tf32 = not settings.is_on_cpu and tf.config.experimental.tensor_float_32_execution_enabled()
+    return rounding.coarsest(types, has_tf32)[1]
 
 
 def _disturb(weights: list[list[tf.Variable]], size: float, seed: int) -> None:
@@ -93,7 +89,7 @@ def _sketch(value: object) -> _Sketch:
     with np.errstate(invalid="ignore", over="ignore"):
         sums = flat[:whole].reshape(-1, _WIDTH).sum(0, np.float64)
         sums[: flat.size - whole] += flat[whole:].astype(np.float64)
-    return _Sketch(array.shape, sums, 4 * _ROUNDINGS.get(tf.as_dtype(flat.dtype), 0.0) * _length(sums))
+    return _Sketch(array.shape, sums, 4 * rounding.ERRORS.get(tf.as_dtype(flat.dtype), 0.0) * _length(sums))
 
 
 def _distance(first: _Sketch, second: _Sketch) -> float:
