@@ -58,7 +58,8 @@ class Tuner:
         self.steps_per_call = options.steps_per_call or (2 if self._timed else _UNTIMED_STEPS_PER_CALL)
         self._step_seconds: float | None = None
         self._trial_cost = self._overhead = self._spent = self._spent_on_trials = self._steps_to_come = 0.0
-        self._own_estimates = 0.0, 0.0  # of the first two; no choice may rest on them until workers have met
+        # This worker's trial cost and overhead. Choices use only what `record` has shared, or workers would hang.
+        self._own_estimates = 0.0, 0.0
         self._steps = self.passes = 0
         self._cold = True  # the next call includes tracing or compiling
         self._record: Record | None = None
