@@ -10,9 +10,9 @@ import tensorflow as tf
 from keras import layers
 from simulated import Simulation
 
-from tfpar.engine.components import Components
-from tfpar.engine.options import Options
-from tfpar.engine.tracing import Trace, Work
+from tfpar.options import Options
+from tfpar.runtime.tracing.components import Components
+from tfpar.runtime.tracing.trace import Trace, Work
 
 ROWS = 7
 

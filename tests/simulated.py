@@ -11,9 +11,11 @@ import tensorflow as tf
 
 from tfpar import _private
 from tfpar.backends.collective_ops import local_collectives
-from tfpar.graph import emitting, ordering, pipeline
-from tfpar.graph.ir import COLLECTIVES, communicates
-from tfpar.graph.weight_layouts import Use, Wish
+from tfpar.compiler import pipeline
+from tfpar.compiler.ir import ordering
+from tfpar.compiler.ir.graph import COLLECTIVES, communicates
+from tfpar.compiler.lowering import emit
+from tfpar.compiler.weight_sharding.plan import Use, Wish
 
 MOST_REPLICAS = 3
 
@@ -138,12 +140,12 @@ class Simulation:
 
         def on_replica(rank, peers, share):
             own = {key: each[rank].handle for key, each in copies.items()}
-            replica = emitting.Replica(peers, lambda tensor: own.get(id(tensor), tensor), rank == 0)
+            replica = emit.Replica(peers, lambda tensor: own.get(id(tensor), tensor), rank == 0)
             apart = _private.independent_of_other_replicas() if rank else contextlib.nullcontext()
             with tf.device(self._devices[rank]), apart:
                 found = {
-                    pipeline.Result.STEP: iter(emitting.emit(graph, share, replica, "step")),
-                    pipeline.Result.READING: iter(emitting.emit(self.divided.readings, share[-1:], replica, "read")),
+                    pipeline.Result.STEP: iter(emit.emit(graph, share, replica, "step")),
+                    pipeline.Result.READING: iter(emit.emit(self.divided.readings, share[-1:], replica, "read")),
                 }
             return [next(found[kind]) for kind in self.divided.results if kind in found]
 

@@ -11,7 +11,7 @@ from gcp_storage_emulator.server import create_server
 from moto.moto_server.werkzeug_app import create_backend_app
 from werkzeug.serving import make_server
 
-from tfpar.cluster.probe import free_ports
+from tfpar.cluster.launcher.probe import free_ports
 
 BUCKET = "bucket"
 

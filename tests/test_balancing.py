@@ -8,11 +8,10 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tfpar.data.lanes import Lanes
-from tfpar.data.shares import Replicas
-from tfpar.data.weights import ShareWeights
-from tfpar.engine.balancing import Balancer
-from tfpar.engine.options import Options
+from tfpar.data.batch_shards import Replicas, ShareWeights
+from tfpar.data.pipelines.lanes import Lanes
+from tfpar.options import Options
+from tfpar.runtime.tuning.balancing import Balancer
 
 WEIGHTS = st.lists(st.floats(0.01, 100), min_size=1, max_size=6)
 

@@ -8,8 +8,8 @@ from processes import run
 
 import tfpar
 from tfpar.cli import main
-from tfpar.cluster import probe
-from tfpar.cluster.hosts import Host
+from tfpar.cluster.launcher import probe
+from tfpar.cluster.launcher.hosts import Host
 from tfpar.diagnostics import checkup, doctor, findings
 from tfpar.errors import SetupError
 

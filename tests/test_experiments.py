@@ -19,7 +19,7 @@ from resumable import Crash, at_step, crash
 
 import tfpar
 from tfpar.checkpoints import files
-from tfpar.graph import digests
+from tfpar.compiler.analysis import digests
 from tfpar.storage import locks
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

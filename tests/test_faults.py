@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from processes import PROGRAMS, Started, launch, run
 
-from tfpar.cluster.probe import free_ports
+from tfpar.cluster.launcher.probe import free_ports
 
 JOB = [sys.executable, PROGRAMS / "resumable.py"]
 # The chief takes longer than the timeout once, which is no fault. Later the other worker freezes.

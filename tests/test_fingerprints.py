@@ -16,11 +16,13 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import tfpar
-from tfpar.backends.joining import communicator
-from tfpar.data import file_digests, fingerprints, inspection, pipeline
-from tfpar.data.inputs import as_source
-from tfpar.data.lanes import Lanes
-from tfpar.data.shares import Replicas
+from tfpar.backends.job import communicator
+from tfpar.data import pipeline
+from tfpar.data.adapters import inspection
+from tfpar.data.adapters.inputs import as_source
+from tfpar.data.batch_shards import Replicas
+from tfpar.data.digests import file_digests, fingerprints
+from tfpar.data.pipelines.lanes import Lanes
 
 Dataset = tf.data.Dataset
 NUMBERS = np.arange(8, dtype="float32")

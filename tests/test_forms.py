@@ -2,7 +2,7 @@
 
 import pytest
 
-from tfpar.engine.forms import Form, Record, Winner
+from tfpar.runtime.tuning.configs import Form, Record, Winner
 
 WINNER = Winner(Form("model", 2), 0.01, 3.0, [Form("model"), Form("model", 2)])
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfpar.graph.functions import is_row_wise
+from tfpar.compiler.analysis.functions import is_row_wise
 
 # As many rows as columns, so that a mix-up of the axes raises no error.
 X = np.random.default_rng(0).normal(size=(4, 4)).astype("float32")

@@ -18,9 +18,10 @@ from rule_cases import call, gradient, w
 from simulated import Simulation, assert_close
 from tensorflow.python.framework import kernels
 
-from tfpar.graph import ops, reserves, tags, xla, xla_ops
-from tfpar.graph.ir import COLLECTIVES, compiled_nodes
-from tfpar.graph.weight_layouts import Use
+from tfpar.compiler.ir import ops, tags
+from tfpar.compiler.ir.graph import COLLECTIVES, compiled_nodes
+from tfpar.compiler.lowering import reserves, xla_clusters, xla_ops
+from tfpar.compiler.weight_sharding.plan import Use
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 ON_THE_HOST = {"Const", "Captured", "Replica", "Dims", "Equal", "All", "Assert"}  # lengths, and Keras's checks of them
@@ -211,7 +212,7 @@ def test_an_op_and_its_gradient_are_on_the_same_side_of_xla(normalize, left_out)
         return graph, {node.type for node in compiled_nodes(graph) if "FusedBatchNorm" in node.type}
 
     divided = Simulation(function, [IMAGES], 1, autograph=False, is_on_cpu=False).divided
-    with mock.patch.dict(xla_ops.TYPES, {left_out: ()}), mock.patch.object(xla, "_FEWEST_NODES", 1):
+    with mock.patch.dict(xla_ops.TYPES, {left_out: ()}), mock.patch.object(xla_clusters, "_FEWEST_NODES", 1):
         assert compiled_kernels()[1] == set()
         with mock.patch.object(reserves, "split_pairs", lambda _: []):
             split, inside = compiled_kernels()

@@ -10,7 +10,7 @@ import stand_in
 from exactness import CASES, JOB_SECONDS, Job, compiled, each_name
 from processes import PROGRAMS, Started, launch, run
 
-from tfpar.cluster.probe import free_ports
+from tfpar.cluster.launcher.probe import free_ports
 
 pytestmark = [pytest.mark.timeout(JOB_SECONDS + 60), pytest.mark.filterwarnings("ignore")]
 # They differ in how their data reaches a GPU, or in ops that a GPU's kernels want in the host's memory.

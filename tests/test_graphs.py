@@ -12,9 +12,11 @@ from random_graphs import programs, run
 from rule_cases import gradient, w
 from simulated import Simulation, assert_close
 
-from tfpar.graph import emitting, ordering, partitioning
-from tfpar.graph.rules import RULES, linear
-from tfpar.graph.rules.signatures import parse
+from tfpar.compiler.ir import ordering
+from tfpar.compiler.lowering import emit
+from tfpar.compiler.spmd import partial_sums, partitioner
+from tfpar.compiler.spmd.rules import RULES
+from tfpar.compiler.spmd.rules.signatures import parse
 
 
 def rows(count, *shape):
@@ -71,7 +73,10 @@ def test_a_nonlinear_op_on_terms_fails_the_check():
     def function(x):
         return tf.nn.relu(tf.reduce_sum(x, 0)) + tf.reduce_sum(x * x, 0)
 
-    with mock.patch.object(linear, "_LINEAR_IN_FIRST", {"Relu"}), pytest.raises(AssertionError, match="Not equal"):
+    with (
+        mock.patch.object(partial_sums, "_LINEAR_IN_FIRST", {"Relu"}),
+        pytest.raises(AssertionError, match="Not equal"),
+    ):
         check(function, [3, 2])
 
 
@@ -170,7 +175,7 @@ def _list_whose_elements_grow(x):
 
 @pytest.mark.parametrize("function", [_list_of_two_layouts, _list_that_is_joined, _list_whose_elements_grow])
 def test_a_list_that_cannot_stay_divided_runs_whole(function):
-    with mock.patch.object(partitioning, "_sharing_containers", wraps=partitioning._sharing_containers) as stuck:
+    with mock.patch.object(partitioner, "_sharing_containers", wraps=partitioner._sharing_containers) as stuck:
         check(function, [3, 2], [0, 4])
     assert stuck.called or function is not _list_that_is_joined
 
@@ -236,10 +241,10 @@ def test_lengths_that_only_fit_in_the_shares_fail_as_on_one_device(function, len
     with pytest.raises(tf.errors.InvalidArgumentError):
         simulation.whole(*arrays)
     # A failure would break the collectives that other tests share.
-    replica = emitting.Replica(mock.Mock(rank=0, size=1))
+    replica = emit.Replica(mock.Mock(rank=0, size=1))
     shares = [*(tf.constant(each[:1]) for each in arrays), tf.constant([[1, 1]])]
     step = simulation.divided.step
-    function = tf.function(lambda *shares: emitting.emit(step, shares, replica, "step"), autograph=False)
+    function = tf.function(lambda *shares: emit.emit(step, shares, replica, "step"), autograph=False)
     with pytest.raises(tf.errors.InvalidArgumentError, match="lengths_must_match"):
         function.get_concrete_function(*(tf.TensorSpec(each.shape, each.dtype) for each in step.params))(*shares)
 

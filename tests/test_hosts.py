@@ -18,10 +18,11 @@ from namespaces import ADDRESSES, Cluster
 from processes import PROGRAMS, Started, run, wait_until
 
 from tfpar import SetupError
-from tfpar.cluster import hosts, preflight, slurm
-from tfpar.cluster.detection import detect
-from tfpar.cluster.hosts import Host
-from tfpar.cluster.placement import Placement
+from tfpar.cluster.environments import slurm
+from tfpar.cluster.environments.detection import detect
+from tfpar.cluster.environments.placement import Placement
+from tfpar.cluster.launcher import hosts, preflight
+from tfpar.cluster.launcher.hosts import Host
 
 JOB = PROGRAMS / "resumable.py"
 CLOSED = PROGRAMS / "closed.py"

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from parity import batched, dense, table
 
 import tfpar
-from tfpar.data.arrays import Arrays
-from tfpar.data.shares import Replicas
+from tfpar.data.adapters.arrays import Arrays
+from tfpar.data.batch_shards import Replicas
 
 
 def worker(rank, workers):

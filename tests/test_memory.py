@@ -16,8 +16,8 @@ from parity import BATCH, dense, table
 from processes import run
 
 import tfpar
-from tfpar.backends.joining import communicator
-from tfpar.engine import memory
+from tfpar.backends.job import communicator
+from tfpar.runtime import memory
 
 QUIET = {"batch_size": BATCH, "verbose": 0}
 

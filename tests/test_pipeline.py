@@ -13,8 +13,9 @@ from parity import batched, dense
 
 import tfpar
 from tfpar.cluster import memory
-from tfpar.data import caching, pipeline
-from tfpar.data.lanes import Lanes
+from tfpar.data import pipeline
+from tfpar.data.pipelines import caching
+from tfpar.data.pipelines.lanes import Lanes
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (12, 16, 16, 3), np.uint8)
 IMAGES[0], IMAGES[1] = 0, 255  # as in photos, all levels are used

@@ -13,9 +13,9 @@ from processes import run
 
 from tfpar import SetupError, _private
 from tfpar.backends import devices, horovod
-from tfpar.cluster import slurm
-from tfpar.cluster.detection import detect
-from tfpar.cluster.placement import Placement
+from tfpar.cluster.environments import slurm
+from tfpar.cluster.environments.detection import detect
+from tfpar.cluster.environments.placement import Placement
 
 HOROVODRUN = {"HOROVOD_RANK": "3", "HOROVOD_SIZE": "4", "HOROVOD_LOCAL_RANK": "1", "HOROVOD_LOCAL_SIZE": "2"}
 JSON = st.recursive(

@@ -21,9 +21,9 @@ from processes import PROGRAMS, Started, run
 from test_hosts import assert_trained
 
 from tfpar import SetupError
-from tfpar.cluster import launchers
-from tfpar.cluster.detection import detect
-from tfpar.cluster.probe import free_ports
+from tfpar.cluster.environments import launchers
+from tfpar.cluster.environments.detection import detect
+from tfpar.cluster.launcher.probe import free_ports
 
 ROOT = Path(__file__).parent.parent
 TORCHRUN = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}

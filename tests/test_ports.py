@@ -20,10 +20,13 @@ from test_hosts import cluster, two_hosts  # noqa: F401
 
 from tfpar import SetupError
 from tfpar.backends import rendezvous
-from tfpar.cluster import cache, listeners, peers, placement, supervisor
-from tfpar.cluster.firewall import Gate
-from tfpar.cluster.placement import Placement
-from tfpar.cluster.probe import free_ports
+from tfpar.cluster import cache
+from tfpar.cluster.environments import placement
+from tfpar.cluster.environments.placement import Placement
+from tfpar.cluster.launcher import supervisor
+from tfpar.cluster.launcher.probe import free_ports
+from tfpar.cluster.network import listeners, peers
+from tfpar.cluster.network.firewall import Gate
 
 # With this name `import tfpar` joins no job, and needs no TensorFlow.
 QUICK = f"""

@@ -11,7 +11,7 @@ from parity import BATCH, batched, dense, table
 from PIL import Image
 
 import tfpar
-from tfpar.engine.stopwatch import CollectiveLog
+from tfpar.runtime.stopwatch import CollectiveLog
 from tfpar.training.report import Report, WorkerTimes
 
 

@@ -35,7 +35,7 @@ from tfpar.recipes import (
 )
 
 import tfpar
-from tfpar.data import tfds
+from tfpar.data.pipelines import tfds
 
 FIT = ["-m", "tfpar.recipes.image_classification"]
 NAMES = ["=dark", "light"]

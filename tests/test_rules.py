@@ -10,10 +10,11 @@ import tensorflow as tf
 from rule_cases import FAMILIES, WIDTH, Batch, call, w
 from simulated import Simulation, assert_close
 
-from tfpar.graph import conversions, lengths, tags
-from tfpar.graph.ir import Node, Value
-from tfpar.graph.layouts import REPLICATED, Own, Partial, Sharded
-from tfpar.graph.rules import RULES, find
+from tfpar.compiler.ir import lengths, tags
+from tfpar.compiler.ir.graph import Node, Value
+from tfpar.compiler.spmd import redistribute
+from tfpar.compiler.spmd.placements import REPLICATED, Own, Partial, Sharded
+from tfpar.compiler.spmd.rules import RULES, find
 
 CUDNN = [f"CudnnRNN{kind}{version}" for kind in ("", "Backprop") for version in ("", "V2", "V3")]
 PLAIN_BATCH_NORM = {"LocalBatchNorm", "LocalBatchNormGrad", "NormalizeInputGrad"}  # see test_gpu_graphs.py
@@ -38,7 +39,7 @@ class Cases:
         arrays = Batch.arrays(rows or 7)
         shapes = rows and [each.shape for each in arrays]
         rule_cases.tables()
-        self._layouts, gather = {}, conversions.all_gather
+        self._layouts, gather = {}, redistribute.all_gather
 
         def leave_results_divided(builder, value, share, layout):
             """Looking at the shares is far quicker than tracing a collective for each."""
@@ -48,7 +49,7 @@ class Cases:
             self._layouts[share] = layout
             return share
 
-        with mock.patch.object(conversions, "all_gather", leave_results_divided):
+        with mock.patch.object(redistribute, "all_gather", leave_results_divided):
             self.simulation = Simulation(function, arrays, replicas, shapes=shapes, autograph=False)
 
     def nodes(self):

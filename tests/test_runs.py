@@ -14,10 +14,10 @@ from parity import table
 from resumable import Crash, at_step, crash
 
 import tfpar
-from tfpar.backends.joining import communicator
+from tfpar.backends.job import communicator
 from tfpar.checkpoints import descriptions, files
-from tfpar.data import fingerprints
-from tfpar.data.inputs import as_source
+from tfpar.data.adapters.inputs import as_source
+from tfpar.data.digests import fingerprints
 
 X, Y = table(16)
 LABELS = (Y > 0).astype("float32")

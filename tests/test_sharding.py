@@ -17,8 +17,9 @@ from simulated import Simulation
 import tfpar
 from tfpar.checkpoints import files
 from tfpar.cli.main import main
-from tfpar.graph import costs, initial_values, liveness, weight_traffic
-from tfpar.graph.weight_layouts import Use
+from tfpar.compiler.analysis import costs
+from tfpar.compiler.weight_sharding import fsdp_schedule, initial_values
+from tfpar.compiler.weight_sharding.plan import Use
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 X = np.random.default_rng(0).integers(-16, 17, (5, 4)).astype("float32") / 8
@@ -141,7 +142,7 @@ def test_a_variable_that_an_op_without_a_rule_uses_stays_whole():
 def test_all_holds_few_whole_weights_at_a_time(monkeypatch):
     kernels = [tf.Variable(w(32, 32) / 5) for _ in range(12)]
     size, x = 4 * 32 * 32, np.tile(X, 8)
-    monkeypatch.setattr(weight_traffic, "_BUCKET_BYTES", size)
+    monkeypatch.setattr(fsdp_schedule, "_BUCKET_BYTES", size)
 
     def step(x):
         with tf.GradientTape() as tape:
@@ -153,9 +154,7 @@ def test_all_holds_few_whole_weights_at_a_time(monkeypatch):
 
     kept, dropped = (Simulation(step, [x], autograph=False, use=Use.GATHERED, regathers=each) for each in (False, True))
     assert sum(sent(kept, "gather")) == sum(sent(kept, "sum")) == 12 * size and "AllReduce" not in kept.collectives
-    assert (
-        liveness.peak_bytes(dropped.divided.step, 3) < 9 * size < 12 * size < liveness.peak_bytes(kept.divided.step, 3)
-    )
+    assert costs.peak_bytes(dropped.divided.step, 3) < 9 * size < 12 * size < costs.peak_bytes(kept.divided.step, 3)
     gathers = [node for node in dropped.divided.step.nodes if node.type == "AllGather"]
     assert len(gathers) == 23 and all(len(node.inputs) > 1 for node in gathers[1:])  # each waits for its turn
     dropped.check([x], [1, 4, 0], 1e-4)

@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tfpar
-from tfpar.data import inspection
-from tfpar.data.inputs import as_source
-from tfpar.data.shares import Replicas, Shares, join, spec_of
+from tfpar.data.adapters import inspection
+from tfpar.data.adapters.inputs import as_source
+from tfpar.data.batch_shards import Replicas, Shares, join, spec_of
 
 
 def worker(rank, workers):

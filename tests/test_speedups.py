@@ -10,7 +10,7 @@ from keras import layers, optimizers
 from keras_cases import CASES, ROWS, Step
 from simulated import Simulation
 
-from tfpar.graph import strands
+from tfpar.compiler.passes import thread_shards
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 ALONE = {"replicas": 1, "shares_process": False}
@@ -260,7 +260,7 @@ def test_strands_meet_for_anything_but_not_in_a_loop():
         return tf.while_loop(lambda i, _: i < 2, lambda i, x: (i + 1, x - tf.reduce_mean(x**2)), (0, x))
 
     check(with_gradients(similarities, numbers(200, 200) / 200), numbers(101, 200), strands=2, shares_process=False)
-    with pytest.raises(strands.Unfoldable):
+    with pytest.raises(thread_shards.Unfoldable):
         check(centred, numbers(5, 4), strands=2)
 
 

@@ -12,7 +12,7 @@ import stand_in
 from processes import PROGRAMS, Started
 from stand_in_facts import GROUPS
 
-from tfpar.cluster.probe import free_ports
+from tfpar.cluster.launcher.probe import free_ports
 
 
 @functools.cache

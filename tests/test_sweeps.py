@@ -16,7 +16,8 @@ from parity import dense, table
 from processes import PROGRAMS, Started, run
 
 import tfpar
-from tfpar.cluster import cores, slots
+from tfpar.cluster import cores
+from tfpar.cluster.launcher import slots
 from tfpar.sweeps import failures, studies
 
 CALLERS = [sys.executable, PROGRAMS / "callers.py"]

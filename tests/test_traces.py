@@ -11,11 +11,11 @@ from keras_cases import CASES
 from parity import BATCH, dense, table
 
 import tfpar
-from tfpar.engine.batch_types import BatchTypes, shapes_of
-from tfpar.engine.options import Options
-from tfpar.engine.traces import Traces
-from tfpar.engine.tracing import Work
-from tfpar.graph.equivalence import Comparison
+from tfpar.compiler.analysis.equivalence import Comparison
+from tfpar.options import Options
+from tfpar.runtime.tracing.batch_types import BatchTypes, shapes_of
+from tfpar.runtime.tracing.trace import Work
+from tfpar.runtime.tracing.trace_cache import Traces
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 LENGTHS = st.lists(st.integers(1, 3), min_size=2, max_size=2).map(tuple)

@@ -7,7 +7,8 @@ import tensorflow as tf
 from keras import layers
 
 import tfpar
-from tfpar.engine import forms, program, tuning
+from tfpar.runtime import program
+from tfpar.runtime.tuning import autotuner, configs
 
 X = np.random.RandomState(0).randn(48, 4).astype("float32")
 HARMLESS, HARMFUL = 1.1, 1000.0
@@ -42,10 +43,10 @@ def train(monkeypatch):
 
     real, used = program.Program.advance, []
     monkeypatch.setattr(program.Program, "advance", advance)
-    monkeypatch.setattr(tuning, "_TRIAL_SECONDS", 0)
-    monkeypatch.setattr(tuning.Tuner, "expect", lambda self, *_: setattr(self, "_steps_to_come", 1e12))
-    monkeypatch.setattr(tuning.Tuner, "_candidates", lambda *_: [forms.Form("model")])
-    monkeypatch.setattr(tuning.Tuner, "_compare", lambda *_: 0.5)
+    monkeypatch.setattr(autotuner, "_TRIAL_SECONDS", 0)
+    monkeypatch.setattr(autotuner.Tuner, "expect", lambda self, *_: setattr(self, "_steps_to_come", 1e12))
+    monkeypatch.setattr(autotuner.Tuner, "_candidates", lambda *_: [configs.Form("model")])
+    monkeypatch.setattr(autotuner.Tuner, "_compare", lambda *_: 0.5)
     return run
 
 

@@ -11,7 +11,7 @@ from keras import layers, optimizers
 
 import tfpar
 from tfpar.diagnostics.oracle import Oracle
-from tfpar.engine.runner import Runner
+from tfpar.runtime.runner import Runner
 
 _generator = np.random.default_rng(0)
 X, Y = _generator.normal(size=(16, 6)).astype("float32"), _generator.normal(size=(16, 1)).astype("float32")

@@ -12,8 +12,11 @@ import xla_cases
 from rule_cases import Batch, gradient, w
 from simulated import Simulation
 
-from tfpar.graph import emitting, loops, pipeline, pruning, reading, xla, xla_ops
-from tfpar.graph.ir import compiled_nodes
+from tfpar.compiler import pipeline
+from tfpar.compiler.ir import importer
+from tfpar.compiler.ir.graph import compiled_nodes
+from tfpar.compiler.lowering import emit, xla_clusters, xla_ops
+from tfpar.compiler.passes import dead_code, invariants
 
 GRIDS = {tf.float32: 2e-5, tf.int32: 0}  # with their tolerances
 if os.environ.get("FULL"):
@@ -24,13 +27,13 @@ def differing(function, arrays, tolerance):
     """The keys of `function`'s dict whose values differ under XLA, and the types of the ops that XLA got."""
     tensors = list(map(tf.constant, arrays))
     traced = tf.function(function, autograph=False).get_concrete_function(*tensors)
-    graph = reading.read(traced)
-    loops.without_lists_of_invariants(graph)
-    pruning.prune(graph)
+    graph = importer.read(traced)
+    invariants.without_lists_of_invariants(graph)
+    dead_code.prune(graph)
     pipeline.infer(graph, [pipeline.Input()] * len(arrays))
-    xla.compile_stretches(graph, "model", is_on_cpu=False)  # where no stretch is too short
-    replica = emitting.Replica(types.SimpleNamespace(rank=0, size=1))
-    compiled = tf.function(lambda *inputs: emitting.emit(graph, inputs, replica, "step"), autograph=False)
+    xla_clusters.compile_stretches(graph, "model", is_on_cpu=False)  # where no stretch is too short
+    replica = emit.Replica(types.SimpleNamespace(rank=0, size=1))
+    compiled = tf.function(lambda *inputs: emit.emit(graph, inputs, replica, "step"), autograph=False)
     wanted = traced(*tensors)
     got = tf.nest.pack_sequence_as(wanted, compiled(*tensors))
 

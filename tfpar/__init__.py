@@ -10,14 +10,13 @@ from tfpar.errors import Interrupted, SetupError, VerificationError, WorkerError
 
 if TYPE_CHECKING:
     from tfpar import data
-    from tfpar.backends.job import Job
-    from tfpar.backends.joining import init
+    from tfpar.backends.job import Job, init
     from tfpar.diagnostics.explaining import explain
     from tfpar.diagnostics.explanation import Explanation
     from tfpar.diagnostics.verification import Verification
     from tfpar.diagnostics.verifying import verify
-    from tfpar.engine.creation import sharded
     from tfpar.launching.calling import launch
+    from tfpar.runtime.variables.creation import sharded
     from tfpar.sweeps.pruning import PruningCallback
     from tfpar.sweeps.sweeping import sweep
     from tfpar.training.fitting import fit
@@ -54,13 +53,13 @@ __all__ = [
 # Imported on first use, so that the command line does not wait for TensorFlow.
 _HOMES = {
     "Job": "tfpar.backends.job",
-    "init": "tfpar.backends.joining",
+    "init": "tfpar.backends.job",
     "fit": "tfpar.training.fitting",
     "evaluate": "tfpar.training.inference",
     "predict": "tfpar.training.inference",
     "save": "tfpar.training.saving",
     "load": "tfpar.training.saving",
-    "sharded": "tfpar.engine.creation",
+    "sharded": "tfpar.runtime.variables.creation",
     "Loop": "tfpar.training.loop",
     "Report": "tfpar.training.report",
     "explain": "tfpar.diagnostics.explaining",

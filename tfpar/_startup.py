@@ -5,7 +5,9 @@ import os
 import sys
 
 from tfpar.backends import imports
-from tfpar.cluster import cores, detection, listeners, pid_one
+from tfpar.cluster import cores, pid_one
+from tfpar.cluster.environments import detection
+from tfpar.cluster.network import listeners
 from tfpar.errors import SetupError
 
 _OWNER = "TFPAR_WORKER_PID"
@@ -15,7 +17,7 @@ def prepare_process() -> None:
     """Claims this worker's devices. Users build their model before `fit`, which would be too late."""
     pid_one.heed_signals()
     program = _program()
-    if program in ("tfpar", "tfpar.cluster.horovod_services"):
+    if program in ("tfpar", "tfpar.cluster.launcher.horovod_services"):
         return
     # A bad environment is reported by init(), where the program can catch the error.
     with contextlib.suppress(SetupError):
@@ -29,9 +31,9 @@ def prepare_process() -> None:
         if not is_worker:
             return
         imports.require_tensorflow_keras()
-        from tfpar.backends import joining
+        from tfpar.backends import job
 
-        joining.prepare(place)
+        job.prepare(place)
 
 
 def _program() -> str:

@@ -24,7 +24,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 from workloads import WORKLOADS
 
-from tfpar.cluster import probe
+from tfpar.cluster.launcher import probe
 
 CONTESTANT = str(Path(__file__).with_name("contestants.py"))
 BACKENDS = ("multiworker", "horovod")

@@ -23,8 +23,8 @@ simulated.claim_devices()
 import keras  # noqa: E402
 from keras_cases import CASES, ROWS  # noqa: E402
 
-from tfpar.graph import costs  # noqa: E402
-from tfpar.graph.weight_layouts import Use  # noqa: E402
+from tfpar.compiler.analysis import costs  # noqa: E402
+from tfpar.compiler.weight_sharding.plan import Use  # noqa: E402
 
 
 def findings(make: Any, options: argparse.Namespace) -> list[str]:

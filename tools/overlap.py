@@ -26,7 +26,7 @@ def train(xla: str, rounds: int) -> None:
     import keras
     import numpy as np
 
-    from tfpar.backends.joining import communicator
+    from tfpar.backends.job import communicator
 
     job, models = communicator(), {}
     x = np.random.default_rng(0).random((2 * ROWS * STEPS, 384), np.float32)

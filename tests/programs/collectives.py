@@ -28,9 +28,9 @@ import psutil
 import tensorflow as tf
 
 from tfpar.backends import messages
-from tfpar.backends.joining import communicator
+from tfpar.backends.job import communicator
 from tfpar.cluster import cores
-from tfpar.cluster.probe import free_ports
+from tfpar.cluster.launcher.probe import free_ports
 
 KINDS = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all")
 CASES, WORKER_CASES = {}, {}

@@ -15,7 +15,7 @@ from tensorflow.python.framework import config
 from tfpar.recipes import training
 
 import tfpar
-from tfpar.backends.joining import communicator
+from tfpar.backends.job import communicator
 from tfpar.diagnostics import checkup
 
 LABELS = np.arange(SIZE) % 3

@@ -19,7 +19,7 @@ import tfpar
 from tfpar.backends import devices
 from tfpar.backends.collective_ops import CollectiveOps
 from tfpar.backends.horovod_ops import HorovodOps
-from tfpar.backends.joining import communicator
+from tfpar.backends.job import communicator
 
 CHECKS = {}
 ROWS, PIXELS = 64, 1024

@@ -18,8 +18,8 @@ from keras import callbacks, layers, optimizers
 from parity import BATCH, SIZE, batched, dense, table
 
 import tfpar
-from tfpar.backends.joining import communicator
-from tfpar.engine import tuning
+from tfpar.backends.job import communicator
+from tfpar.runtime.tuning import autotuner
 
 CHECKS = {}
 QUIET = {"batch_size": BATCH, "verbose": 0}
@@ -351,17 +351,17 @@ def tuning_changes_no_weight_and_is_remembered(job):
     def note_new(tuner, program):
         compiled.append(program.form)
 
-    compare, tried, compiled, expected = tuning.Tuner._compare, [], [], train("off")
+    compare, tried, compiled, expected = autotuner.Tuner._compare, [], [], train("off")
     with pytest.MonkeyPatch.context() as patch:  # makes trials free, and the whole step's XLA their winner
         patch.setenv("TFPAR_CACHE", str(shared_folder("tuning")))
-        patch.setattr(tuning.Tuner, "wants_trial", lambda self: not self.settled and self._step_seconds)
-        patch.setattr(tuning.Tuner, "_compare", trial)
-        patch.setattr(tuning.Tuner, "note_new", note_new)
-        patch.setattr(tuning.cores, "share", lambda _: 2)
+        patch.setattr(autotuner.Tuner, "wants_trial", lambda self: not self.settled and self._step_seconds)
+        patch.setattr(autotuner.Tuner, "_compare", trial)
+        patch.setattr(autotuner.Tuner, "note_new", note_new)
+        patch.setattr(autotuner.cores, "share", lambda _: 2)
         np.testing.assert_allclose(train("auto"), expected, atol=2e-5)
         *winners, loser = tried
         assert winners == [("model", 1), ("model", 2)][: 1 + (job.num_replicas == 1)] and loser == ("optimizer", 1)
-        patch.setattr(tuning.Tuner, "expect", lambda self, *_: setattr(self, "_steps_to_come", 1e9))
+        patch.setattr(autotuner.Tuner, "expect", lambda self, *_: setattr(self, "_steps_to_come", 1e9))
         np.testing.assert_allclose(train("auto"), expected, atol=2e-5)
     assert tried == [*winners, loser] and compiled == [("off", 1), winners[-1]]
 

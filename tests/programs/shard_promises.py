@@ -15,7 +15,7 @@ from keras import callbacks, layers, ops, optimizers
 from promises import check, shared_folder
 
 import tfpar
-from tfpar.engine import parts
+from tfpar.runtime.variables import sharding
 
 _generator = np.random.default_rng(0)
 X, Y = _generator.integers(601, size=(11, 2), dtype="int32"), _generator.integers(503, size=11, dtype="int32")
@@ -47,7 +47,7 @@ def a_run_in_parts_goes_on_with_another_shard_after_a_crash(job):
 
     class Schedule:  # Keras's scheduler is known not to look at the weights
         def __call__(self, epoch, rate):
-            held.append([part.shape[1] for part in parts.own(crashing.layers[-1].kernel.value)])
+            held.append([part.shape[1] for part in sharding.own(crashing.layers[-1].kernel.value)])
             return resumable.crash() if epoch else rate
 
     expected = oracle.fit(**FIT | {"epochs": 3}, validation_data=(X, Y), callbacks=[looking(oracle)]).history
@@ -96,11 +96,11 @@ def a_model_in_parts_trains_and_is_saved_and_loaded(job):
         tfpar.fit(model, **FIT, callbacks=[callbacks.EarlyStopping("loss", restore_best_weights=True)])
     oracle.fit(**FIT)
     tfpar.fit(model, **FIT)
-    with mock.patch("tfpar.engine.row_blocks.joined", side_effect=AssertionError("a weight was made whole")):
+    with mock.patch("tfpar.runtime.variables.row_blocks.joined", side_effect=AssertionError("a weight was made whole")):
         tfpar.save(model, path)
         loaded = tfpar.load(path, shard=True)
     assert_same(tfpar.load(path), oracle)
-    assert parts.is_in_parts(loaded.optimizer.variables[-2].value)
+    assert sharding.is_in_parts(loaded.optimizer.variables[-2].value)
     for each in loaded, oracle:
         each.layers[0].set_weights([np.cos(np.arange(601 * 7, dtype="float32")).reshape(601, 7)])
     np.testing.assert_allclose(tfpar.predict(loaded, X, verbose=0), oracle(X), atol=2e-5)
@@ -178,7 +178,7 @@ def layers_that_compute_as_they_save_and_load_are_sharded(job):
     assert_same_weights(keras.saving.load_model(path), expected)
     loaded = tfpar.load(path, shard=True)
     for each in model, loaded:
-        assert all(parts.is_in_parts(weight.value) for weight in each.trainable_weights if weight.ndim > 1)
+        assert all(sharding.is_in_parts(weight.value) for weight in each.trainable_weights if weight.ndim > 1)
     with tfpar.sharded():
         assert_same_weights(model, oracle)
         assert_same_weights(loaded, expected)

@@ -11,7 +11,8 @@ from parity import dense, table
 from promises import check
 
 import tfpar
-from tfpar.engine import balancing, program
+from tfpar.runtime import program
+from tfpar.runtime.tuning import balancing
 
 X, Y = table(45)
 

@@ -13,7 +13,7 @@ from parity import dense, table
 from promises import check, everywhere_alike, ids, shared_folder
 
 import tfpar
-from tfpar.engine import tuning
+from tfpar.runtime.tuning import autotuner
 
 X, Y = table()
 QUIET = {"shuffle": False, "verbose": 0}
@@ -206,15 +206,15 @@ def a_worker_that_compiles_slowly_tunes_as_the_others_do(job):
         program.build_seconds += 1e15 * job.rank
         note_new(tuner, program)
 
-    wanted, note_new, answers, model = tuning.Tuner.wants_trial, tuning.Tuner.note_new, [], seeded()
+    wanted, note_new, answers, model = autotuner.Tuner.wants_trial, autotuner.Tuner.note_new, [], seeded()
     loop = tfpar.Loop(model.train_step, [model], steps_per_call=1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tuning, "_TRIAL_SECONDS", np.inf)
+        patch.setattr(autotuner, "_TRIAL_SECONDS", np.inf)
         loop.run((X, Y), 5)
-        patch.setattr(tuning, "_TRIAL_SECONDS", 0)  # a trial is due at the first batch of another kind of input
-        patch.setattr(tuning.Tuner, "expect", lambda self, *_: setattr(self, "_steps_to_come", 1e9))
-        patch.setattr(tuning.Tuner, "_trial", lambda *_, is_timed: None)
-        patch.setattr(tuning.Tuner, "wants_trial", wants_trial)
-        patch.setattr(tuning.Tuner, "note_new", note_slow_build)
+        patch.setattr(autotuner, "_TRIAL_SECONDS", 0)  # a trial is due at the first batch of another kind of input
+        patch.setattr(autotuner.Tuner, "expect", lambda self, *_: setattr(self, "_steps_to_come", 1e9))
+        patch.setattr(autotuner.Tuner, "_trial", lambda *_, is_timed: None)
+        patch.setattr(autotuner.Tuner, "wants_trial", wants_trial)
+        patch.setattr(autotuner.Tuner, "note_new", note_slow_build)
         loop.run(iter([(X[:7], Y[:7])]))
     assert all(answers[0]) and all(len(set(each)) == 1 for each in answers), answers

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfpar.backends.collectives import Collectives
 from tfpar.cluster import cores
-from tfpar.cluster.placement import Placement
+from tfpar.cluster.environments.placement import Placement
 
 T = TypeVar("T")
 

@@ -6,8 +6,9 @@ import warnings
 import tensorflow as tf
 
 from tfpar import _porting, _private
-from tfpar.cluster import cores, slurm
-from tfpar.cluster.placement import Placement
+from tfpar.cluster import cores
+from tfpar.cluster.environments import slurm
+from tfpar.cluster.environments.placement import Placement
 from tfpar.errors import SetupError
 
 CPU = "/device:CPU:0"

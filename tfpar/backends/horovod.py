@@ -20,8 +20,10 @@ from tfpar.backends import devices, heartbeats, watchdog
 from tfpar.backends.base import Backend
 from tfpar.backends.collectives import Collectives
 from tfpar.backends.horovod_ops import HorovodOps, met_a_join
-from tfpar.cluster import listeners, peers, probe, timeouts
-from tfpar.cluster.placement import Placement
+from tfpar.cluster.environments import timeouts
+from tfpar.cluster.environments.placement import Placement
+from tfpar.cluster.launcher import probe
+from tfpar.cluster.network import listeners, peers
 from tfpar.errors import SetupError
 
 _OTHER_MPI = (

@@ -14,8 +14,10 @@ from tfpar.backends import devices, rendezvous, watchdog
 from tfpar.backends.base import Backend, T
 from tfpar.backends.collective_ops import CollectiveOps, Group
 from tfpar.backends.collectives import Collectives
-from tfpar.cluster import listeners, start_watch, timeouts
-from tfpar.cluster.placement import Placement
+from tfpar.cluster import start_watch
+from tfpar.cluster.environments import timeouts
+from tfpar.cluster.environments.placement import Placement
+from tfpar.cluster.network import listeners
 
 _NO_PROXY = "grpc.enable_http_proxy=0"
 

@@ -18,9 +18,11 @@ from collections.abc import Iterator
 from typing import TypedDict
 
 from tfpar.backends import watchdog
-from tfpar.cluster import listeners, peers, placement, probe, timeouts
-from tfpar.cluster.firewall import Gate
-from tfpar.cluster.placement import Placement, port_of
+from tfpar.cluster.environments import placement, timeouts
+from tfpar.cluster.environments.placement import Placement, port_of
+from tfpar.cluster.launcher import probe
+from tfpar.cluster.network import listeners, peers
+from tfpar.cluster.network.firewall import Gate
 from tfpar.errors import SetupError
 
 _POLL_SECONDS = 0.1

@@ -1,6 +1,6 @@
 """Run on each worker of a job, checks that they can sum over all of them."""
 
-from tfpar.backends.joining import init
+from tfpar.backends.job import init
 
 if __name__ == "__main__":
     job = init()

@@ -13,8 +13,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfpar._digests import repr_digest
-from tfpar.data.python_data import global_names
-from tfpar.data.shares import checksum
+from tfpar.data.batch_shards import checksum
+from tfpar.data.digests.python_data import global_names
 
 # Bytecode and Keras's attributes change with these, so digests are compared only where they are equal.
 VERSIONS = f"Python {sys.version_info.major}.{sys.version_info.minor}, Keras {keras.__version__}"

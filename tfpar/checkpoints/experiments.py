@@ -12,15 +12,16 @@ import tensorflow as tf
 from tfpar._digests import repr_digest
 from tfpar._version import __version__
 from tfpar.checkpoints import descriptions
-from tfpar.data.fingerprints import Fingerprint
-from tfpar.data.shares import checksum, count_rows, row_leaves
+from tfpar.compiler.analysis import digests
+from tfpar.data.batch_shards import checksum, count_rows, row_leaves
+from tfpar.data.digests.fingerprints import Fingerprint
 from tfpar.data.source import Source
-from tfpar.engine import batch_types, parts
-from tfpar.engine.components import Components
-from tfpar.engine.inventory import Inventory, storage
-from tfpar.engine.runner import Runner
-from tfpar.engine.tracing import Trace
-from tfpar.graph import digests
+from tfpar.runtime.runner import Runner
+from tfpar.runtime.tracing import batch_types
+from tfpar.runtime.tracing.components import Components
+from tfpar.runtime.tracing.trace import Trace
+from tfpar.runtime.variables import sharding
+from tfpar.runtime.variables.inventory import Inventory, storage
 
 ANOTHER_STEP = "a step with other ops or constants"
 BATCH_SIZE = "another batch size"
@@ -185,6 +186,6 @@ def _start(inventory: Inventory) -> dict[str, int | None]:
         groups[str(repr_digest(random.getstate()))] = variables
     found: dict[str, int | None] = {"another seed": seed}
     for name, group in groups.items():
-        whole = [each for each in group if not parts.is_in_parts(each)]
+        whole = [each for each in group if not sharding.is_in_parts(each)]
         found[f"other starting values/{name}/{len(whole)}"] = repr_digest([checksum(each.value()) for each in whole])
     return found

@@ -14,20 +14,20 @@ from typing import Any
 import tensorflow as tf
 
 from tfpar import _signals
-from tfpar.checkpoints import in_parts, migrations, snapshots
+from tfpar.checkpoints import migrations, shard_files, snapshots
 from tfpar.checkpoints.experiments import BATCH_SIZE, Experiment, Verdict
 from tfpar.checkpoints.files import Folder, StoredArray
 from tfpar.checkpoints.holding import Hold
 from tfpar.checkpoints.rates import LearningRates
-from tfpar.data.fingerprints import EXAMPLES, ORDER, Fingerprint
+from tfpar.data.digests.fingerprints import EXAMPLES, ORDER, Fingerprint
 from tfpar.data.source import ANOTHER_ORDER, require_count
 from tfpar.data.stream import Position, Stream
-from tfpar.engine.forms import Form
-from tfpar.engine.inventory import Inventory
-from tfpar.engine.observers import Observer
-from tfpar.engine.results import Totals
-from tfpar.engine.runner import Runner
 from tfpar.errors import Interrupted
+from tfpar.runtime.observers import Observer
+from tfpar.runtime.results import Totals
+from tfpar.runtime.runner import Runner
+from tfpar.runtime.tuning.configs import Form
+from tfpar.runtime.variables.inventory import Inventory
 
 DEFAULT_SECONDS = 60
 _TIME_PER_SAVE = 100  # by default, saving takes at most one part in this many
@@ -82,8 +82,8 @@ class Checkpoints(Observer):
             stack.callback(self.rates.remember)
             if self.job.is_chief:
                 stack.enter_context(self.hold.using(at_end, self._require_untouched))
-            if not self._is_shared and in_parts.may_have_parts(self._runner):
-                in_parts.require_shared(self.job, self.path)
+            if not self._is_shared and shard_files.may_have_parts(self._runner):
+                shard_files.require_shared(self.job, self.path)
                 self._is_shared = True
             stack.callback(self._finish_writing)
             stack.enter_context(_signals.handling((signal.SIGTERM, signal.SIGINT), self._note_signal))
@@ -280,7 +280,7 @@ class Checkpoints(Observer):
         engine, progress = snapshots.take(self._runner, totals), self.progress(totals)
         order = self._stream.source.own_order() if self._stream.position.offset else {}
         watched, late_hints = snapshots.watched(self._runner), self.late_hints()
-        listed, problem = in_parts.write(self._runner, self._folder, watched)
+        listed, problem = shard_files.write(self._runner, self._folder, watched)
         if problem and self.job.is_chief:
             self._warn_of(problem)
         elif self.job.is_chief:

@@ -12,11 +12,11 @@ import tensorflow as tf
 
 from tfpar.backends.communicator import Communicator
 from tfpar.backends.streaming import broadcast_arrays
-from tfpar.checkpoints import in_parts
-from tfpar.engine import derived
-from tfpar.engine.inventory import is_finite, lengths_of, storage, variables_of
-from tfpar.engine.results import Totals
-from tfpar.engine.runner import Runner
+from tfpar.checkpoints import shard_files
+from tfpar.runtime.results import Totals
+from tfpar.runtime.runner import Runner
+from tfpar.runtime.variables import derived
+from tfpar.runtime.variables.inventory import is_finite, lengths_of, storage, variables_of
 
 
 def take(runner: Runner, totals: Totals | None) -> dict[str, Any]:
@@ -48,7 +48,7 @@ def take(runner: Runner, totals: Totals | None) -> dict[str, Any]:
 
 def restore(runner: Runner, snapshot: dict[str, Any]) -> None:
     """Sets every variable, reading one at a time. A partial one gets the sum of its terms."""
-    in_parts.restore(runner, snapshot)
+    shard_files.restore(runner, snapshot)
     _write(runner, snapshot, range(len(snapshot["variables"])))
     derived.follow_shards(runner.state.inventory)
 

@@ -4,9 +4,10 @@ import argparse
 import os
 from collections.abc import Callable
 
-from tfpar.cluster import commands, hosts, placement
-from tfpar.cluster.commands import Launch
-from tfpar.cluster.preflight import Ssh
+from tfpar.cluster.environments import placement
+from tfpar.cluster.launcher import commands, hosts
+from tfpar.cluster.launcher.commands import Launch
+from tfpar.cluster.launcher.preflight import Ssh
 from tfpar.diagnostics import capacities
 from tfpar.errors import SetupError
 

@@ -5,7 +5,8 @@ import json
 import sys
 
 from tfpar.cli import arguments
-from tfpar.cluster import commands, probe, timeouts
+from tfpar.cluster.environments import timeouts
+from tfpar.cluster.launcher import commands, probe
 from tfpar.diagnostics import doctor, findings
 
 

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     imports.import_tensorflow_quietly()
-    from tfpar.backends.joining import init
+    from tfpar.backends.job import init
     from tfpar.diagnostics import explaining, model_files
 
     init("single")

@@ -2,8 +2,9 @@
 
 import argparse
 
-from tfpar.cluster import horovod_build, launcher
-from tfpar.cluster.commands import Launch
+from tfpar.cluster import horovod_build
+from tfpar.cluster.launcher import jobs
+from tfpar.cluster.launcher.commands import Launch
 from tfpar.errors import SetupError
 
 
@@ -15,7 +16,7 @@ def run(options: argparse.Namespace) -> int:
     horovod_build.install(options.rebuild, lambda text: print(text, flush=True))
     print("Testing an all-reduce between two processes", flush=True)
     # On the CPU, so that two workers are possible on a machine with one GPU.
-    if launcher.run(Launch("horovod", 2, ["-m", "tfpar.backends.self_test"], exported={"CUDA_VISIBLE_DEVICES": ""})):
+    if jobs.run(Launch("horovod", 2, ["-m", "tfpar.backends.self_test"], exported={"CUDA_VISIBLE_DEVICES": ""})):
         horovod_build.require_import()
         raise SetupError("Horovod is installed, but its test failed as shown above. Try --rebuild.")
     print("Horovod works. Use it with: tfpar launch -n 2 --backend horovod train.py")

@@ -6,7 +6,8 @@ import os
 
 from tfpar.cli import arguments
 from tfpar.cli.arguments import count
-from tfpar.cluster import detection, launcher, output, timeouts
+from tfpar.cluster.environments import detection, timeouts
+from tfpar.cluster.launcher import jobs, output
 from tfpar.errors import SetupError
 
 
@@ -38,7 +39,7 @@ def run(options: argparse.Namespace) -> int:
     restarts = options.max_restarts
     if restarts is None:
         restarts = len(hosts) if options.min_workers else 0
-    return launcher.run(launch, hosts, restarts, options.min_workers)
+    return jobs.run(launch, hosts, restarts, options.min_workers)
 
 
 def _mention_enclosing_job() -> None:

@@ -16,7 +16,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from tfpar.cluster import cache, cores
-from tfpar.cluster.probe import installed_version
+from tfpar.cluster.launcher.probe import installed_version
 from tfpar.errors import SetupError
 
 VERSION = "0.28.1"

@@ -9,9 +9,8 @@ from typing import Any, Protocol
 import tensorflow as tf
 
 from tfpar.backends import devices
-from tfpar.data.fingerprints import THOROUGH, Fingerprint
-from tfpar.data.shares import Replicas, Shares, spec_of
-from tfpar.data.weights import ShareWeights
+from tfpar.data.batch_shards import Replicas, Shares, ShareWeights, spec_of
+from tfpar.data.digests.fingerprints import THOROUGH, Fingerprint
 
 NO_BATCHES = "The data is empty: it has no batches. Check how it was loaded or filtered."
 ANOTHER_ORDER = (

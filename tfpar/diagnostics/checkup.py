@@ -16,8 +16,9 @@ import tensorflow as tf
 from keras import layers
 
 from tfpar.backends.communicator import Communicator
-from tfpar.backends.joining import communicator
-from tfpar.cluster import cores, probe
+from tfpar.backends.job import communicator
+from tfpar.cluster import cores
+from tfpar.cluster.launcher import probe
 from tfpar.diagnostics.doctor import MARK, Result
 from tfpar.diagnostics.scaling import Link
 from tfpar.diagnostics.verifying import verify

@@ -6,18 +6,18 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfpar.compiler.analysis import costs
 from tfpar.diagnostics.explanation import Choice
-from tfpar.engine import parts, wishes
-from tfpar.engine.inventory import Inventory, storage
-from tfpar.engine.step import Division
-from tfpar.graph import costs, liveness
+from tfpar.runtime.step import Division
+from tfpar.runtime.variables import sharding, sharding_specs
+from tfpar.runtime.variables.inventory import Inventory, storage
 
 Divide = Callable[[Any], Division]  # takes a value of `shard`
 
 
 def compare(divide: Divide, given: Any, replicas: int) -> tuple[Choice, ...]:
     """Model-parallel layers are offered where moving their activations sends less than moving their weights."""
-    layers = given if isinstance(given, tuple) else _staying_layers(divide(wishes.CHEAPEST))
+    layers = given if isinstance(given, tuple) else _staying_layers(divide(sharding_specs.CHEAPEST))
     return tuple(
         _choice(shard, divide(shard), replicas) for shard in (None, "optimizer", *filter(None, [layers]), "all")
     )
@@ -29,7 +29,9 @@ def whole_bytes(variables: Iterable[tf.Variable]) -> int:
 
 def _staying_layers(division: Division) -> tuple[str, ...]:
     staying = {
-        id(each) for each in division.variables if id(each.handle) in division.divided.staying and parts.is_large(each)
+        id(each)
+        for each in division.variables
+        if id(each.handle) in division.divided.staying and sharding.is_large(each)
     }
     layers = division.trace.inventory.layers
     outermost_first = sorted(layers, key=lambda layer: -len(Inventory([layer]).layers))
@@ -45,4 +47,4 @@ def _choice(shard: Any, division: Division, replicas: int) -> Choice:
         share = 1 if axis is None else math.ceil(variable.shape[axis] / replicas) / variable.shape[axis]
         held[id(variable) in of_optimizers] += round(share * whole_bytes([variable]))
     step, name = division.divided.step, list(shard) if isinstance(shard, tuple) else shard
-    return Choice(name, held[0], held[1], liveness.peak_bytes(step, replicas), costs.sent_bytes(step, replicas))
+    return Choice(name, held[0], held[1], costs.peak_bytes(step, replicas), costs.sent_bytes(step, replicas))

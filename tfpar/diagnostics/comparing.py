@@ -14,9 +14,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import tensorflow as tf
 
+from tfpar.compiler.ir.graph import FRACTION_BITS
 from tfpar.diagnostics.verification import Difference
-from tfpar.engine.rounding import tolerance_of
-from tfpar.graph.ir import FRACTION_BITS
+from tfpar.runtime.tuning.rounding import tolerance_of
 
 _NOISE_MARGIN, _SIZE_NOISE_MARGIN = 3, 4
 _DROWNED = 0.3  # noise over size, from which only the sizes of two changes can be compared

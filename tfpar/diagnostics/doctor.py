@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from tfpar.cluster import hosts, launcher, preflight
-from tfpar.cluster.commands import Launch
-from tfpar.cluster.hosts import Host
+from tfpar.cluster.launcher import hosts, jobs, preflight
+from tfpar.cluster.launcher.commands import Launch
+from tfpar.cluster.launcher.hosts import Host
 from tfpar.diagnostics import findings
 from tfpar.diagnostics.findings import Finding
 from tfpar.diagnostics.scaling import Link
@@ -77,7 +77,7 @@ def _check_up(launch: Launch, listed: Sequence[Host]) -> Result:
     output = io.StringIO()
     try:
         with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
-            code = launcher.run(launch, listed)
+            code = jobs.run(launch, listed)
     except SetupError as error:
         return {"usable": False, "reason": "it did not start", "output": str(error)}
     if code in (128 + signal.SIGINT, 128 + signal.SIGTERM) and "failed with exit code" not in output.getvalue():

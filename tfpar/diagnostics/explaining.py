@@ -13,17 +13,17 @@ from typing import Any
 import keras
 
 from tfpar.backends import devices
+from tfpar.compiler.analysis import costs
+from tfpar.compiler.ir.graph import COLLECTIVES, Graph
+from tfpar.compiler.ir.lengths import UNKNOWN_LENGTH
 from tfpar.data.source import require_count
 from tfpar.diagnostics import capacities, choices, doctor, scaling, subjects
 from tfpar.diagnostics.explanation import Entry, Explanation
 from tfpar.diagnostics.waiting import Waits
-from tfpar.engine import memory
-from tfpar.engine.components import Components
-from tfpar.engine.step import Division, PieceSize
-from tfpar.engine.tracing import Trace, Work
-from tfpar.graph import costs
-from tfpar.graph.ir import COLLECTIVES, Graph
-from tfpar.graph.lengths import UNKNOWN_LENGTH
+from tfpar.runtime import memory
+from tfpar.runtime.step import Division, PieceSize
+from tfpar.runtime.tracing.components import Components
+from tfpar.runtime.tracing.trace import Trace, Work
 from tfpar.training.loop import Loop
 
 _LEAST_TO_COMPARE = 10e6  # bytes of variables; comparing divides the step four more times

@@ -5,9 +5,9 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tfpar.cluster import preflight
-from tfpar.cluster.hosts import Host
-from tfpar.cluster.preflight import Facts
+from tfpar.cluster.launcher import preflight
+from tfpar.cluster.launcher.hosts import Host
+from tfpar.cluster.launcher.preflight import Facts
 
 LEVELS = ("failure", "warning", "note")
 _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"

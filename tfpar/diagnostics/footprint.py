@@ -14,8 +14,8 @@ import tensorflow as tf
 from tfpar.backends import devices
 from tfpar.diagnostics.model_files import optimizer_for, stand_in_loop
 from tfpar.diagnostics.samples import Samples
-from tfpar.engine import memory
-from tfpar.engine.inventory import Inventory
+from tfpar.runtime import memory
+from tfpar.runtime.variables.inventory import Inventory
 
 _LONGEST_STEP = 1.5  # seconds; no larger batch is run after one that took this long
 _LONGEST_FLAT_STEP = 6.0  # the same while gradients set the peak, whose growth then says too little

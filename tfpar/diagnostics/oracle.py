@@ -10,9 +10,9 @@ import tensorflow as tf
 from tfpar import _private
 from tfpar._random_state import keeping_random_state
 from tfpar.diagnostics.comparing import Run
-from tfpar.engine import hooks
-from tfpar.engine.inventory import Inventory, is_finite, storage, walk
-from tfpar.engine.results import Logs
+from tfpar.runtime.results import Logs
+from tfpar.runtime.tracing import hooks
+from tfpar.runtime.variables.inventory import Inventory, is_finite, storage, walk
 
 Values = list[np.ndarray]
 _MOST_IDLE_STEPS = 4  # besides those that accumulate gradients

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from tfpar.backends import devices
-from tfpar.backends.joining import init
+from tfpar.backends.job import init
 from tfpar.diagnostics import capacities, doctor, explaining, footprint, model_files, scaling
 from tfpar.diagnostics.samples import Samples
-from tfpar.engine import memory
 from tfpar.errors import SetupError
+from tfpar.runtime import memory
 
 FORMAT = 1
 _TOO_LARGE = "is too large to run steps of here. `tfpar explain` compares the values of shard= without running any."

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tfpar import _private
 from tfpar.diagnostics.comparing import Quantity
-from tfpar.engine.inventory import Inventory, storage
+from tfpar.runtime.variables.inventory import Inventory, storage
 
 _AVERAGE = "average"  # the state of `use_ema`, which follows the weight and not its gradient
 

@@ -11,19 +11,20 @@ import tensorflow as tf
 
 from tfpar._random_state import keeping_random_state
 from tfpar.backends.communicator import Communicator
-from tfpar.backends.single import Single
-from tfpar.cluster.placement import Placement
-from tfpar.data import inspection, pipelines
-from tfpar.data.inputs import as_source
-from tfpar.data.shares import count_rows, has_rows, row_leaves, spec_of, with_rows
+from tfpar.backends.local import Single
+from tfpar.cluster.environments.placement import Placement
+from tfpar.data.adapters import inspection
+from tfpar.data.adapters.inputs import as_source
+from tfpar.data.batch_shards import count_rows, has_rows, row_leaves, spec_of, with_rows
+from tfpar.data.pipelines import pipeline
 from tfpar.data.source import NO_BATCHES, Source
-from tfpar.engine import parts
-from tfpar.engine.batch_types import Spec, shapes_of
-from tfpar.engine.components import Components
-from tfpar.engine.options import Options
-from tfpar.engine.traces import Traces
-from tfpar.engine.tracing import Trace, Work
-from tfpar.engine.undoing import Snapshot
+from tfpar.options import Options
+from tfpar.runtime.tracing.batch_types import Spec, shapes_of
+from tfpar.runtime.tracing.components import Components
+from tfpar.runtime.tracing.trace import Trace, Work
+from tfpar.runtime.tracing.trace_cache import Traces
+from tfpar.runtime.tracing.undoing import Snapshot
+from tfpar.runtime.variables import sharding
 from tfpar.training import model_steps, models
 from tfpar.training.loop import Loop, work_of
 
@@ -37,7 +38,7 @@ class Subject:
 
     def source(self, data: object, batch_size: int | None, steps: int | None = None) -> Source:
         """The data as one device reads it, without the other workers."""
-        data = pipelines.uncached(data) if isinstance(data, pipelines.Pipeline) else data
+        data = pipeline.uncached(data) if isinstance(data, pipeline.Pipeline) else data
         return as_source(self._alone, data, batch_size, steps, shuffle=False, ordered=True)
 
     def trace(
@@ -66,12 +67,12 @@ def examining(
         )
     with keeping_random_state():
         before = Snapshot(work_of(model).roots if isinstance(model, Loop) else [model])
-        alone, unsettled, subject = Communicator(Single(Placement())), parts.unsettled(), None
+        alone, unsettled, subject = Communicator(Single(Placement())), sharding.unsettled(), None
         try:
             yield (subject := Subject(_work(model, call, class_weight, options), alone))
         finally:
             can_undo = subject is None or subject.can_undo
-            parts.settle_new(alone, keeps=not can_undo, but=unsettled)
+            sharding.settle_new(alone, keeps=not can_undo, but=unsettled)
             if can_undo:
                 before.restore()
 
@@ -127,4 +128,4 @@ def _can_undo(trace: Trace) -> bool:
     Such a function refuses to make them again. Its variables have a type of their own.
     """
     listed, plain = {id(entry.variable) for entry in trace.inventory.entries}, type(tf.Variable(0.0))
-    return all(id(each) in listed and (type(each) is plain or parts.is_in_parts(each)) for each in trace.variables)
+    return all(id(each) in listed and (type(each) is plain or sharding.is_in_parts(each)) for each in trace.variables)

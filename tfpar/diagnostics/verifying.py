@@ -13,10 +13,12 @@ import tensorflow as tf
 
 from tfpar._random_state import keeping_random_state
 from tfpar.backends.communicator import Communicator
-from tfpar.backends.joining import communicator
-from tfpar.data.divided import PerWorker
-from tfpar.data.iterables import SingleBatch
-from tfpar.data.shares import count_rows, join, row_leaves, spec_of
+from tfpar.backends.job import communicator
+from tfpar.compiler.ir import effects, importer, tags
+from tfpar.compiler.ir.graph import Effect, Node
+from tfpar.data.adapters.iterables import SingleBatch
+from tfpar.data.adapters.per_worker import PerWorker
+from tfpar.data.batch_shards import count_rows, join, row_leaves, spec_of
 from tfpar.data.source import NO_BATCHES, require_count
 from tfpar.data.stream import Position, Stream
 from tfpar.diagnostics import choices, comparing, quantities, subjects, verification
@@ -24,17 +26,15 @@ from tfpar.diagnostics.comparing import Quantity, Run, Verdict
 from tfpar.diagnostics.oracle import Oracle, UnfitError, named_scalars
 from tfpar.diagnostics.subjects import Subject
 from tfpar.diagnostics.verification import Verification
-from tfpar.engine import parts
-from tfpar.engine.inventory import Inventory
-from tfpar.engine.observers import Observer
-from tfpar.engine.options import Options
-from tfpar.engine.rounding import coarsest
-from tfpar.engine.runner import Runner
-from tfpar.engine.sessions import open_passes, session
-from tfpar.engine.undoing import keeping_values
 from tfpar.errors import VerificationError
-from tfpar.graph import effects, reading, tags
-from tfpar.graph.ir import Effect, Node
+from tfpar.options import Options
+from tfpar.runtime.observers import Observer
+from tfpar.runtime.runner import Runner
+from tfpar.runtime.sessions import open_passes, session
+from tfpar.runtime.tracing.undoing import keeping_values
+from tfpar.runtime.tuning.rounding import coarsest
+from tfpar.runtime.variables import sharding
+from tfpar.runtime.variables.inventory import Inventory
 from tfpar.training.fitting import fit
 from tfpar.training.loop import Loop
 
@@ -123,7 +123,7 @@ class _Check:
         _require_whole(used)
         inventory = Inventory(self._work.roots, used)
         undoing.enter_context(keeping_values(entry.variable for entry in inventory.entries))
-        nodes = list(reading.read(trace.function).walk())
+        nodes = list(importer.read(trace.function).walk())
         self._on_chief(lambda: _require_comparable(nodes, job.num_replicas, self._work.options, self._rows))
         self._precision, self._rounding = _rounding(nodes, job, self._work.options)
         self._draws, self._trains = any(map(_is_stateful_draw, nodes)), any(n.origin.is_backward for n in nodes)
@@ -194,8 +194,8 @@ class _Check:
         self._runner.prepare(self._source)
         with keeping_random_state(), contextlib.closing(Stream(self._source, None, Position())) as stream:
             logs = self._runner.run(stream, Observer(), _MANY_EPOCHS).logs
-        self._sharded_bytes = choices.whole_bytes(filter(parts.is_in_parts, self._variables))
-        parts.settle(self._job)
+        self._sharded_bytes = choices.whole_bytes(filter(sharding.is_in_parts, self._variables))
+        sharding.settle(self._job)
         return logs
 
     def _on_chief(self, function: Callable[[], T]) -> T:
@@ -210,7 +210,7 @@ class _Check:
 
 
 def _require_whole(variables: Iterable[tf.Variable]) -> None:
-    if any(map(parts.is_lasting, variables)):
+    if any(map(sharding.is_lasting, variables)):
         raise UnfitError(
             "The model is held only in shards, so plain Keras cannot run it. Verify a copy that fits one device, "
             "built outside `with tfpar.sharded():` or loaded without shard=True, and pass shard='all'."

@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from tfpar.cluster import detection, worker
+from tfpar.cluster.environments import detection
+from tfpar.cluster.launcher import worker
 from tfpar.launching import calls, pickling
 from tfpar.launching.calls import Call, Outcome
 
@@ -39,7 +40,7 @@ def _receive(folder: Path) -> Call:
 def _make(call: Call, rank: int) -> Outcome:
     steps_before = [_steps(model) for model in call.models]
     result = call.function(*call.arguments)
-    parts = sys.modules.get("tfpar.engine.parts")
+    parts = sys.modules.get("tfpar.runtime.variables.sharding")
     if rank and not (parts and parts.any_lasting()):  # a model in parts is put together as it is packed, by all
         return Outcome(b"")
     packed = pickling.pack(result, call.known)

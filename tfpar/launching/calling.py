@@ -11,11 +11,12 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from tfpar.cluster import commands, host_folders, launcher, output, probe, timeouts
-from tfpar.cluster import hosts as host_lists
-from tfpar.cluster.commands import Launch
-from tfpar.cluster.hosts import Host
-from tfpar.cluster.supervisor import Supervisor, catching_signals
+from tfpar.cluster.environments import timeouts
+from tfpar.cluster.launcher import commands, host_folders, jobs, output, probe
+from tfpar.cluster.launcher import hosts as host_lists
+from tfpar.cluster.launcher.commands import Launch
+from tfpar.cluster.launcher.hosts import Host
+from tfpar.cluster.launcher.supervisor import Supervisor, catching_signals
 from tfpar.errors import Interrupted, SetupError, WorkerError
 from tfpar.launching import calls, pickling
 from tfpar.launching.calls import Outcome
@@ -90,7 +91,7 @@ class FunctionJob:
     def run(self, signals: list[int], generators: Generators, env: Mapping[str, str], name: str = "") -> Outcome:
         """The chief's outcome, or that of the worker that failed. It raises `Interrupted` once there are `signals`."""
         launch = self._launch
-        places = launcher.find_places(launch, self._listed)
+        places = jobs.find_places(launch, self._listed)
         with contextlib.ExitStack() as stack:
             by_rank: list[host_folders.LocalFolder | host_folders.RemoteFolder] = []
             for host in places or [Host("localhost", launch.replicas)]:

@@ -9,10 +9,9 @@ import tensorflow as tf
 
 from tfpar import _private
 from tfpar.backends.communicator import Communicator
-from tfpar.backends.job import Job
-from tfpar.backends.joining import init
+from tfpar.backends.job import Job, init
 from tfpar.data import Pipeline
-from tfpar.engine import parts
+from tfpar.runtime.variables import sharding
 from tfpar.training.loop import Loop
 
 _BOUND_TO_THE_PROCESS = (
@@ -131,9 +130,9 @@ def _rename(held: Any, keys: dict[str, str]) -> None:
 
 
 def _whole(variable: tf.Variable) -> Any:
-    if not (job := parts.job_of(variable)):
+    if not (job := sharding.job_of(variable)):
         return variable.numpy()
-    return np.concatenate([block for _, block in parts.blocks(job, variable)])
+    return np.concatenate([block for _, block in sharding.blocks(job, variable)])
 
 
 def _variable(value: Any, name: str, settings: dict[str, Any]) -> tf.Variable:

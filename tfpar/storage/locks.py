@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
-from tfpar.cluster import timeouts
+from tfpar.cluster.environments import timeouts
 from tfpar.storage import paths
 
 _POLL_SECONDS = 0.1

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from tfpar.cluster import timeouts
+from tfpar.cluster.environments import timeouts
 from tfpar.storage import locks, paths
 
 _NAME = re.compile(r"\.partial-(?P<host>[0-9a-f]{8})-(?P<pid>\d+)-(?P<made>\d+)-[0-9a-f]{8}")

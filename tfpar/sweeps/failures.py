@@ -6,7 +6,7 @@ import re
 import threading
 from collections.abc import Iterator
 
-from tfpar.cluster import output
+from tfpar.cluster.launcher import output
 from tfpar.errors import WorkerError
 
 _LEAST_TRIALS = 3

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 import optuna
 
-from tfpar.cluster import detection, output, slots
+from tfpar.cluster.environments import detection
+from tfpar.cluster.launcher import output, slots
 from tfpar.errors import Interrupted, WorkerError
 from tfpar.launching.calling import FunctionJob, require_count, stoppable
 from tfpar.launching.global_state import Generators

@@ -14,11 +14,11 @@ import tensorflow as tf
 
 from tfpar import _private
 from tfpar.backends.communicator import Communicator
-from tfpar.engine import parts
-from tfpar.engine.inventory import storage
-from tfpar.engine.observers import Observer
-from tfpar.engine.results import Totals
-from tfpar.engine.runner import Runner
+from tfpar.runtime.observers import Observer
+from tfpar.runtime.results import Totals
+from tfpar.runtime.runner import Runner
+from tfpar.runtime.variables import sharding
+from tfpar.runtime.variables.inventory import storage
 from tfpar.training import porting
 
 _WRITERS = tuple(
@@ -97,7 +97,7 @@ class Callbacks:
         self._looking = {hook: name for each in everyones_looks for name, hook in each}
         for hook, name in self._looking.items():
             setattr(self.list, hook, functools.partial(_with_whole_model, job, name, hook, getattr(self.list, hook)))
-        if history and any(map(parts.is_lasting, map(storage, model.weights))):
+        if history and any(map(sharding.is_lasting, map(storage, model.weights))):
             _refuse_copies_of_weights(self.members)
 
     def every_batch(self, mode: str) -> bool:
@@ -201,13 +201,13 @@ def _refuse_copies_of_weights(callbacks: list[Any]) -> None:
 
 
 def _with_whole_model(job: Communicator, callback: str, name: str, hook: Any, *args: Any, **kwargs: Any) -> Any:
-    if parts.settle(job) and "train_batch" in name and job.is_chief:
+    if sharding.settle(job) and "train_batch" in name and job.is_chief:
         warnings.warn(
             f"{callback} may look at the model after every batch, so the variables in parts are gathered for each "
             "step. That is exact, but slow. Let it act once an epoch, or build the model in tfpar.sharded().",
             stacklevel=1,
         )
-    with parts.accessing(parts.GATHERING):  # for a model that is never whole
+    with sharding.accessing(sharding.GATHERING):  # for a model that is never whole
         return hook(*args, **kwargs)
 
 

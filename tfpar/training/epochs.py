@@ -11,10 +11,10 @@ from tfpar import _private
 from tfpar.checkpoints.saving import Watching
 from tfpar.data.source import NO_BATCHES
 from tfpar.data.stream import Stream
-from tfpar.engine import parts
-from tfpar.engine.observers import Observers
-from tfpar.engine.results import Totals
-from tfpar.engine.runner import Runner
+from tfpar.runtime.observers import Observers
+from tfpar.runtime.results import Totals
+from tfpar.runtime.runner import Runner
+from tfpar.runtime.variables import sharding
 from tfpar.training import callback_state, model_steps
 from tfpar.training.callbacks import BatchHooks, Callbacks
 from tfpar.training.inference import Evaluation, final_logs
@@ -64,9 +64,9 @@ class Epochs:
             if not goes_on:
                 break
         with runner.stopwatch.section("start-up"):
-            parts.settle(runner.job)
+            sharding.settle(runner.job)
         if isinstance(model.optimizer, keras.Optimizer) and model.optimizer.built and epochs > 0:
-            with parts.accessing(parts.GATHERING):
+            with sharding.accessing(sharding.GATHERING):
                 model.optimizer.finalize_variable_values(model.trainable_weights)
         with runner.stopwatch.section("callbacks"):
             hooks.list.on_train_end(self._finished[-1] if self._finished else None)
@@ -79,7 +79,7 @@ class Epochs:
         with (
             self.runner.stopwatch.section("callbacks"),
             self.hooks.deciding(self.runner, "train"),
-            parts.accessing(parts.GATHERING),  # a LearningRateScheduler's function may look at the model
+            sharding.accessing(sharding.GATHERING),  # a LearningRateScheduler's function may look at the model
         ):
             getattr(self.hooks.list, hook)(*arguments)
         self._note_compile(hook, *arguments)

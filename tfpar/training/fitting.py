@@ -9,13 +9,13 @@ from typing import Any
 
 import keras
 
-from tfpar.backends.joining import communicator
+from tfpar.backends.job import communicator
 from tfpar.checkpoints.saving import Checkpoints, require_folder
-from tfpar.data.inputs import as_source
+from tfpar.data.adapters.inputs import as_source
 from tfpar.data.source import require_count
 from tfpar.data.stream import Position
-from tfpar.engine.options import Options
-from tfpar.engine.sessions import session
+from tfpar.options import Options
+from tfpar.runtime.sessions import session
 from tfpar.training import model_steps, models, overrides, porting, saving
 from tfpar.training.callbacks import Callbacks
 from tfpar.training.epochs import Epochs

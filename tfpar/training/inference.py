@@ -10,15 +10,15 @@ import tensorflow as tf
 
 from tfpar import _private
 from tfpar.backends.communicator import Communicator
-from tfpar.backends.joining import communicator
-from tfpar.data.inputs import as_source
+from tfpar.backends.job import communicator
+from tfpar.data.adapters.inputs import as_source
 from tfpar.data.source import NO_BATCHES, Source
 from tfpar.data.stream import Position
-from tfpar.engine import parts
-from tfpar.engine.observers import Observer, Observers
-from tfpar.engine.options import Options
-from tfpar.engine.runner import Runner
-from tfpar.engine.sessions import session
+from tfpar.options import Options
+from tfpar.runtime.observers import Observer, Observers
+from tfpar.runtime.runner import Runner
+from tfpar.runtime.sessions import session
+from tfpar.runtime.variables import sharding
 from tfpar.training import model_steps, models, overrides, saving
 from tfpar.training.callbacks import BatchHooks, Callbacks, chiefs_logs
 
@@ -155,7 +155,7 @@ def final_logs(model: keras.Model, runner: Runner, latest: Any) -> dict[str, Any
     """
     job, logs = runner.job, {}
     if job.is_chief or not runner.has_lasting_effects:
-        with parts.accessing(parts.GATHERING):
+        with sharding.accessing(sharding.GATHERING):
             results = model.get_metrics_result()
         logs = _as_python(results if set(results) == runner.returned_names else latest)
     return chiefs_logs(job, logs)

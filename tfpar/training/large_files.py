@@ -20,8 +20,9 @@ import tensorflow as tf
 
 from tfpar import _archives, _private
 from tfpar.backends.communicator import Communicator
-from tfpar.engine import creation, hooks, parts, row_blocks
-from tfpar.engine.inventory import Inventory, storage
+from tfpar.runtime.tracing import hooks
+from tfpar.runtime.variables import creation, row_blocks, sharding
+from tfpar.runtime.variables.inventory import Inventory, storage
 
 _WEIGHTS = "model.weights.h5"
 _REQUEST = "the next weight to save"
@@ -31,12 +32,12 @@ _PLAIN = (
     keras.Optimizer,
     *(getattr(keras.layers, n) for n in ("Dense", "EinsumDense", "Embedding", "Conv2D")),
 )
-_VALUELESS = parts.Access(lambda variable: tf.zeros(variable.shape, variable.dtype), lambda variable, value: None)
+_VALUELESS = sharding.Access(lambda variable: tf.zeros(variable.shape, variable.dtype), lambda variable, value: None)
 Owner: TypeAlias = keras.Layer | keras.Optimizer
 
 
 def variables_in_parts(model: keras.Model) -> list[tf.Variable]:
-    return [entry.variable for entry in Inventory([model]).entries if parts.is_in_parts(entry.variable)]
+    return [entry.variable for entry in Inventory([model]).entries if sharding.is_in_parts(entry.variable)]
 
 
 def write(job: Communicator, model: keras.Model, path: Path | None) -> None:
@@ -48,9 +49,9 @@ def write(job: Communicator, model: keras.Model, path: Path | None) -> None:
     method = "save" if path.suffix == ".keras" else "save_weights"
     is_overridden = getattr(type(model), method) is not getattr(keras.Model, method)
     folder = path.with_name("unzipped") if method == "save" and not is_overridden else None
-    access = parts.Access(requests.read, requests.write)
+    access = sharding.Access(requests.read, requests.write)
     with (
-        parts.accessing(access if is_overridden else access._replace(read=parts.refuse)),
+        sharding.accessing(access if is_overridden else access._replace(read=sharding.refuse)),
         _hooked(_owners(model), "save", access, functools.partial(_save_by_rows, requests)),
     ):
         if folder:
@@ -69,7 +70,7 @@ def read(
     job: Communicator | None, path: Path, custom_objects: Any = None, compile: bool = True, safe_mode: bool = True
 ) -> keras.Model:
     """Without a job, the variables that would be in parts get no values."""
-    access = parts.GATHERING if job else _VALUELESS
+    access = sharding.GATHERING if job else _VALUELESS
     with contextlib.ExitStack() as stack:
         archive, file = stack.enter_context(zipfile.ZipFile(path)), stack.enter_context(open(path, "rb"))
         if not {_WEIGHTS, "config.json"} <= set(archive.namelist()) or (job and job.is_chief and archive.testzip()):
@@ -77,7 +78,7 @@ def read(
         with (
             creation.expecting_shards("tfpar.load") if job else contextlib.nullcontext(),
             creation.creating(functools.partial(creation.unread, job)),
-            parts.accessing(access),
+            sharding.accessing(access),
         ):
             model = _private.model_from_config(archive.read("config.json"), custom_objects, compile, safe_mode)
         member = archive.getinfo(_WEIGHTS)
@@ -88,8 +89,8 @@ def read(
         with _hooked(_owners(model), "load", access, functools.partial(_load_by_rows, job)):
             _private.load_weights(model, weights, archive if has_assets else None)
     if job:  # a weight that the file lacks has another random value on each worker until it has memory
-        left = (each for each in map(storage, model.weights) if parts.is_in_parts(each) and not parts.own(each))
-        parts.arrange(job, [(each, parts.longest_axis(each.shape)) for each in left])
+        left = (each for each in map(storage, model.weights) if sharding.is_in_parts(each) and not sharding.own(each))
+        sharding.arrange(job, [(each, sharding.longest_axis(each.shape)) for each in left])
     return model
 
 
@@ -99,11 +100,13 @@ def _owners(model: keras.Model) -> list[Owner]:
 
 
 @contextlib.contextmanager
-def _hooked(owners: Iterable[Owner], verb: str, access: parts.Access, by_rows: Callable[..., None]) -> Iterator[None]:
+def _hooked(
+    owners: Iterable[Owner], verb: str, access: sharding.Access, by_rows: Callable[..., None]
+) -> Iterator[None]:
     """Only these methods get `access`: Keras also evaluates every property, in its search for layers."""
 
     def call(owner: Owner, is_plain: bool, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with parts.accessing(access):
+        with sharding.accessing(access):
             if is_plain and args and _private.is_file_store(args[0]):
                 return by_rows(owner, method, *args)
             return method(*args, **kwargs)
@@ -127,15 +130,15 @@ class _Requests:
 
     def blocks(self, variable: tf.Variable) -> Iterator[row_blocks.Block]:
         self._ask(variable, is_write=False)
-        return parts.blocks(self._job, variable)
+        return sharding.blocks(self._job, variable)
 
     def read(self, variable: tf.Variable) -> tf.Tensor:
         return row_blocks.joined(variable, self.blocks(variable))
 
     def write(self, variable: tf.Variable, value: tf.Tensor | tf.Variable) -> None:
-        whole = self.read(value) if parts.is_in_parts(value) else value
+        whole = self.read(value) if sharding.is_in_parts(value) else value
         self._ask(variable, is_write=True)
-        parts.scatter(variable, whole)
+        sharding.scatter(variable, whole)
 
     def end(self) -> None:
         self._job.exchange(_REQUEST, None)
@@ -144,14 +147,14 @@ class _Requests:
         while request := self._job.exchange(_REQUEST, None)[0]:
             number, is_write = request
             if is_write:
-                parts.scatter(self._variables[number], None)
+                sharding.scatter(self._variables[number], None)
             else:
-                for _ in parts.blocks(self._job, self._variables[number]):
+                for _ in sharding.blocks(self._job, self._variables[number]):
                     pass
 
     def _ask(self, variable: tf.Variable, is_write: bool) -> None:
         if id(variable) not in self._numbers:  # it belongs to another model
-            parts.refuse(variable)
+            sharding.refuse(variable)
         self._job.exchange(_REQUEST, (self._numbers[id(variable)], is_write))
 
 
@@ -162,7 +165,7 @@ class _Writing:
         self._store, self._requests = store, requests
 
     def __setitem__(self, key: str, value: Any) -> None:
-        if not parts.is_in_parts(variable := storage(value)):
+        if not sharding.is_in_parts(variable := storage(value)):
             self._store[key] = value
             return
         dataset = _private.new_dataset(self._store, key, variable.shape.as_list(), variable.dtype.as_numpy_dtype)
@@ -211,10 +214,10 @@ def _load_by_rows(job: Communicator | None, owner: Owner, load: Callable[[Any], 
 
 def _assign(job: Communicator | None, variable: keras.Variable, assign: Any, value: Any) -> None:
     if job and isinstance(value, _Unread) and value.shape == tuple(variable.shape):
-        parts.fill(job, storage(variable), None, value.rows)
+        sharding.fill(job, storage(variable), None, value.rows)
     elif job:
         assign(value)
 
 
 def _sharded(owner: Owner) -> list[keras.Variable]:
-    return list({id(each): each for each in owner.variables if parts.is_in_parts(storage(each))}.values())
+    return list({id(each): each for each in owner.variables if sharding.is_in_parts(storage(each))}.values())

@@ -10,18 +10,18 @@ import keras
 import tensorflow as tf
 
 from tfpar import _private
-from tfpar.backends.joining import communicator
+from tfpar.backends.job import communicator
 from tfpar.checkpoints.saving import require_folder
-from tfpar.data.inputs import as_source
+from tfpar.data.adapters.inputs import as_source
 from tfpar.data.source import NO_BATCHES
 from tfpar.data.stream import Position, Stream
-from tfpar.engine.inventory import require_state
-from tfpar.engine.observers import Observer, Observers
-from tfpar.engine.options import Options
-from tfpar.engine.results import Totals
-from tfpar.engine.runner import Runner
-from tfpar.engine.sessions import session
-from tfpar.engine.tracing import Work
+from tfpar.options import Options
+from tfpar.runtime.observers import Observer, Observers
+from tfpar.runtime.results import Totals
+from tfpar.runtime.runner import Runner
+from tfpar.runtime.sessions import session
+from tfpar.runtime.tracing.trace import Work
+from tfpar.runtime.variables.inventory import require_state
 from tfpar.training import models, porting, saving
 from tfpar.training.profiling import Profiler
 from tfpar.training.replaying import CheckpointedRuns

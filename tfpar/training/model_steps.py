@@ -11,10 +11,10 @@ import tensorflow as tf
 
 from tfpar import _private
 from tfpar.backends.communicator import Communicator
-from tfpar.engine.batch_types import BatchTypes
-from tfpar.engine.options import Options
-from tfpar.engine.runner import Runner
-from tfpar.engine.tracing import Work
+from tfpar.options import Options
+from tfpar.runtime.runner import Runner
+from tfpar.runtime.tracing.batch_types import BatchTypes
+from tfpar.runtime.tracing.trace import Work
 
 Step = Callable[[Any], Any]
 ClassWeight = Mapping[Any, float] | None

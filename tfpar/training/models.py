@@ -11,10 +11,10 @@ import keras
 import tensorflow as tf
 
 from tfpar.backends.communicator import Communicator
-from tfpar.data import columns
-from tfpar.data.arrays import common_length
-from tfpar.data.inputs import are_arrays
-from tfpar.data.shares import cut
+from tfpar.data.adapters import columns
+from tfpar.data.adapters.arrays import common_length
+from tfpar.data.adapters.inputs import are_arrays
+from tfpar.data.batch_shards import cut
 from tfpar.data.source import Source
 from tfpar.data.stream import Position, Stream
 from tfpar.training import porting

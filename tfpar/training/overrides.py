@@ -9,10 +9,10 @@ from typing import Any, TypeVar, cast
 import keras
 
 from tfpar import _private
-from tfpar.backends.joining import communicator
-from tfpar.engine.inventory import Inventory
-from tfpar.engine.sessions import session
-from tfpar.engine.state import State
+from tfpar.backends.job import communicator
+from tfpar.runtime.sessions import session
+from tfpar.runtime.variables.inventory import Inventory
+from tfpar.runtime.variables.state import State
 from tfpar.training import models
 
 Call = TypeVar("Call", bound=Callable[..., Any])

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfpar import _porting
 from tfpar.backends.communicator import Communicator
-from tfpar.engine.inventory import storage, walk
+from tfpar.runtime.variables.inventory import storage, walk
 
 
 def require_plain(roots: Iterable[Any]) -> None:

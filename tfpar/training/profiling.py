@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from tfpar.engine import memory
-from tfpar.engine.observers import Observer
-from tfpar.engine.results import Totals
-from tfpar.engine.runner import Runner
+from tfpar.runtime import memory
+from tfpar.runtime.observers import Observer
+from tfpar.runtime.results import Totals
+from tfpar.runtime.runner import Runner
 from tfpar.training.report import Report, WorkerTimes
 
 _TRACED_STEPS = 3

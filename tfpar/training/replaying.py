@@ -13,12 +13,12 @@ import tensorflow as tf
 
 from tfpar.checkpoints import descriptions, experiments
 from tfpar.checkpoints.saving import Checkpoints
-from tfpar.data.fingerprints import CONTENTS, EXAMPLES, Fingerprint
+from tfpar.data.digests.fingerprints import CONTENTS, EXAMPLES, Fingerprint
 from tfpar.data.stream import Stream
-from tfpar.engine.inventory import Inventory
-from tfpar.engine.observers import Observer
-from tfpar.engine.results import Totals
-from tfpar.engine.runner import Runner
+from tfpar.runtime.observers import Observer
+from tfpar.runtime.results import Totals
+from tfpar.runtime.runner import Runner
+from tfpar.runtime.variables.inventory import Inventory
 from tfpar.storage import paths
 
 MakePass = Callable[[Stream, Observer, Totals | None], tuple[int, Any]]

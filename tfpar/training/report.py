@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tfpar.engine.starvation import INPUT_ADVICE
+from tfpar.runtime.starvation import INPUT_ADVICE
 
 FORMAT = 1
 PARTS = ("input", "compute", "communication", "callbacks", "waiting")

@@ -10,11 +10,11 @@ import keras
 
 from tfpar.checkpoints import descriptions, experiments
 from tfpar.checkpoints.saving import Checkpoints
-from tfpar.data.fingerprints import Fingerprint
-from tfpar.data.shares import checksum
+from tfpar.data.batch_shards import checksum
+from tfpar.data.digests.fingerprints import Fingerprint
 from tfpar.data.stream import Position, Stream
-from tfpar.engine.inventory import Inventory
-from tfpar.engine.runner import Runner
+from tfpar.runtime.runner import Runner
+from tfpar.runtime.variables.inventory import Inventory
 from tfpar.training import callback_state
 from tfpar.training.callbacks import Callbacks
 from tfpar.training.inference import Evaluation

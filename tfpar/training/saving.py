@@ -13,8 +13,8 @@ import tensorflow as tf
 
 from tfpar._digests import repr_digest
 from tfpar.backends.communicator import Communicator
-from tfpar.backends.joining import communicator
-from tfpar.engine.inventory import Inventory
+from tfpar.backends.job import communicator
+from tfpar.runtime.variables.inventory import Inventory
 from tfpar.storage import copies, outputs, paths
 from tfpar.training import large_files, models
 

@@ -12,13 +12,13 @@ import tensorflow as tf
 
 from replay import archive, cases, comparing, keras_models, lowering
 from replay.archive import Archive, Program, Summary, Variable
-from tfpar.engine import hooks
-from tfpar.engine.components import Components
-from tfpar.engine.inventory import Inventory, storage
-from tfpar.engine.options import Options
-from tfpar.engine.step import Division
-from tfpar.engine.tracing import Trace
-from tfpar.graph.pipeline import Result
+from tfpar.compiler.pipeline import Result
+from tfpar.options import Options
+from tfpar.runtime.step import Division
+from tfpar.runtime.tracing import hooks
+from tfpar.runtime.tracing.components import Components
+from tfpar.runtime.tracing.trace import Trace
+from tfpar.runtime.variables.inventory import Inventory, storage
 from tfpar.training import model_steps
 
 _SPREAD_OF_CONSTANTS = 0.02  # so that a bias of 0 or a gain of 1 hides no mistake

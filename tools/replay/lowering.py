@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from replay.archive import Instruction
-from tfpar.graph import emitting
-from tfpar.graph.ir import COLLECTIVES, Graph, Node, Value
+from tfpar.compiler.ir.graph import COLLECTIVES, Graph, Node, Value
+from tfpar.compiler.lowering import emit
 
 _TYPES = {"i1": "bool", "bf16": "bfloat16"} | {
     f"{short}{bits}": f"{kind}{bits}"
@@ -147,11 +147,11 @@ class Lowering:
         known = [value for value in node.operands() if value in self._known]
         captured = [value.node for value in node.operands() if value.node and value.node.type == "Captured"]
         graph = Graph([*taken, *known], [*captured, node], list(results))
-        replica = emitting.Replica(types.SimpleNamespace(rank=rank, size=len(self._ranks)))
+        replica = emit.Replica(types.SimpleNamespace(rank=rank, size=len(self._ranks)))
 
         def function(*tensors: tf.Tensor) -> list[tf.Tensor]:
             constants = [tf.constant(self._known[value][rank], value.dtype) for value in known]
-            return emitting.emit(graph, [*tensors, *constants], replica, "step")
+            return emit.emit(graph, [*tensors, *constants], replica, "step")
 
         return function
 

@@ -1,0 +1,1 @@
+"""Starts a job's workers, and watches over them."""

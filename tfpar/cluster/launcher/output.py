@@ -1,0 +1,184 @@
+"""Shows workers' output as it comes, each line labelled with its rank."""
+
+import codecs
+import contextlib
+import json
+import os
+import queue
+import re
+import select
+import sys
+import threading
+from collections.abc import Callable
+from typing import IO, Any
+
+from tfpar.cluster.launcher.worker import MARK
+
+_MOST_BYTES = 256 * 2**20
+_HEARTBEAT = f"{MARK}{json.dumps({'alive': True})}\n"
+_HOROVOD_LABEL = re.compile(r"\[(\d+)\]<std(?:out|err)>:")
+_JOINED_LINES = re.compile(rf"(?<=[^\r\n])(?={_HOROVOD_LABEL.pattern})")
+# What TensorFlow prints at every start, whatever its log level, and horovodrun as workers end.
+_CHATTER = re.compile(
+    r"WARNING: All log messages before absl::InitializeLog|I0000 .* port\.cc:\d+\] oneDNN custom operations"
+    r"|Process \d+ exit with status code|Terminated$"
+)
+_LONGEST_LINE = 2**16
+_lock = threading.Lock()
+_spools: dict[IO[str], "Spool"] = {}
+_open_lines: dict[int, int] = {}  # by the id of a notebook's stream, the width of the bar that it shows
+
+
+class Spool:
+    """Keeps what `stream` cannot take yet. What it never can is dropped, and `complain` is told why, once."""
+
+    def __init__(self, stream: IO[str], complain: Callable[[str], None]) -> None:
+        self._stream, self._complain = stream, complain
+        self._queue: queue.SimpleQueue[bytes | threading.Event] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._waiting, self._has_dropped = 0, False
+        threading.Thread(target=self._drain, name="tfpar-output", daemon=True).start()
+
+    def write(self, text: str) -> None:
+        data = text.encode(self._stream.encoding, "replace")  # type: ignore[attr-defined]
+        with self._lock:
+            fits = self._waiting + len(data) <= _MOST_BYTES
+            self._waiting += len(data) * fits
+        if fits:
+            self._queue.put(data)
+        else:
+            self._drop(f"{_MOST_BYTES >> 20} MB of it are waiting to be read")
+
+    def flush(self, seconds: float | None) -> None:
+        self._queue.put(written := threading.Event())
+        written.wait(seconds)
+
+    def _drain(self) -> None:
+        while True:
+            item = self._queue.get()
+            if isinstance(item, threading.Event):
+                item.set()
+                continue
+            try:
+                self._write_all(memoryview(item))
+            except BrokenPipeError:
+                pass  # as after `| head`, nobody wants the rest
+            except OSError as error:
+                self._drop(str(error))
+            with self._lock:
+                self._waiting -= len(item)
+
+    def _write_all(self, data: memoryview) -> None:
+        # Not through the stream's buffer, whose lock a blocked thread would hold when Python exits.
+        descriptor = self._stream.fileno()
+        while data:
+            select.select([], [descriptor], [])
+            with contextlib.suppress(BlockingIOError):
+                data = data[os.write(descriptor, data) :]
+
+    def _drop(self, cause: str) -> None:
+        if not self._has_dropped:
+            self._has_dropped = True
+            self._complain(cause)
+
+
+def say(text: str) -> None:
+    """A message of the launcher's own."""
+    _write(sys.stderr, f"tfpar: {text}\n")
+
+
+def show(rank: int | None, text: str) -> None:
+    _write(sys.stderr, "".join(f"{_label(rank, '')}{line}\n" for line in text.splitlines()))
+
+
+def flush(seconds: float | None = None) -> None:
+    """Waits until the output has been taken; with `seconds`, at most so long for each stream."""
+    for stream in sys.stdout, sys.stderr:  # in this order, since the first may complain to the second
+        if stream in _spools:
+            _spools[stream].flush(seconds)
+
+
+def forward(
+    pipe: IO[bytes],
+    target: IO[str],
+    rank: int | None,
+    on_report: Callable[[int | None, dict[str, Any]], None],
+    job_name: str = "",
+) -> None:
+    """Copies `pipe` to `target` until it closes. Without a `rank`, lines carry horovodrun's labels.
+
+    A job with a name runs beside others, so it shows a progress bar only once that is complete.
+    """
+    shows_bars = not job_name and target is not None and (_is_notebook(target) or target.isatty())
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    pending = ""
+    while chunk := os.read(pipe.fileno(), 65536):
+        text = pending + decoder.decode(chunk)
+        if rank is not None and _HEARTBEAT in text:  # it may come in the middle of the worker's own line
+            text = text.replace(_HEARTBEAT, "")
+            on_report(rank, {"alive": True})
+        # horovodrun joins one worker's line to another's unfinished one.
+        *lines, pending = (text if rank is not None else _JOINED_LINES.sub("\n", text)).split("\n")
+        if len(pending) > _LONGEST_LINE and MARK[0] not in pending:
+            lines, pending = [*lines, pending], ""
+        for line in lines:
+            line, marked, facts = line.partition(MARK)
+            source, text = _visible(line, rank)
+            if (text or not marked) and not _CHATTER.match(text):
+                _write(target, f"{_label(source, job_name)}{text}\n")
+            if marked:
+                with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):  # it only looked like one
+                    on_report(source, json.loads(facts))
+        if "\r" in pending:  # a progress bar: only its newest state matters
+            pending = "\r".join(pending.split("\r")[-2:])
+            if shows_bars:
+                source, text = _visible(pending, rank)
+                _write(target, f"{_label(source, job_name)}{text}")
+    if pending:
+        source, text = _visible(pending, rank)
+        _write(target, f"{_label(source, job_name)}{text}\n")
+    pipe.close()
+
+
+def _visible(line: str, rank: int | None) -> tuple[int | None, str]:
+    """Who wrote a line, and what a terminal would be left showing of it."""
+    shown = ""
+    source = rank
+    for part in line.split("\r"):
+        if rank is None and (label := _HOROVOD_LABEL.match(part)):
+            source, part = int(label[1]), part[label.end() :]
+        shown = part.replace("\b", "") or shown
+    return source, shown
+
+
+def _label(rank: int | None, job_name: str) -> str:
+    who = "horovodrun" if rank is None else str(rank)
+    if job_name:
+        who = job_name if rank == 0 else f"{job_name}, {who}"
+    return f"[{who}] "
+
+
+def _is_notebook(target: IO[str]) -> bool:
+    return any(kind.__module__.startswith("ipykernel.") for kind in type(target).__mro__)
+
+
+def _over_the_bar(target: IO[str], text: str) -> str:
+    """A notebook can return to the start of a line, and cannot erase it."""
+    line, end, rest = text.partition("\n")
+    width = _open_lines.pop(id(target), 0)
+    if not end:
+        _open_lines[id(target)] = len(line)
+    return "\r" * bool(width) + line.ljust(width) + end + rest
+
+
+def _write(target: IO[str] | None, text: str) -> None:
+    if target is None:  # it was closed when the launcher started
+        return
+    with _lock:
+        if id(target) not in (id(sys.__stdout__), id(sys.__stderr__)):  # a notebook, or a caller who collects it
+            target.write(_over_the_bar(target, text) if _is_notebook(target) else text)
+            target.flush()
+            return
+        if target not in _spools:
+            _spools[target] = Spool(target, lambda cause: say(f"The job goes on, but output is being lost: {cause}."))
+    _spools[target].write(f"\r\x1b[K{text}" if target.isatty() else text)

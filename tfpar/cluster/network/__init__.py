@@ -1,0 +1,1 @@
+"""Closes a job's ports to other hosts."""

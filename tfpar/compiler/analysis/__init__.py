@@ -1,0 +1,1 @@
+"""Questions about graphs and traced functions. Nothing here changes one."""

@@ -1,0 +1,297 @@
+"""The form in which graphs are worked on.
+
+Unlike TensorFlow's, it can be changed freely, calls are inlined, and the body of a loop or branch uses outer
+values directly. Nodes are listed in an order in which they can run.
+"""
+
+import dataclasses
+import enum
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tfpar.compiler.ir.lengths import UNKNOWN_LENGTH, Length, estimate
+
+FRACTION_BITS = {tf.bfloat16: 7, tf.float16: 10, tf.float32: 23, tf.float64: 52}
+COLLECTIVES = frozenset({"AllReduce", "AllGather", "ReduceScatter", "Broadcast"})
+
+
+class Effect(enum.IntEnum):
+    NONE = 0
+    READ = 1  # of a variable or table
+    WRITE = 2  # to one; every replica changes its own
+    CHECK = 3  # may raise
+    ONCE = 4  # reaches outside TensorFlow, or gives another result each time
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """The traced op that a node stands for, or was made for."""
+
+    name: str = "tfpar"
+    tags: tuple[str, ...] = ()  # outermost first
+    op: tf.Operation | None = None
+    device: str = ""
+    is_backward: bool = False
+    strand: int | None = None  # see `strands.py`
+
+
+class Facts(NamedTuple):
+    """What is proved of a tensor. None stands for unknown."""
+
+    dims: tuple[Any, ...] | None = None
+    content: Any = None  # of a small integer tensor: an array of lengths
+    element: Any = None  # of a list or an optional: the facts that hold for all its elements
+
+
+class _Held(NamedTuple):
+    """An array of lengths. Their symbols lead back to values, and Python cannot collect a cycle through an array."""
+
+    shape: tuple[int, ...]
+    lengths: tuple[Length, ...]
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, Facts):
+        return Facts(value.dims, _frozen(value.content), _frozen(value.element))
+    return _Held(value.shape, tuple(value.flat)) if isinstance(value, np.ndarray) else value
+
+
+def _thawed(value: Any) -> Any:
+    if isinstance(value, Facts):
+        return Facts(value.dims, _thawed(value.content), _thawed(value.element))
+    return np.fromiter(value.lengths, object).reshape(value.shape) if isinstance(value, _Held) else value
+
+
+class Value:
+    """A tensor. In a replica's graph `shape` is that of the share, and `dims` are those of the whole."""
+
+    __slots__ = ("_content", "_element", "depth", "dims", "dtype", "is_share", "is_uniform", "node", "shape")
+
+    def __init__(self, dtype: tf.DType, shape: Any = None) -> None:
+        self.dtype, self.shape = dtype, shape if isinstance(shape, tf.TensorShape) else tf.TensorShape(shape)
+        self.node: Any = None  # None for a parameter
+        self.dims: Any = None
+        self._content: _Held | None = None
+        self._element: object = None
+        self.depth = 0  # how many loops and branches are around its definition
+        self.is_uniform = True  # whether all replicas hold the same
+        self.is_share = False  # whether each holds only some of its indices
+
+    @property
+    def content(self) -> Any:
+        return _thawed(self._content)
+
+    @content.setter
+    def content(self, array: np.ndarray | None) -> None:
+        self._content = _frozen(array)
+
+    @property
+    def element(self) -> Any:
+        return _thawed(self._element)
+
+    @element.setter
+    def element(self, facts: object) -> None:
+        self._element = _frozen(facts)
+
+    @property
+    def facts(self) -> Facts:
+        return Facts(self.dims, self.content, self.element)
+
+    @property
+    def rank(self) -> int:
+        return len(self.dims)
+
+    @property
+    def has_fixed_dims(self) -> bool:
+        return self.dims is not None and all(isinstance(length, int) for length in self.dims)
+
+    @property
+    def size(self) -> int:
+        """The number of elements in the whole tensor, for the example batch."""
+        if self.dims is not None:
+            return math.prod(map(estimate, self.dims))
+        return math.prod(UNKNOWN_LENGTH if length is None else length for length in self.shape or [None])
+
+    @property
+    def bytes(self) -> int:
+        return self.size * (self.dtype.size if self.dtype.is_numeric or self.dtype.is_bool else 8)
+
+    def lengths(self) -> list[Length] | None:
+        """The content as a list."""
+        return self._content and list(self._content.lengths)
+
+    def constants(self) -> list[int] | None:
+        values: Any = self.lengths()
+        return values if values is not None and all(isinstance(each, int) for each in values) else None
+
+    def like(self) -> "Value":
+        copy = Value(self.dtype, self.shape if self.dims is None or self.shape.rank is not None else [None] * self.rank)
+        copy.dims, copy.depth, copy.is_uniform, copy.is_share = self.dims, self.depth, self.is_uniform, self.is_share
+        return copy
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Node:
+    """One of TensorFlow's ops, or a few of them that `function` makes from tensors.
+
+    "If" and "Case" take the selector, and have a body for each branch. "While" takes the first values of the
+    loop's variables, and has the condition and the step as bodies.
+    """
+
+    type: str
+    inputs: list[Value]
+    outputs: list[Value]
+    attrs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    origin: Origin = Origin()
+    effect: Effect = Effect.NONE
+    function: Callable[..., Any] | None = None
+    bodies: Sequence["Graph"] = ()
+    checks: tuple["Node", ...] = ()  # nodes that must run first, such as assertions
+
+    def __post_init__(self) -> None:
+        for value in self.outputs:
+            value.node = self
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    def attr(self, name: str, default: Any = None) -> Any:
+        value = self.attrs.get(name, default)
+        if not isinstance(value, tf.compat.v1.AttrValue):
+            return value
+        field = value.WhichOneof("value")
+        if field == "list":
+            return list(value.list.i)
+        return value.s.decode() if field == "s" else getattr(value, field)
+
+    def operands(self) -> list[Value]:
+        """The inputs, and the outer values that the bodies use."""
+        if not self.bodies:
+            return self.inputs
+        return list(dict.fromkeys([*self.inputs, *(value for body in self.bodies for value in body.captures())]))
+
+    def walk(self) -> Iterator["Node"]:
+        yield self
+        for body in self.bodies:
+            yield from body.walk()
+
+
+@dataclasses.dataclass(eq=False)
+class Graph:
+    params: list[Value] = dataclasses.field(default_factory=list)
+    nodes: list[Node] = dataclasses.field(default_factory=list)
+    results: list[Value] = dataclasses.field(default_factory=list)
+
+    def walk(self) -> Iterator[Node]:
+        for node in self.nodes:
+            yield node
+            for body in node.bodies:
+                yield from body.walk()
+
+    def graphs(self) -> list["Graph"]:
+        return [self, *(body for node in self.walk() for body in node.bodies)]
+
+    def captures(self) -> list[Value]:
+        own = {*self.params, *(value for node in self.nodes for value in node.outputs)}
+        used = [*(value for node in self.nodes for value in node.operands()), *self.results]
+        return [value for value in dict.fromkeys(used) if value not in own]
+
+    def substitute(self, replacements: dict[Value, Value]) -> None:
+        for graph in self.graphs() if replacements else ():
+            graph.results = [replacements.get(value, value) for value in graph.results]
+            for node in graph.nodes:
+                node.inputs = [replacements.get(value, value) for value in node.inputs]
+
+    def rewrite(self, replace: Callable[[Node], Iterable[Node] | None]) -> None:
+        """Puts `replace(node)` in each node's place, unless that is None. The new nodes take over its outputs."""
+        for graph in self.graphs():
+            graph.nodes = [each for node in graph.nodes for each in replace(node) or [node]]
+
+    def copy(self, copies: dict[Any, Any] | None = None) -> "Graph":
+        """`copies` maps outer values to what stands for them, and gains all that is copied."""
+        copies = {} if copies is None else copies
+        copies.update({value: value.like() for value in self.params})
+        nodes = [copy_node(node, copies) for node in self.nodes]
+        return Graph([copies[value] for value in self.params], nodes, [copies.get(v, v) for v in self.results])
+
+
+def communicates(node: Node) -> bool:
+    return any(each.type in COLLECTIVES for each in node.walk())
+
+
+def compiled_nodes(graph: Graph) -> set[Node]:
+    """Those inside XLA's clusters."""
+    return {inner for node in graph.walk() if node.type == "Compiled" for inner in node.bodies[0].walk()}
+
+
+def copy_node(node: Node, copies: dict[Any, Any]) -> Node:
+    copy = dataclasses.replace(
+        node,
+        inputs=[copies.get(value, value) for value in node.inputs],
+        outputs=[value.like() for value in node.outputs],
+        bodies=[body.copy(copies) for body in node.bodies],
+        checks=tuple(copies.get(check, check) for check in node.checks),
+    )
+    copies.update(zip([node, *node.outputs], [copy, *copy.outputs], strict=True))
+    return copy
+
+
+def ancestors(values: Iterable[Value], follows: Callable[[Node], bool] = lambda _: True) -> set[Node]:
+    """The nodes that lead to `values`, as far back as `follows` holds."""
+    found: set[Node] = set()
+    pending = list(values)
+    while pending:
+        node = pending.pop().node
+        if node is not None and node not in found and follows(node):
+            found.add(node)
+            pending += node.operands()
+    return found
+
+
+def descendants(graph: Graph, sources: Iterable[Value], follows: Callable[[Node], bool] = lambda _: True) -> set[Value]:
+    """`sources`, and the values that they lead to through nodes for which `follows` holds."""
+    found = set(sources)
+
+    def spread(graph: Graph) -> None:
+        for node in graph.nodes:
+            if not node.bodies:
+                if not found.isdisjoint(node.inputs) and follows(node):
+                    found.update(node.outputs)
+                continue
+            before = None
+            while before != len(found):
+                before = len(found)
+                for body in node.bodies:
+                    spread(body)
+                for taken, given in joined_values(node):
+                    if not found.isdisjoint(given):
+                        found.update(taken)
+
+    spread(graph)
+    return found
+
+
+def joined_values(node: Node) -> list[tuple[list[Value], list[Value]]]:
+    """For each output of a loop or branch: it and its parameters, and the values that they may stand for."""
+    if node.type != "While":
+        outputs = node.outputs if node.bodies else []
+        return [([value], [body.results[index] for body in node.bodies]) for index, value in enumerate(outputs)]
+    condition, step = node.bodies
+    return [
+        ([value, condition.params[index], step.params[index]], [node.inputs[index], step.results[index]])
+        for index, value in enumerate(node.outputs)
+    ]
+
+
+def uses(graph: Graph) -> dict[Value, list[Node]]:
+    """The nodes that take each value as an input."""
+    found: dict[Value, list[Node]] = {}
+    for node in graph.walk():
+        for value in node.inputs:
+            found.setdefault(value, []).append(node)
+    return found

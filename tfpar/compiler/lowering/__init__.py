@@ -1,0 +1,1 @@
+"""Turns a replica's graph into TensorFlow's ops: XLA clusters, devices and kernels."""

@@ -1,0 +1,1 @@
+"""How tfpar's own ops are spelled in TensorFlow's."""

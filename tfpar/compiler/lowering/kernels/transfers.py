@@ -1,0 +1,192 @@
+"""Sends tensors of any type and shape through collectives that take vectors of four types."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import tensorflow as tf
+
+from tfpar.compiler.ir import ops
+
+_SENT_AS_THEY_ARE = (tf.float32, tf.float64, tf.int32, tf.int64)
+GATHERED_BY_SUMS = (tf.float32, tf.int32, tf.int64)
+
+
+class Collectives(Protocol):
+    """What a graph needs of a backend. `site` names a call, and is the same on all replicas."""
+
+    rank: int
+    size: int
+
+    def all_reduce(self, values: tf.Tensor, site: str, op: str = "sum") -> tf.Tensor: ...
+
+    def all_gather(self, values: tf.Tensor, lengths: tf.Tensor, site: str) -> tf.Tensor: ...
+
+    def reduce_scatter(self, values: tf.Tensor, lengths: tf.Tensor, site: str) -> tf.Tensor: ...
+
+    def broadcast(self, values: tf.Tensor, root: int, site: str) -> tf.Tensor: ...
+
+
+class Cut(NamedTuple):
+    """A tensor of this shape, of whose `axis` each replica holds so many indices."""
+
+    shape: tuple[int, ...]
+    axis: int
+    counts: list[int]
+
+    def part(self, rank: int) -> list[int]:
+        return [self.counts[rank] if axis == self.axis else length for axis, length in enumerate(self.shape)]
+
+
+def wire_type(dtype: tf.DType) -> tf.DType:
+    if dtype.is_complex:
+        return dtype.real_dtype
+    if dtype in _SENT_AS_THEY_ARE:
+        return dtype
+    return tf.float32 if dtype.is_floating else tf.int32 if dtype.size < 4 else tf.int64
+
+
+def all_reduce(
+    peers: Collectives, tensors: Sequence[tf.Tensor], site: str, op: str, sent_as: tf.DType
+) -> list[tf.Tensor]:
+    """Combines several tensors in one message."""
+    vectors = [_flat(tensor) for tensor in tensors]
+    joined = tf.concat(vectors, 0) if len(vectors) > 1 else vectors[0]
+    if op == "sum" or not joined.dtype.is_floating:
+        joined = tf.cast(peers.all_reduce(tf.cast(joined, sent_as), site, op), joined.dtype)
+    else:  # whether a backend's maximum keeps a NaN depends on the order of its terms
+        sign = 1 if op == "max" else -1
+        both = peers.all_reduce(tf.concat([joined, sign * tf.cast(tf.math.is_nan(joined), joined.dtype)], 0), site, op)
+        joined, has_nan = tf.split(both, 2)
+        joined = tf.where(has_nan != 0, tf.constant(math.nan, joined.dtype), joined)
+    sizes = [tf.size(each) if each.shape[0] is None else each.shape[0] for each in vectors]
+    pieces = tf.split(joined, tf.stack(sizes), num=len(sizes)) if len(sizes) > 1 else [joined]
+    return [_unflat(piece, tensor.dtype, _shape(tensor)) for piece, tensor in zip(pieces, tensors, strict=True)]
+
+
+def sum_and_gather(
+    peers: Collectives, tensors: Sequence[tf.Tensor], counts: dict[int, tf.Tensor], site: str
+) -> list[tf.Tensor]:
+    """One sum in float32, which gathers the tensors whose index has `counts`: each term is zero in others' rows."""
+    terms = list(tensors)
+    for index, rows in counts.items():
+        share = terms[index]
+        if share.dtype.is_integer:  # float32 holds 16 bits exactly
+            share = tf.cast(tf.bitcast(share, tf.int16), tf.float32)
+        others = [tf.reduce_sum(rows[: peers.rank]), tf.reduce_sum(rows[peers.rank + 1 :])]
+        terms[index] = ops.pad_along(share, 0, others[0], others[1], -0.0)  # adding +0 would turn -0 into +0
+    sums = all_reduce(peers, terms, site, "sum", tf.float32)
+    for index in (index for index in counts if tensors[index].dtype.is_integer):
+        sums[index] = tf.bitcast(tf.cast(sums[index], tf.int16), tensors[index].dtype)
+    return sums
+
+
+def all_gather(peers: Collectives, share: tf.Tensor, counts: tf.Tensor, site: str) -> tf.Tensor:
+    """Joins the shares along their first axis, where their lengths are `counts`."""
+    row = tf.shape(share)[1:]
+    shape = tf.concat([tf.reduce_sum(counts, keepdims=True), row], 0)
+    sizes = counts * tf.reduce_prod(row)
+    if share.dtype != tf.string:
+        return _unflat(peers.all_gather(_flat(share), sizes * (1 + share.dtype.is_complex), site), share.dtype, shape)
+    own_lengths, codes = _encoded(share)
+    text_lengths = peers.all_gather(own_lengths, sizes, f"{site}/lengths")
+    totals = tf.stack([tf.reduce_sum(each) for each in tf.split(text_lengths, sizes, num=peers.size)])
+    return tf.reshape(_decoded(text_lengths, peers.all_gather(codes, totals, site)), shape)
+
+
+def reduce_scatter(peers: Collectives, term: tf.Tensor, counts: tf.Tensor, site: str) -> tf.Tensor:
+    row = tf.shape(term)[1:]
+    own = peers.reduce_scatter(_flat(term), counts * tf.reduce_prod(row), site)
+    return _unflat(own, term.dtype, tf.concat([counts[peers.rank : peers.rank + 1], row], 0))
+
+
+def gather_parts(
+    peers: Collectives, parts: Sequence[tf.Tensor], cuts: Sequence[Cut], site: str, after: Sequence[tf.Tensor]
+) -> list[tf.Tensor]:
+    """Joins the parts of several tensors, in one message, once the tensors `after` have been computed."""
+    sizes, zeros = _part_sizes(cuts, peers.size), list(map(_zero_from, after))
+    with tf.control_dependencies(zeros):
+        own = tf.concat([_flat(tf.identity(part)) for part in parts], 0)
+    joined = peers.all_gather(own, sum(zeros, tf.constant(list(map(sum, sizes)))), site)
+    if len(cuts) == 1 and cuts[0].axis == 0:
+        return [_unflat(joined, parts[0].dtype, list(cuts[0].shape))]
+    pieces = tf.split(joined, [size for row in sizes for size in row])
+    return [
+        tf.concat(
+            [_unflat(piece, part.dtype, cut.part(rank)) for rank, piece in enumerate(pieces[index :: len(cuts)])],
+            cut.axis,
+        )
+        for index, (part, cut) in enumerate(zip(parts, cuts, strict=True))
+    ]
+
+
+def scatter_parts(peers: Collectives, terms: Sequence[tf.Tensor], cuts: Sequence[Cut], site: str) -> list[tf.Tensor]:
+    """This replica's parts of several sums, in one message."""
+    sizes = _part_sizes(cuts, peers.size)
+    if len(cuts) == 1 and cuts[0].axis == 0:
+        joined = _flat(terms[0])
+    else:
+        pieces = [tf.split(term, cut.counts, cut.axis) for term, cut in zip(terms, cuts, strict=True)]
+        joined = tf.concat([_flat(each[rank]) for rank in range(peers.size) for each in pieces], 0)
+    own = tf.split(peers.reduce_scatter(joined, tf.constant(list(map(sum, sizes))), site), sizes[peers.rank])
+    return [_unflat(piece, term.dtype, cut.part(peers.rank)) for piece, term, cut in zip(own, terms, cuts, strict=True)]
+
+
+def _zero_from(tensor: tf.Tensor) -> tf.Tensor:
+    """A mere control dependency lets oneDNN fuse the tensor's op with a later one, which would wait for itself."""
+    return tf.size(tf.where(tf.math.is_nan(tf.reshape(tensor, [-1])[:1]))) // 2
+
+
+def _part_sizes(cuts: Sequence[Cut], replicas: int) -> list[list[int]]:
+    return [[math.prod(cut.part(rank)) for cut in cuts] for rank in range(replicas)]
+
+
+def broadcast(peers: Collectives, tensor: tf.Tensor, site: str) -> tf.Tensor:
+    """The first replica's tensor. The others need not know its shape, or even its rank."""
+
+    def sent(values: tf.Tensor, length: Any, name: str) -> tf.Tensor:
+        values = values if peers.rank == 0 else ops.pad_along(values[:0], 0, 0, length)
+        return peers.broadcast(values, 0, f"{site}/{name}")
+
+    rank = sent(tf.rank(tensor)[None], 1, "rank")[0]
+    shape = sent(_after(tf.shape(tensor), rank), rank, "shape")
+    size = tf.reduce_prod(shape)
+    if tensor.dtype != tf.string:
+        values = sent(_after(_flat(tensor), size), size * (1 + tensor.dtype.is_complex), "values")
+        return _unflat(values, tensor.dtype, shape)
+    text_lengths, codes = _encoded(tensor)
+    text_lengths = sent(_after(text_lengths, size), size, "lengths")
+    total = tf.reduce_sum(text_lengths)
+    return tf.reshape(_decoded(text_lengths, sent(_after(codes, total), total, "codes")), shape)
+
+
+def _after(tensor: tf.Tensor, earlier: tf.Tensor) -> tf.Tensor:
+    with tf.control_dependencies([earlier]):
+        return tf.identity(tensor)
+
+
+def _shape(tensor: tf.Tensor) -> Any:
+    return tensor.shape.as_list() if tensor.shape.is_fully_defined() else tf.shape(tensor)
+
+
+def _flat(tensor: tf.Tensor) -> tf.Tensor:
+    if tensor.dtype.is_complex:
+        tensor = tf.stack([tf.math.real(tensor), tf.math.imag(tensor)], -1)
+    tensor = tf.cast(tensor, wire_type(tensor.dtype))
+    return tensor if tensor.shape.rank == 1 else tf.reshape(tensor, [-1])
+
+
+def _unflat(vector: tf.Tensor, dtype: tf.DType, shape: Any) -> tf.Tensor:
+    vector = tf.complex(vector[::2], vector[1::2]) if dtype.is_complex else tf.cast(vector, dtype)
+    return vector if isinstance(shape, list) and len(shape) == 1 else tf.reshape(vector, tf.cast(shape, tf.int32))
+
+
+def _encoded(texts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The length of each text, and all their bytes."""
+    texts = tf.reshape(texts, [-1])
+    return tf.strings.length(texts), tf.cast(tf.io.decode_raw(tf.strings.reduce_join(texts), tf.uint8), tf.int32)
+
+
+def _decoded(text_lengths: tf.Tensor, codes: tf.Tensor) -> tf.Tensor:
+    joined = tf.strings.reduce_join(tf.gather([bytes([code]) for code in range(256)], codes))
+    return tf.strings.substr(joined, tf.cumsum(text_lengths, exclusive=True), text_lengths)

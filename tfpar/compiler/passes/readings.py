@@ -1,0 +1,34 @@
+"""Takes the results that only read variables, such as a metric's, out of a step, to be computed when wanted."""
+
+from tfpar.compiler.ir import effects
+from tfpar.compiler.ir.graph import Effect, Graph, Value
+from tfpar.compiler.passes import dead_code
+
+
+def split_readings(graph: Graph, left_in: set[Value]) -> tuple[Graph, list[bool]]:
+    """The graph of those results, which are removed from `graph`; and for each former result, whether it moved.
+
+    What reads one of the variables `left_in` stays.
+    """
+    changed = set(left_in)  # and by the nodes from here on
+    sources = list(graph.params)
+    for node in reversed(graph.nodes):
+        accessed = list(effects.accesses(node))
+        is_hidden = any(not effects.is_captured(handle) for handle, _ in accessed) or effects.is_python_call(node)
+        if is_hidden:
+            return Graph(), [False] * len(graph.results)
+        if effects.strongest(node) in (Effect.WRITE, Effect.ONCE) or any(handle in changed for handle, _ in accessed):
+            sources += node.outputs
+        changed.update(handle for handle, changes in accessed if changes)
+    of_the_step = set(sources)
+    for node in graph.nodes:
+        if not of_the_step.isdisjoint(node.operands()):
+            of_the_step.update(node.outputs)
+    moved = [value not in of_the_step for value in graph.results]
+    results = [value for value in graph.results if value not in of_the_step]
+    nodes, _ = dead_code.needed(graph, results, lambda _: False)
+    readings = Graph([], [node for node in graph.nodes if node in nodes], results).copy()
+    graph.results = [value for value in graph.results if value in of_the_step]
+    for each in readings, graph:
+        dead_code.prune(each)
+    return readings, moved

@@ -1,0 +1,98 @@
+"""Runs shares of one device's batch side by side, each on a core of its own.
+
+Small ops, such as those of a recurrent layer, cannot keep several cores busy. So the step is divided as among
+replicas, whose graphs become the strands of one. What all would compute alike, such as the update, stays single.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tfpar.compiler.ir import effects, ops
+from tfpar.compiler.ir.graph import COLLECTIVES, Effect, Graph, Node, Origin, Value, communicates, copy_node
+
+_COMBINERS = {"max": (tf.maximum, tf.logical_or), "min": (tf.minimum, tf.logical_and)}
+
+
+class Unfoldable(ValueError):
+    """Strands would have to meet inside a loop or a branch, or to repeat a side effect."""
+
+
+def fold(graph: Graph, groups: Sequence[int | None], strands: int) -> Graph:
+    """From the graph of one of `strands` replicas, that of the only replica."""
+    *shares, counts = graph.params
+    folded = Graph([*(value.like() for value in shares), Value(tf.int32, [None, 1])])
+    copies: list[dict[Any, Any]] = [{} for _ in range(strands)]
+    evenly = functools.partial(ops.even_counts, shares=strands)
+    folded.nodes.append(Node("Dims", folded.params[-1:], [counts], function=evenly))
+    for share, whole, group in zip(shares, folded.params, groups, strict=False):
+        for strand, own in enumerate(copies):
+            if group is None:
+                own[share] = whole
+            else:
+                cut = functools.partial(_rows_of_strand, strands, strand)
+                folded.nodes.append(ops.computed("Share", cut, [whole], share, Origin(strand=strand)))
+                own[share] = folded.nodes[-1].output
+    for node in graph.nodes:
+        folded.nodes += _folded(node, copies)
+    folded.results = [copies[0].get(value, value) for value in graph.results]
+    return folded
+
+
+def _folded(node: Node, copies: list[dict[Any, Any]]) -> list[Node]:
+    if effects.strongest(node) is Effect.ONCE or (node.bodies and communicates(node)):
+        raise Unfoldable(node.type)
+    if node.type == "Replica":
+        numbers = [ops.constant(strand, tf.int32, node.origin) for strand in range(len(copies))]
+        for own, number in zip(copies, numbers, strict=True):
+            own[node.output] = number.output
+        return numbers
+    if node.type in COLLECTIVES:
+        return _meeting(node, copies)
+    differing = [value for value in node.operands() if copies[0].get(value) is not copies[1].get(value)]
+    writes = effects.strongest(node) >= Effect.WRITE
+    if not differing or (writes and all(value.is_uniform for value in differing)):
+        single = copy_node(node, copies[0])
+        for own in copies[1:]:
+            own.update({each: copies[0][each] for each in (node, *node.outputs)})
+        return [single]
+    if writes:
+        raise Unfoldable(node.type)
+    nodes = [copy_node(node, own) for own in copies]
+    for strand, each in enumerate(nodes):
+        each.origin = dataclasses.replace(each.origin, strand=strand)
+    return nodes
+
+
+def _meeting(node: Node, copies: list[dict[Any, Any]]) -> list[Node]:
+    terms = [own.get(node.inputs[0], node.inputs[0]) for own in copies]
+    combine = _joined if node.type == "AllGather" else functools.partial(_combined, node.attr("op", "sum"))
+    if node.type != "ReduceScatter":
+        return [Node("Meet", terms, node.outputs, origin=node.origin, function=combine)]
+    nodes = [Node("Meet", terms, [node.inputs[0].like()], origin=node.origin, function=combine)]
+    for strand, own in enumerate(copies):
+        inputs, origin = [nodes[0].output, own.get(node.inputs[1], node.inputs[1])], Origin(strand=strand)
+        nodes.append(ops.computed("Share", functools.partial(_counted_rows, strand), inputs, node.output, origin))
+        own[node.output] = nodes[-1].output
+    return nodes
+
+
+def _rows_of_strand(strands: int, strand: int, tensor: tf.Tensor) -> tf.Tensor:
+    return _counted_rows(strand, tensor, ops.even_counts(tf.shape(tensor)[0], strands))
+
+
+def _counted_rows(strand: int, tensor: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
+    return ops.slice_along(tensor, 0, tf.reduce_sum(counts[:strand]), counts[strand])
+
+
+def _joined(*shares: tf.Tensor) -> tf.Tensor:
+    return tf.concat(shares, 0)
+
+
+def _combined(op: str, *terms: tf.Tensor) -> tf.Tensor:
+    if op == "sum":
+        return tf.add_n(terms)
+    return functools.reduce(_COMBINERS[op][terms[0].dtype == tf.bool], terms)

@@ -1,0 +1,194 @@
+"""What each replica holds of a tensor of the one-device graph."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import NamedTuple, TypeAlias
+
+from tfpar.compiler.ir import lengths
+from tfpar.compiler.ir.lengths import Length, Share
+
+_MOST_REPEATS = 16  # of a segment, that are still looked at one by one
+
+
+@dataclasses.dataclass(frozen=True)
+class Replicated:
+    """All of it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Partial:
+    """One term of a "sum", "max" or "min"."""
+
+    op: str = "sum"
+
+
+@dataclasses.dataclass(frozen=True)
+class Own:
+    """What an op on a share leaves for its gradient, in a form that only it knows."""
+
+    segments: tuple["Segment", ...]  # of that share
+
+
+class WeightRows(int):
+    """The length of a weight's axis. It is divided evenly among the replicas, and never among micro-batches.
+
+    A batch of the same length may be divided otherwise, so it equals no plain number. With `stays`, ops work on the
+    parts, as in a model-parallel layer. Without, the weight is gathered where it meets the batch.
+    """
+
+    replicas: int
+    stays: bool
+
+    def __new__(cls, rows: int, replicas: int, stays: bool) -> "WeightRows":
+        self = super().__new__(cls, rows)
+        self.replicas, self.stays = replicas, stays
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, WeightRows) and (int(self), self.stays) == (int(other), other.stays)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash((int(self), self.stays))
+
+    @property
+    def counts(self) -> list[int]:
+        return even_counts(int(self), self.replicas)
+
+
+def even_counts(rows: int, replicas: int) -> list[int]:
+    """The rows of each replica's part: the larger ones first, as `ops.even_counts` has them."""
+    return [(rows + later) // replicas for later in reversed(range(replicas))]
+
+
+class Segment(NamedTuple):
+    """A stretch of an axis that is `[outer, rows, inner]` flattened. Each replica holds a range of the rows.
+
+    A graph divides a number of rows in one way only, so equal segments hold the same indices.
+    """
+
+    outer: Length
+    rows: Length
+    inner: Length
+
+    @property
+    def total(self) -> Length:
+        return self.outer * self.rows * self.inner
+
+    @property
+    def own_rows(self) -> Length:
+        if isinstance(self.rows, WeightRows) and not self.rows % self.rows.replicas:
+            return self.rows // self.rows.replicas
+        return lengths.length_of(Share(self.rows))
+
+    @property
+    def start(self) -> Length:
+        return lengths.length_of(Share(self.rows, is_start=True))
+
+    @property
+    def length(self) -> Length:
+        return self.outer * self.own_rows * self.inner
+
+
+@dataclasses.dataclass(frozen=True)
+class Sharded:
+    """Some indices of `axis`, in order; perhaps none. For a list or an optional, it describes the elements."""
+
+    axis: int
+    segments: tuple[Segment, ...]
+
+    @classmethod
+    def of(cls, axis: int, segments: Iterable[Segment]) -> "Sharded":
+        """Merges equal neighbours, so that the same indices have the same layout."""
+        merged: list[Segment] = []
+        for segment in segments:
+            if merged and merged[-1][1:] == segment[1:]:
+                segment = segment._replace(outer=merged.pop().outer + segment.outer)
+            merged += [segment] * (segment.total != 0)
+        return cls(axis, tuple(merged))
+
+    @classmethod
+    def rows(cls, rows: Length, axis: int = 0) -> "Sharded":
+        return cls(axis, (Segment(1, rows, 1),))
+
+    @property
+    def total(self) -> Length:
+        return lengths.total(segment.total for segment in self.segments)
+
+    @property
+    def length(self) -> Length:
+        """That of a replica's share."""
+        return lengths.total(segment.length for segment in self.segments)
+
+    @property
+    def is_contiguous(self) -> bool:
+        return len(self.segments) == 1 and self.segments[0].outer == 1
+
+    @property
+    def depth(self) -> int:
+        return lengths.depth_of(length for segment in self.segments for length in segment)
+
+    def on(self, axis: int) -> "Sharded":
+        return Sharded(axis, self.segments)
+
+    def unrolled(self) -> list[Segment]:
+        """The segments, with a few repeats written out."""
+        return [
+            each
+            for segment in self.segments
+            for each in (
+                [segment._replace(outer=1)] * segment.outer
+                if isinstance(segment.outer, int) and segment.outer <= _MOST_REPEATS
+                else [segment]
+            )
+        ]
+
+    def cut(self, begin: Length, end: Length) -> tuple["Sharded", Length] | None:
+        """The layout of a slice, and where it begins in a share; None unless it is made of whole segments."""
+        segments = self.unrolled()
+        bounds = [lengths.total(each.total for each in segments[:index]) for index in range(len(segments) + 1)]
+        if begin not in bounds or end not in bounds[bounds.index(begin) + 1 :]:
+            return None
+        first, last = bounds.index(begin), bounds.index(end)
+        return Sharded.of(self.axis, segments[first:last]), lengths.total(each.length for each in segments[:first])
+
+    def stretched(self, total: Length) -> "Sharded | None":
+        """The layout of the same rows on an axis whose length may be another, because the rows are wider."""
+        if total == self.total:
+            return self
+        if len(self.segments) != 1:
+            return None
+        outer, rows, inner = self.segments[0]
+        if (width := lengths.quotient(total, outer * rows)) is not None:
+            return Sharded(self.axis, (Segment(outer, rows, width),))
+        repeats = lengths.quotient(total, rows * inner)
+        return None if repeats is None else Sharded(self.axis, (Segment(repeats, rows, inner),))
+
+    def lines_up_with(self, other: object) -> bool:
+        """Whether the two hold the same indices, given that their totals are equal at run time."""
+        if self == other or not isinstance(other, Sharded) or self.axis != other.axis:
+            return self == other
+        if len(self.segments) != 1 or len(other.segments) != 1:
+            return False
+        first, second = self.segments[0], other.segments[0]
+        return first.rows == second.rows and (first.outer == second.outer or first.inner == second.inner)
+
+    def fitted_to(self, length: Length) -> "Sharded":
+        """A layout for other rows that are joined to these, and like these if they are as many."""
+        for segment in self.segments:
+            repeats = lengths.quotient(length, segment.rows * segment.inner)
+            if repeats is not None:
+                return Sharded.of(self.axis, [segment._replace(outer=repeats)])
+        return Sharded.rows(length, self.axis)
+
+
+Layout: TypeAlias = Replicated | Partial | Own | Sharded
+REPLICATED = Replicated()
+
+
+def weight_rows(layout: object) -> WeightRows | None:
+    """What the layout divides, if that is an axis of a weight."""
+    rows = layout.segments[0].rows if isinstance(layout, Sharded) and layout.segments else None
+    return rows if isinstance(rows, WeightRows) else None

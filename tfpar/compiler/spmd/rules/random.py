@@ -1,0 +1,86 @@
+"""Random draws. A share of a draw is the same draw with Philox's counter moved on to the share's first number."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tfpar.compiler.ir import lengths, ops, tags
+from tfpar.compiler.ir.graph import Node
+from tfpar.compiler.ir.lengths import Length
+from tfpar.compiler.spmd.placements import Sharded
+from tfpar.compiler.spmd.rules.base import Dims, Plan, Rule, rule
+
+DRAWS = (
+    "StatelessRandomUniformV2",
+    "StatelessRandomNormalV2",
+    "StatelessTruncatedNormalV2",
+    "StatelessRandomUniformIntV2",
+    "StatelessRandomUniformFullIntV2",
+)
+PHILOX, CHOSEN_BY_DEVICE = 1, 3  # outside XLA, every device chooses Philox
+_MOST_RANGES = 16
+_BYTES_PER_COUNT = 16
+_COUNTS_PER_TRUNCATED = 64  # set aside for each number, since some are drawn again
+
+
+@rule(" ".join(DRAWS))
+@dataclasses.dataclass
+class Draw(Rule):
+    node: Node
+
+    def dims(self, node: Node) -> Any:
+        return [node.inputs[0].lengths()]
+
+    def from_output(self, node: Node, index: int, layout: Sharded) -> Plan | None:
+        shape, segments = node.inputs[0].lengths(), layout.unrolled()
+        if shape is None or node.inputs[3].constants() not in ([PHILOX], [CHOSEN_BY_DEVICE]):
+            return None
+        if tags.COMPILED in node.origin.tags:  # XLA has its own way from the counter to the numbers
+            return None
+        repeats, width = lengths.product(shape[: layout.axis]), lengths.product(shape[layout.axis + 1 :])
+        if not isinstance(repeats, int) or any(each.outer != 1 for each in segments):
+            return None
+        if not 0 < repeats * len(segments) <= _MOST_RANGES:
+            return None
+        ranges: list[Length] = []
+        offset: Length = 0
+        for segment in segments * repeats:
+            ranges += [offset + segment.start * segment.inner, segment.length]
+            offset += segment.total
+        local = Dims.replacing(shape, layout.axis, layout.length)
+        return Plan.of(node, {0: local}, layout, function=ShareOfDraw(node), lengths=[width, *ranges])
+
+
+@dataclasses.dataclass(frozen=True)
+class ShareOfDraw:
+    node: Node
+    draw: Callable[..., tf.Tensor] | None = None  # takes the place of the node's op
+
+    def __call__(self, shape: tf.Tensor, *more: tf.Tensor) -> tf.Tensor:
+        count = len(self.node.inputs) - 1
+        width, *ranges = (tf.cast(each, tf.int64) for each in more[count:])
+        pieces = [
+            self._range(start * width, length * width, shape.dtype, *more[:count])
+            for start, length in zip(ranges[::2], ranges[1::2], strict=True)
+        ]
+        return tf.reshape(tf.concat(pieces, 0) if len(pieces) > 1 else pieces[0], shape)
+
+    def _range(self, start: Any, length: Any, shape_type: tf.DType, key: Any, counter: Any, *rest: Any) -> tf.Tensor:
+        group = _BYTES_PER_COUNT // max(4, self.node.output.dtype.size)
+        counts = group * _COUNTS_PER_TRUNCATED if "Truncated" in self.node.type else 1
+        surplus = start % group
+        shape = tf.cast([surplus + length], shape_type)
+        inputs = [shape, key, _advanced(counter, start // group * counts), *rest]
+        drawn = self.draw(*inputs) if self.draw else ops.run_op(self.node, inputs)[0]
+        return drawn[tf.cast(surplus, tf.int32) :]  # a GPU would hold the constants of an int64 slice
+
+
+def _advanced(counter: tf.Tensor, steps: tf.Tensor) -> tf.Tensor:
+    """Adds to a number of 128 bits."""
+    halves = tf.bitcast(counter, tf.int64)
+    low, high = halves[0], halves[1]  # a GPU would unstack them on the host
+    moved = low + steps
+    carry = tf.cast((low < 0) & (moved >= 0), tf.int64)
+    return tf.bitcast(tf.stack([moved, high + carry]), tf.uint64)

@@ -1,0 +1,1 @@
+"""Sharded weights and optimizer state: ZeRO, FSDP and tensor parallelism."""

@@ -1,0 +1,125 @@
+"""Decides which variables of a step live in parts, and along which axis."""
+
+import dataclasses
+import enum
+from collections.abc import Mapping
+
+import tensorflow as tf
+
+from tfpar.compiler.ir import ops
+from tfpar.compiler.ir.effects import ASSIGNMENTS
+from tfpar.compiler.ir.graph import Effect, Graph, Node, Value, descendants, joined_values, uses
+from tfpar.compiler.passes import invariants
+from tfpar.compiler.spmd.partial_sums import SHAPE_OPS
+from tfpar.compiler.spmd.placements import Sharded, WeightRows
+from tfpar.compiler.spmd.rules import variables
+from tfpar.compiler.spmd.rules.pointwise import POINTWISE
+from tfpar.compiler.spmd.rules.random import DRAWS
+from tfpar.compiler.weight_sharding import tensor_parallel
+from tfpar.compiler.weight_sharding.op_plans import Sharding
+
+
+class Use(enum.Enum):
+    GATHERED = enum.auto()  # where it meets the batch
+    STAYS = enum.auto()  # ops work on its parts, if they can
+    CHEAPER = enum.auto()  # the one of those two that sends less
+    FOLLOWS = enum.auto()  # it is divided as the weight whose update it takes part in
+
+
+@dataclasses.dataclass(frozen=True)
+class Wish:
+    """How a variable should be in parts. Where its use leaves the axis open it is `axis`, and None keeps it whole."""
+
+    shape: tuple[int, ...]
+    dtype: tf.DType
+    use: Use
+    axis: int | None
+
+
+def with_plain_reads(graph: Graph, wishes: Mapping[Value, Wish]) -> None:
+    """A lookup becomes a read and a gather, and reads leave their loops, so that a weight travels once."""
+
+    def replace(node: Node) -> list[Node] | None:
+        wish = wishes.get(node.inputs[0]) if node.inputs else None
+        if wish and node.type == "VariableShape":
+            constant = ops.constant(wish.shape, node.output.dtype, node.origin)
+            return [dataclasses.replace(constant, outputs=node.outputs)]
+        if not wish or node.type != "ResourceGather":
+            return None
+        table, attrs = Value(wish.dtype, wish.shape), {"dtype": node.attrs["dtype"]}
+        read = Node("ReadVariableOp", node.inputs[:1], [table], attrs, node.origin, Effect.READ)
+        axis = ops.constant(node.attr("batch_dims", 0), tf.int32, node.origin)
+        inputs, attrs = (
+            [table, node.inputs[1], axis.output],
+            {"batch_dims": ops.attribute(i=node.attr("batch_dims", 0))},
+        )
+        return [read, axis, Node("GatherV2", inputs, node.outputs, attrs, node.origin, checks=node.checks)]
+
+    graph.rewrite(replace)
+    invariants.hoist(graph)
+
+
+def choose(graph: Graph, wishes: Mapping[Value, Wish], replicas: int) -> Sharding | None:
+    """A variable that an op without a rule uses stays whole. Needs the facts."""
+    users, results = uses(graph), {value for each in graph.graphs() for value in each.results}
+
+    def layout(handle: Value, axis: int, stays: bool) -> Sharded:
+        return Sharded.rows(WeightRows(wishes[handle].shape[axis], replicas, stays), axis)
+
+    def is_understood(handle: Value) -> bool:
+        plans = (
+            node.inputs[0] is handle and variables.on_variable(node, layout(handle, 0, False)) for node in users[handle]
+        )
+        return handle not in results and all(plans)
+
+    handles = [value for value in users if value in wishes and is_understood(value)]  # in an order that workers share
+    draws = [node.output for node in graph.walk() if node.type in DRAWS]
+    of_batch = descendants(graph, [*graph.params, *draws], lambda node: node.type not in SHAPE_OPS)
+    candidates = {
+        handle: [layout(handle, axis, True) for axis in range(len(wishes[handle].shape))]
+        for handle in handles
+        if wishes[handle].use in (Use.STAYS, Use.CHEAPER)
+    }
+    optional = {handle for handle in candidates if wishes[handle].use is Use.CHEAPER}
+    chosen = tensor_parallel.choose_axes(graph, candidates, optional, of_batch)
+    ties, homes = _ties(graph), dict[Value, Sharded]()
+    for handle in sorted(handles, key=lambda each: wishes[each].use is Use.FOLLOWS):
+        wish = wishes[handle]
+        if wish.use is Use.FOLLOWS and handle in homes:
+            chosen[handle] = homes[handle]
+        elif handle not in chosen and wish.axis is not None:
+            chosen[handle] = layout(handle, wish.axis, False)
+        if handle in chosen and handle not in homes:
+            homes.update(dict.fromkeys(_reached(handle, ties), chosen[handle]))
+    tensors = {value: home for value, home in homes.items() if value.dtype != tf.resource}
+    return Sharding(chosen, tensors, of_batch) if chosen else None
+
+
+def _ties(graph: Graph) -> dict[Value, list[Value]]:
+    """For each value and handle, those of the same shape that it meets element by element."""
+    pairs: list[tuple[Value, Value]] = []
+    for node in graph.walk():
+        if node.type == "ReadVariableOp":
+            pairs.append((node.inputs[0], node.output))
+        elif node.type in ASSIGNMENTS:
+            pairs.append((node.inputs[0], node.inputs[1]))
+        elif node.type in POINTWISE or node.type == "Select":
+            pairs += [(value, node.output) for value in node.inputs if value.dims == node.output.dims]
+        elif node.type != "While":  # within a loop, a gradient is best left partial
+            joined = ((value, taken[0]) for taken, given in joined_values(node) for value in given)
+            pairs += [(value, output) for value, output in joined if value.dims == output.dims]
+    ties: dict[Value, list[Value]] = {}
+    for first, second in pairs:
+        if first.has_fixed_dims and second.has_fixed_dims and second.dims:
+            ties.setdefault(first, []).append(second)
+            ties.setdefault(second, []).append(first)
+    return ties
+
+
+def _reached(start: Value, ties: Mapping[Value, list[Value]]) -> set[Value]:
+    found, pending = {start}, [start]
+    while pending:
+        new = set(ties.get(pending.pop(), ())) - found
+        found |= new
+        pending += new
+    return found

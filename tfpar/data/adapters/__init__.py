@@ -1,0 +1,1 @@
+"""An adapter for each kind of input that Keras takes."""

@@ -1,0 +1,1 @@
+"""Tells whether two inputs hold the same data."""

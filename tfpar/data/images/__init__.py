@@ -1,0 +1,1 @@
+"""`tfpar.data.image_folder` and the files that it reads."""

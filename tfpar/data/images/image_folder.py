@@ -1,0 +1,189 @@
+"""`image_folder`: a pipeline over photos in class folders."""
+
+import dataclasses
+import hashlib
+import itertools
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL
+import tensorflow as tf
+
+from tfpar._digests import hashed
+from tfpar.data.digests import file_digests
+from tfpar.data.digests.contents import Contents, Digests
+from tfpar.data.images import folders, pictures
+from tfpar.data.pipelines.pipeline import Cache, Pipeline
+from tfpar.data.pipelines.records import Rows
+from tfpar.data.source import require_count
+from tfpar.storage import copies
+
+MAX_PIXELS = 150_000_000
+
+
+@dataclasses.dataclass(frozen=True)
+class _Listing:
+    root: Path
+    paths: list[Path]  # below the root
+    labels: np.ndarray
+    class_names: list[str]
+    skipped: list[str]
+
+
+class ImageFolder(Pipeline):
+    """Batches of `(images, labels)`: float32 RGB from 0 to 255, and indices into `class_names`.
+
+    `paths` and `labels` list the images in unshuffled order, and `skipped` the files that cannot be read.
+    They are below `root`, which for a URL is the copy on this host.
+    """
+
+    _block = 16  # a call into Python for each image would cost a third as much as decoding it
+
+    def __init__(self, listing: _Listing, image_size: int | Sequence[int], crop: bool, **options: Any) -> None:
+        self.paths, self.labels = [str(listing.root / path) for path in listing.paths], listing.labels
+        self.root, self.class_names, self.skipped = listing.root, listing.class_names, listing.skipped
+        self._listing, self._shape = listing, (*_height_and_width(image_size), crop)
+        self._options: dict[str, Any] = options | {"image_size": image_size, "crop": crop}
+        # The names' checksums are a column so that workers with different files are found out.
+        names = np.array([_checksum(path) for path in listing.paths], np.int64)
+        super().__init__(Rows((np.arange(len(names)), self.labels, names)), preprocess=self._load, **options)
+
+    def with_options(self, **options: Any) -> "ImageFolder":
+        """The same images with another image_size, batch_size, shuffle, augment, cache, seed or crop."""
+        return ImageFolder(self._listing, **self._options | options)
+
+    def split(self, fraction: float, seed: int = 0) -> tuple["ImageFolder", "ImageFolder"]:
+        """The rest, and `fraction` of each class, which is neither shuffled nor augmented."""
+
+        def part(chosen: np.ndarray, **options: Any) -> ImageFolder:
+            paths = list(itertools.compress(self._listing.paths, chosen))
+            listing = dataclasses.replace(self._listing, paths=paths, labels=self.labels[chosen])
+            return ImageFolder(listing, **self._options | options)
+
+        held_out = _stratified(self.labels, fraction, seed)
+        return part(~held_out), part(held_out, shuffle=False, augment=None)
+
+    def _load(self, indices: tf.Tensor, labels: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        images = tf.numpy_function(lambda own: np.stack([*map(self._read, own)]), [indices], tf.uint8, stateful=False)
+        return tf.cast(tf.ensure_shape(images, [None, *self._shape[:2], 3]), tf.float32), labels
+
+    def _read(self, index: int) -> np.ndarray:
+        try:
+            return pictures.read(Path(self.paths[index]), *self._shape)
+        except Exception as error:
+            raise ValueError(f"{self.paths[index]!r} cannot be decoded ({error}). Replace or remove it.") from None
+
+    def _of_examples(self, seen: Contents) -> Digests:
+        names = [os.fsencode(folders.normal(path.as_posix())) for path in self._listing.paths]
+        files = file_digests.of_files([*map(os.fsencode, self.paths)])
+        return Digests(hashed((names, files, self.labels.tolist())), order="", functions=hashed(self._shape))
+
+    def _cache_key(self) -> str:
+        return hashed((self._of_examples(Contents()), PIL.__version__))
+
+
+def image_folder(
+    root: str | os.PathLike[str],
+    image_size: int | Sequence[int] = 224,
+    batch_size: int = 32,
+    shuffle: bool = True,
+    *,
+    augment: Callable[..., Any] | None = None,
+    cache: Cache = "auto",
+    seed: int | None = None,
+    validation_split: float | None = None,
+    subset: str = "both",
+    class_names: Sequence[str] | None = None,
+    labelled: bool = True,
+    crop: bool = False,
+    strict: bool = False,
+    max_pixels: int = MAX_PIXELS,
+) -> Any:
+    """The images under `root`, which has one folder for each class, as an `ImageFolder`.
+
+    Args:
+        root: A folder, or an s3:// or gs:// URL, whose images are copied to this host's disk.
+        image_size: One number, or height and width.
+        batch_size, shuffle, augment, cache, seed: As in `pipeline`.
+        validation_split: The fraction of each class to hold out, chosen by `seed` (0 if none is given).
+            The result is then a pair, (training, validation); the second is not shuffled or augmented.
+        subset: With `validation_split`, "training" or "validation" returns only that one.
+        class_names: The classes in the order of their labels. By default, the folders' names, sorted.
+        labelled: False reads every image under `root`, in folders or not, with the label -1.
+        crop: Cuts the centre out of each image instead of stretching it.
+        strict: Refuses unreadable images instead of leaving them out.
+        max_pixels: A larger image counts as unreadable.
+    """
+    _height_and_width(image_size)
+    if subset not in ("both", "training", "validation") or (subset != "both" and not validation_split):
+        raise ValueError(f'subset is {subset!r}. Pass "training", "validation" or "both", with a validation_split.')
+    given, root = root, copies.local(root)
+    if not root.is_dir():
+        raise ValueError(f"{given} is not a folder. Pass the folder that holds one folder for each class.")
+
+    found = folders.by_class(root) if labelled else {"": list(folders.files_under(root))}
+    usable, skipped = folders.sort_out([path for files in found.values() for path in files], max_pixels, strict)
+    if not usable:
+        cause = "".join(f" ({path}: {problem})" for path, problem in list(skipped.items())[:1])
+        raise ValueError(f"{root} has no readable images{cause}. Check the path.")
+    names = _class_names(root, found, usable | set(skipped), class_names) if labelled else []
+    label_of = {name: label for label, name in enumerate(names)}
+    labels = {path: label_of.get(name, -1) for name, files in found.items() for path in files if path in usable}
+    paths = [path.relative_to(root) for path in labels]
+    listing = _Listing(root, paths, np.array([*labels.values()], np.int32), names, [*map(str, skipped)])
+    whole = ImageFolder(
+        listing,
+        image_size,
+        crop,
+        batch_size=batch_size,
+        shuffle=shuffle,
+        augment=augment,
+        cache=cache,
+        seed=seed,
+    )
+    if not validation_split:
+        return whole
+    training, validation = whole.split(validation_split, seed or 0)
+    return {"training": training, "validation": validation, "both": (training, validation)}[subset]
+
+
+def _height_and_width(image_size: int | Sequence[int]) -> tuple[int, int]:
+    sizes = tuple(image_size) if isinstance(image_size, Sequence) else (image_size, image_size)
+    if len(sizes) != 2:
+        raise ValueError(f"image_size is {image_size!r}. Pass one number, or height and width.")
+    for size in sizes:
+        require_count("image_size", size)
+    return sizes[0], sizes[1]
+
+
+def _stratified(labels: np.ndarray, fraction: float, seed: int) -> np.ndarray:
+    """Which examples to hold out: `fraction` of each class, but never a class's last."""
+    if not 0 < fraction < 1:
+        raise ValueError(f"validation_split is {fraction}. Pass a fraction between 0 and 1.")
+    held_out, generator = np.zeros(len(labels), bool), np.random.default_rng(seed)
+    for label in np.unique(labels):
+        members = generator.permutation(np.flatnonzero(labels == label))
+        held_out[members[: min(max(1, round(fraction * len(members))), len(members) - 1)]] = True
+    if not held_out.any():
+        raise ValueError("No class has two images, so none can be held out. Add images, or remove validation_split.")
+    return held_out
+
+
+def _class_names(root: Path, found: dict[str, list[Path]], images: set[Path], given: Sequence[str] | None) -> list[str]:
+    names = [name for name, files in found.items() if not images.isdisjoint(files)]
+    if given is None:
+        if empty := sorted(found.keys() - set(names)):
+            warnings.warn(f"These folders in {root} have no images, and are no classes: {empty}", stacklevel=3)
+        return names
+    given = [folders.normal(name) for name in given]
+    if unknown := [name for name in names if name not in given]:
+        raise ValueError(f"{root} has classes that are not among {given}: {unknown}. Rename or remove those folders.")
+    return given
+
+
+def _checksum(path: Path) -> int:
+    return int.from_bytes(hashlib.sha256(os.fsencode(folders.normal(path.as_posix()))).digest()[:7])

@@ -1,0 +1,1 @@
+"""`tfpar.data.pipeline` and its stages."""

@@ -1,0 +1,165 @@
+"""A step's compiled function, and the loop that runs many steps in one graph call."""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfpar import _private
+from tfpar.backends import devices
+from tfpar.compiler.ir.graph import Graph
+from tfpar.compiler.lowering import device_placement
+from tfpar.data.adapters.datasets import DatasetReader
+from tfpar.data.batch_shards import Shares, row_leaves
+from tfpar.data.source import Cursor, Reader
+from tfpar.runtime.results import Totals
+from tfpar.runtime.step import DistributedStep
+from tfpar.runtime.stopwatch import graph_time
+from tfpar.runtime.tuning.configs import Form
+
+
+class Program:
+    """The step for one type of shares, in one form."""
+
+    def __init__(self, step: DistributedStep, spec: Shares, form: Form, is_profiled: bool) -> None:
+        started = time.perf_counter()
+        self.step, self.spec, self.form, self._is_profiled = step, spec, form, is_profiled
+        in_strands = step.in_strands(form.strands) if form.strands > 1 else None
+        self._fewest_rows = form.strands if in_strands else int(step.graphs.pads_empty_shares)  # for the usual graph
+        self._usual = self._trace((in_strands or step.graphs).compiled(form.xla, allows_empty_shares=False))
+        self.build_seconds = time.perf_counter() - started
+        self._has_run_once = False
+        self._loops: dict[Any, Callable[..., Any]] = {}
+        self.admitted: list[list[int]] | None = None  # the `lengths` of the batches that it runs, if not all
+
+    def in_form(self, form: Form) -> "Program":
+        return Program(self.step, self.spec, form, self._is_profiled)
+
+    def lengths(self, shares: Shares) -> tf.Tensor:
+        """Those of a global batch that the type of its shares leaves open."""
+        leaves = zip(row_leaves(shares.batches[0]), row_leaves(self.spec.batches[0]), strict=True)
+        inner = [tf.shape(leaf)[1:] for leaf, spec in leaves if not spec.shape[1:].is_fully_defined()]
+        return tf.concat([tf.reduce_sum(shares.leaf_rows, 1), *inner], 0)
+
+    def has_run(self, cursor: Cursor | None) -> bool:
+        """In a loop over such a cursor; or without one, on a single batch."""
+        return self._key(cursor) in self._loops if cursor else self._has_run_once
+
+    def once(self, shares: Shares) -> Any:
+        is_usual = not self._fewest_rows or np.min(shares.leaf_rows) >= self._fewest_rows
+        return (self._usual if is_usual else self._padded)(shares)
+
+    def run_once(self, shares: Shares) -> Any:
+        self._has_run_once = True
+        return self.once(shares)
+
+    def advance(self, cursor: Cursor, limit: int, totals: Totals) -> float:
+        """Runs up to `limit` of the batches that `cursor` has ready. Returns the seconds spent waiting for them.
+
+        It stops before a batch that is not admitted, and may stop before one that leaves a replica or a strand
+        without rows, which `once` takes.
+        """
+        key = self._key(cursor)
+        if key not in self._loops:
+            self._loops[key] = self._trace_loop(cursor)
+        with tf.device(devices.CPU):  # or the batches that it returns would be put on the first GPU
+            arguments = (
+                tf.constant(limit),
+                tf.constant(np.broadcast_to(totals.sums, self._usual.structured_outputs.shape)),
+                *([] if self.admitted is None else [tf.constant(self.admitted, tf.int32)]),
+            )
+            steps, cursor.carry, scalars, rows, waited = self._loops[key](cursor.fixed, cursor.carry, *arguments)
+        if int(steps) == limit and _may_block(cursor.reader):
+            cursor.drop()
+        if int(steps):
+            totals.steps, totals.rows = totals.steps + int(steps), totals.rows + int(rows)
+            totals.sums, totals.last = scalars.numpy()
+        return float(waited)
+
+    def _key(self, cursor: Cursor) -> tuple[object, bool]:
+        return signature(cursor), self.admitted is None
+
+    @functools.cached_property
+    def _padded(self) -> Any:
+        return self._trace(self.step.graphs.compiled(self.form.xla, allows_empty_shares=True))
+
+    def _trace(self, graph: Graph) -> Any:
+        return device_placement.concrete_function(lambda shares: self.step(shares, graph), self.spec)
+
+    def _trace_loop(self, cursor: Cursor) -> Callable[..., Any]:
+        reader, homes = cursor.reader, [each.device for each in tf.nest.flatten(cursor.carry, expand_composites=True)]
+        # No other reader can block. With op determinism the clock is a call into Python, too slow to have unasked.
+        timed = isinstance(reader, DatasetReader) and (self._is_profiled or not _private.op_determinism_enabled())
+
+        def advance(fixed: Any, carry: Any, waited: tf.Tensor) -> tuple[Any, tf.Tensor]:
+            if not timed:
+                return reader.advance(fixed, carry), waited
+            started = graph_time()
+            with tf.control_dependencies([started]):
+                carry = reader.advance(fixed, carry)
+            with tf.control_dependencies(tf.nest.flatten(carry, expand_composites=True)):
+                return carry, waited + (graph_time() - started)
+
+        def loop(fixed: Any, first: Any, limit: tf.Tensor, sums: tf.Tensor, *admitted: tf.Tensor) -> Any:
+            def suits(shares: Shares) -> tf.Tensor:
+                found = [tf.reduce_any(tf.reduce_all(each == self.lengths(shares), 1)) for each in admitted]
+                found += [tf.reduce_min(shares.leaf_rows) >= self._fewest_rows] if self._fewest_rows else []
+                return functools.reduce(tf.logical_and, found)
+
+            def more(steps: tf.Tensor, carry: Any, *_: Any) -> tf.Tensor:
+                with tf.device(devices.CPU):
+                    is_ready = tf.logical_and(steps < limit, reader.ready(fixed, carry))
+                    if not self._fewest_rows and not admitted:
+                        return is_ready
+                    return tf.cond(is_ready, lambda: suits(reader.read(fixed, carry)), lambda: False)
+
+            def body(steps: tf.Tensor, carry: Any, sums: tf.Tensor, _: Any, rows: tf.Tensor, waited: tf.Tensor) -> Any:
+                with tf.device(devices.CPU):
+                    shares = reader.read(fixed, carry)
+                last = self._usual(shares)
+                # An error in the input must not interrupt an update half-way.
+                with tf.device(devices.CPU), tf.control_dependencies([last]):
+                    count = tf.cast(tf.reduce_sum(shares.rows), tf.float64)
+                    step_on = functools.partial(advance, fixed, carry, waited)
+                    if _may_block(reader):  # the cursor fetches the batch after the last, if that is needed
+                        stay = functools.partial(tuple, (carry, waited))
+                        step_on = functools.partial(tf.cond, steps + 1 < limit, step_on, stay)
+                    carry, waited = step_on()
+                    steps, rows = steps + 1, rows + count
+                with tf.device(self.step.first_device):  # reading `last` on the host would wait for a GPU
+                    return steps, carry, sums + last * count, last, rows, waited
+
+            # A variable of the loop stays on the device where it starts.
+            with tf.device(self.step.first_device):
+                sums, last = tf.identity(sums), tf.zeros_like(sums)
+            with tf.device(devices.CPU):
+                start = tf.constant(0), _copied(first, homes), sums, last, *[tf.zeros([], tf.float64)] * 2
+            # Collectives are told apart by their place in the step, so two steps must never run at once.
+            steps, carry, sums, last, rows, waited = tf.while_loop(more, body, start, parallel_iterations=1)
+            with tf.device(self.step.first_device):
+                scalars = tf.stack([sums, last])
+            return steps, _copied(carry, homes), scalars, rows, waited
+
+        counters = tf.TensorSpec([], tf.int32), tf.TensorSpec(self._usual.structured_outputs.shape, tf.float64)
+        table = [] if self.admitted is None else [tf.TensorSpec([None, None], tf.int32)]
+        return device_placement.concrete_function(loop, *cursor.specs, *counters, *table)
+
+
+def _copied(value: Any, homes: list[str]) -> Any:
+    """Each of a nest's tensors on its device."""
+    tensors = []
+    for tensor, home in zip(tf.nest.flatten(value, expand_composites=True), homes, strict=True):
+        with tf.device(home):
+            tensors.append(tf.identity(tensor))
+    return tf.nest.pack_sequence_as(value, tensors, expand_composites=True)
+
+
+def _may_block(reader: Reader) -> bool:
+    return isinstance(reader, DatasetReader) and reader.may_block
+
+
+def signature(cursor: Cursor) -> tuple[Reader, str, bool]:
+    return cursor.reader, repr(cursor.specs), _private.op_determinism_enabled()

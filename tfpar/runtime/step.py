@@ -1,0 +1,244 @@
+"""A step that was traced for one device, divided among replicas."""
+
+import contextlib
+import itertools
+import random
+import warnings
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfpar import _private
+from tfpar.backends import devices
+from tfpar.backends.communicator import Communicator
+from tfpar.compiler import pipeline
+from tfpar.compiler.analysis import costs
+from tfpar.compiler.ir.graph import Graph
+from tfpar.compiler.lowering import emit
+from tfpar.compiler.passes import thread_shards
+from tfpar.compiler.pipeline import Result
+from tfpar.data.batch_shards import Replicas, Shares, row_leaves
+from tfpar.runtime.results import as_vector, is_number
+from tfpar.runtime.stopwatch import CollectiveLog
+from tfpar.runtime.tracing import hooks
+from tfpar.runtime.tracing.components import Components
+from tfpar.runtime.tracing.trace import Trace, Work
+from tfpar.runtime.variables import sharding, sharding_specs
+
+ALL = 2**30
+# Models and Loops' steps. Validation and batches of another type would repeat a warning.
+_warned: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class PieceSize:
+    """The most rows in a micro-batch. It is a variable, so that trying another needs no new trace."""
+
+    def __init__(self, rows: int) -> None:
+        with tf.device(devices.CPU):
+            self.limits = tf.Variable([0, 0], trainable=False)
+        self.set(rows)
+
+    def set(self, rows: int, pieces: int = ALL) -> None:
+        """A trial runs only the first `pieces`."""
+        self.limits.assign([min(rows, ALL), pieces])
+
+
+class Division:
+    """Divides a trace among `replicas`. It needs no job, so it also serves to explain a step."""
+
+    def __init__(
+        self, work: Work, trace: Trace, inputs: Sequence[pipeline.Input], piece_size: PieceSize | None, **job: Any
+    ) -> None:
+        options, self.trace = work.options, trace
+        shard = job.pop("shard", options.shard)
+        self.variables = trace.variables
+        self._models = [each for each in work.roots if isinstance(each, keras.Model)]
+        self._generators: list[tf.Variable] = []
+        settings = pipeline.Settings(
+            variables={id(each.handle): each for each in self.variables},
+            keeps_partial=True,
+            returns=work.returns,
+            generator=self._generator if job.get("strands", 1) == 1 else None,  # strands cannot move a kernel's state
+            piece_limits=piece_size and piece_size.limits.handle,
+            recompute=options.recompute if isinstance(options.recompute, bool) else self._tags_of(options.recompute),
+            compression=options.compression and tf.as_dtype(options.compression),
+            layer_name=self.layer_name,
+            wishes=sharding_specs.for_step(shard, trace, job.get("replicas", 1)),
+            regathers=shard != "optimizer",
+            **job,
+        )
+        self.divided = pipeline.divide(trace.function, inputs, settings)
+        handles = set(map(id, self.divided.partial))
+        self.partial = [each for each in self.variables if id(each.handle) in handles]
+        self.variables += self._generators
+        self.axes = [(each, self.divided.axes.get(id(each.handle))) for each in self.variables]
+
+    @property
+    def bytes_in_parts(self) -> int:
+        return sum(each.shape.num_elements() * each.dtype.size for each, axis in self.axes if axis is not None)
+
+    def layer_name(self, tags: Sequence[str]) -> str | None:
+        """The layers around an op, as in "encoder/attention/query". A step's only model is left out."""
+        layers = list(dict.fromkeys(self.trace.calls[tag] for tag in tags if tag in self.trace.calls))
+        # A Sequential calls its layers through a model of Keras's own making.
+        pairs = itertools.pairwise(layers)
+        hidden = [inner for outer, inner in pairs if isinstance(outer, keras.Sequential) and inner not in outer.layers]
+        shown = [layer for layer in layers if layer not in hidden and [layer] != self._models]
+        return "/".join(layer.name for layer in shown or layers[:1]) or None
+
+    def costly_fallback(self) -> str | None:
+        """Describes the op whose fallback costs most, if that is much."""
+        gather = costs.costly_gather(self.divided.step)
+        if gather is None:
+            return None
+        layer = self.layer_name(gather.tags)
+        return (
+            f"{f'The layer {layer!r}' if layer else 'The step'} uses the op {gather.op} ({gather.name}) in a way that "
+            f"needs the whole batch. Every replica gathers {gather.bytes / 1e6:.1f} MB for it in each step, and "
+            "computes it whole. The result is exact, but more replicas or micro-batches will gain little."
+        )
+
+    def _tags_of(self, names: Sequence[str]) -> set[str]:
+        layers = set(map(id, hooks.layers_named(self.trace.inventory.layers, names, "recompute")))
+        return {tag for tag, layer in self.trace.calls.items() if id(layer) in layers}
+
+    def _generator(self, _: int, seed: int, seed2: int) -> tf.Tensor:
+        """The chief's seed reaches the other workers as any variable's value does."""
+        key = seed if seed or seed2 else random.SystemRandom().getrandbits(63)
+        self._generators.append(tf.Variable([key, 0, seed2], dtype=tf.int64, trainable=False, name="random_state"))
+        return self._generators[-1].handle
+
+
+class DistributedStep:
+    """Puts the graphs of this process's replicas into the function that is being traced."""
+
+    def __init__(
+        self,
+        job: Communicator,
+        work: Work,
+        trace: Trace,
+        components: Components,
+        example_rows: int,
+        piece_size: PieceSize | None,
+    ) -> None:
+        self._job, self._work, self._components, self._replicas = job, work, components, Replicas.of(job)
+        backend, self.example_rows, self.first_device = job.backend, example_rows, job.backend.devices[0]
+        self.division = Division(
+            work,
+            trace,
+            components.inputs(example_rows)[1],
+            piece_size,
+            replicas=job.num_replicas,
+            is_on_cpu=backend.is_on_cpu,
+            can_overlap=any(job.exchange("overlapping", backend.can_overlap)),
+            shares_process=len(backend.devices) > 1,
+            rank=job.rank,
+            exchange=job.exchange if job.num_workers > 1 else None,
+        )
+        self.graphs = self.division.divided
+        self._copies = {id(each.handle): sharding.local_variables(job, each, axis) for each, axis in self.division.axes}
+        is_timed = (work.options.profile or work.options.shares == "auto") and job.num_replicas > 1
+        self.timings = [CollectiveLog() for _ in backend.devices if is_timed]
+        self._read: Any = None
+        self._latest = self._holders() if work.returns != "outputs" else {}
+        self._in_strands: dict[int, pipeline.Divided | None] = {}
+        if job.is_chief:
+            self._warn()
+
+    def __call__(self, shares: Shares, graph: Graph) -> Any:
+        """The step's scalars as a vector, or else its outputs."""
+        rows, gpus = shares.leaf_rows, self._replicas.gpus or itertools.repeat(None)
+        with tf.device(devices.CPU):
+            arguments = [
+                [*self._components.of_share(share, rows, replica, gpu), rows]
+                for share, replica, gpu in zip(shares.batches, self._replicas.local, gpus, strict=False)
+            ]
+        results = self._emit(graph, arguments, "step")
+        if self._work.returns != "outputs":
+            for index, holder in self._latest.items():
+                holder.assign(results[index], read_value=False)
+            with tf.device(self.first_device):
+                return as_vector(results)
+        form, remaining = self.division.trace.function.structured_outputs, iter(results)
+        leaves = [None if leaf is None else next(remaining) for leaf in tf.nest.flatten(form, expand_composites=True)]
+        return tf.nest.pack_sequence_as(form, leaves, expand_composites=True)
+
+    @property
+    def has_fixed_shapes(self) -> bool:
+        """Apart from the number of rows."""
+        specs = row_leaves(self._components.spec)
+        return all(isinstance(spec, tf.TensorSpec) and spec.shape[1:].is_fully_defined() for spec in specs)
+
+    @property
+    def may_have_strands(self) -> bool:
+        options = self._work.options
+        is_plain = not (options.recompute or options.micro_batch_size) and options.batch_norm == "global"
+        return is_plain and self._job.backend.is_on_cpu and self._job.num_replicas == 1 and self.has_fixed_shapes
+
+    def in_strands(self, count: int) -> pipeline.Divided | None:
+        """The same step with its batch in so many strands, if it can run that way."""
+        if count not in self._in_strands:
+            self._in_strands[count] = None
+            if self.may_have_strands and self._components.is_of_one_length:
+                inputs = self._components.inputs(self.example_rows)[1]
+                with contextlib.suppress(thread_shards.Unfoldable):
+                    self._in_strands[count] = Division(
+                        self._work, self.division.trace, inputs, None, strands=count
+                    ).divided
+        return self._in_strands[count]
+
+    @property
+    def has_logged(self) -> bool:
+        return self._read is not None
+
+    def logs(self, scalars: Sequence[float]) -> Any:
+        """The step's return value: these scalars, and what it read from variables, as they are now."""
+        if self._read is None:
+            arguments = [[tf.zeros([0, self._replicas.count], tf.int32)]] * len(self._replicas.local)
+            read = tf.function(lambda: self._emit(self.graphs.readings, arguments, "readings"), autograph=False)
+            self._read = read.get_concrete_function() if self.graphs.readings.results else list
+        logs, latest = self.division.trace.logs, self._latest
+        steps = (logs.value_of(latest[i].value(), each) if i in latest else each for i, each in enumerate(scalars))
+        sources: dict[Result, Any] = {Result.STEP: steps, Result.READING: iter(self._read())}
+        return logs.pack([next(sources[kind]) if kind in sources else None for kind in self.graphs.results])
+
+    def _holders(self) -> dict[int, tf.Variable]:
+        """For each of the step's results that is not plainly a number, a variable to hold the latest."""
+        pairs = zip(self.division.trace.logs.tensors, self.graphs.results, strict=True)
+        results = enumerate(tensor for tensor, kind in pairs if kind is Result.STEP)
+        with tf.device(devices.CPU):
+            return {
+                index: tf.Variable(tf.zeros([0], each.dtype), shape=tf.TensorShape(None), trainable=False)
+                for index, each in results
+                if not is_number(each)
+            }
+
+    def _emit(self, graph: Graph, arguments: list[list[Any]], name: str) -> list[tf.Tensor]:
+        backend, timings = self._job.backend, self.timings
+
+        def on_replica(local: int) -> list[tf.Tensor]:
+            def own(tensor: tf.Tensor) -> tf.Tensor:
+                return self._copies[id(tensor)][local].handle if id(tensor) in self._copies else tensor
+
+            replica = emit.Replica(
+                backend.collectives(local), own, local == 0, timings[local].timed if timings else None
+            )
+            with _private.independent_of_other_replicas() if local else contextlib.nullcontext():
+                return emit.emit(graph, arguments[local], replica, name)
+
+        return backend.run(on_replica)[0]
+
+    def _warn(self) -> None:
+        if self._work.options.recompute and not self.graphs.has_recomputed:
+            warnings.warn(
+                "recompute found nothing to save in this step. It needs several layers between which to cut, and does "
+                "not look inside recurrent layers.",
+                stacklevel=2,
+            )
+        owner = self._work.step if self._work.returns == "means" else self._work.roots[0]
+        if owner not in _warned and (text := self.division.costly_fallback()):
+            _warned.add(owner)
+            warnings.warn(f"{text} tfpar.explain tells more.", stacklevel=2)

@@ -1,0 +1,1 @@
+"""Traces a step as it runs on one device."""

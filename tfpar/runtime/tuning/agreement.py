@@ -1,0 +1,106 @@
+"""Whether two forms of a step compute the same, judged by one step of each from the same state.
+
+No fixed tolerance tells that: Adam turns a gradient that is nothing but rounding into a full update. So where the forms
+differ, the trusted one runs again from weights that are off by one rounding, which shows each variable's noise.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tfpar.backends.communicator import Communicator
+from tfpar.data.batch_shards import Shares
+from tfpar.runtime.program import Program
+from tfpar.runtime.step import DistributedStep
+from tfpar.runtime.tuning import rounding
+from tfpar.runtime.variables import sharding
+from tfpar.runtime.variables.state import State
+
+_WIDTH = 4093  # a prime, so that rows which change places do not land on each other
+_NOISE_MARGIN = 4
+_DROWNED = 0.3  # noise over change, from which a variable tells nothing
+_MOST_PROBES = 6
+
+
+class _Sketch(NamedTuple):
+    """An array that is folded to a few thousand sums. That keeps distances, and needs no copy of a large model."""
+
+    shape: tuple[int, ...]
+    sums: np.ndarray
+    floor: float  # the distance that storing the elements explains
+
+
+def agree(job: Communicator, state: State, trusted: Program, other: Program, shares: Shares) -> bool:
+    """All workers call it together, and get the same answer. The variables are put back."""
+    step = trusted.step
+    held = [sharding.local_variables(job, each, axis) for each, axis in step.division.axes]
+    weights = [own for own, (each, _) in zip(held, step.division.axes, strict=True) if each.trainable]
+    error = _rounding(step)
+
+    def variables() -> list[_Sketch]:
+        return [_sketch(each.value()) for own in held for each in own]
+
+    def outcome(program: Program, probe: int | None = None) -> list[_Sketch]:
+        with state.undoing():
+            if probe is not None:
+                _disturb(weights, error * (-1) ** probe, seed=probe // 2)
+            logs = step.logs(program.once(shares).numpy().tolist())
+            return [*variables(), *map(_sketch, tf.nest.flatten(logs, expand_composites=True))]
+
+    before, expected, actual = variables(), outcome(trusted), outcome(other)
+    changes = np.array([_length(each.sums) for each in expected])
+    for index, old in enumerate(before):
+        if old.shape == expected[index].shape:
+            changes[index] = _length(expected[index].sums, old.sums)
+    distances, noise = np.array([*map(_distance, expected, actual)]), np.zeros(len(expected))
+    allowed = rounding.tolerance_of(error) * changes + [each.floor for each in expected]
+    for probe in range(_MOST_PROBES + 1):
+        is_drowned = (noise > _DROWNED * changes) & np.isfinite(distances)
+        differs = bool(np.any((distances > allowed + _NOISE_MARGIN * noise) & ~is_drowned))
+        if not any(job.exchange("the results of a trial", differs)):
+            return True
+        if probe < _MOST_PROBES:
+            found = np.array([*map(_distance, expected, outcome(trusted, probe))])
+            noise = np.maximum(noise, np.where(np.isfinite(found), found, 0))
+    return False
+
+
+def _rounding(step: DistributedStep) -> float:
+    """The relative error of the coarsest type in which the step computes or sends."""
+    settings = step.graphs.settings
+    types = {value.dtype for node in step.graphs.step.walk() for value in node.outputs} | {settings.compression}
+    has_tf32 = not settings.is_on_cpu and tf.config.experimental.tensor_float_32_execution_enabled()
+    return rounding.coarsest(types, has_tf32)[1]
+
+
+def _disturb(weights: list[list[tf.Variable]], size: float, seed: int) -> None:
+    factors = 1 + size * np.random.default_rng(seed).standard_normal(_WIDTH, np.float32)
+    for variable in (each for own in weights for each in own if each.dtype.is_floating):
+        value = np.asarray(variable.value())
+        variable.assign(np.asarray(value * np.resize(factors, value.shape), value.dtype))
+
+
+def _sketch(value: object) -> _Sketch:
+    array = np.asarray(value)
+    if array.dtype.kind in "OSU":  # XLA has no part in text
+        return _Sketch(array.shape, np.zeros(0), 0.0)
+    flat = array.reshape(-1).view(array.real.dtype) if array.dtype.kind == "c" else array.reshape(-1)
+    whole = flat.size - flat.size % _WIDTH
+    with np.errstate(invalid="ignore", over="ignore"):
+        sums = flat[:whole].reshape(-1, _WIDTH).sum(0, np.float64)
+        sums[: flat.size - whole] += flat[whole:].astype(np.float64)
+    return _Sketch(array.shape, sums, 4 * rounding.ERRORS.get(tf.as_dtype(flat.dtype), 0.0) * _length(sums))
+
+
+def _distance(first: _Sketch, second: _Sketch) -> float:
+    if first.shape != second.shape or not np.array_equal(np.isfinite(first.sums), np.isfinite(second.sums)):
+        return np.inf
+    return _length(first.sums, second.sums)
+
+
+def _length(vector: np.ndarray, origin: np.ndarray | float = 0.0) -> float:
+    """Of the finite elements."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        vector = vector - origin
+        return float(np.linalg.norm(vector[np.isfinite(vector)]))

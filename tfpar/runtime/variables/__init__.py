@@ -1,0 +1,1 @@
+"""A step's variables on all replicas: replicated, partial sums, or sharded."""
