@@ -10,7 +10,6 @@ os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PAT
 os.environ["PYTHONPATH"] = os.pathsep.join(  # jobs import the packages that the tests do, such as an older Keras
     filter(None, [str(Path(__file__).parent / "quick_start"), os.environ.get("PYTHONPATH")])
 )
-sys.path.insert(0, str(Path(__file__).parent / "programs"))
 
 import added_ops
 import hypothesis

@@ -12,7 +12,7 @@ from simulated import Simulation
 
 from tfpar.options import Options
 from tfpar.runtime.tracing.components import Components
-from tfpar.runtime.tracing.trace import Trace, Work
+from tfpar.runtime.tracing.trace import StepSpec, Trace
 
 ROWS = 7
 
@@ -29,13 +29,13 @@ class Step:
     def arrays(self):
         return tf.nest.flatten(self.batch)
 
-    def divided(self, fixed_rows=False, xla="off", **more):
+    def partitioned(self, fixed_rows=False, xla="off", **more):
         """Traces the step as `tfpar.fit` does."""
         arrays, shapes = self.arrays, [[ROWS if fixed_rows else None, *shape] for shape in self.shapes]
         specs = [tf.TensorSpec(shape, tf.constant(each).dtype) for shape, each in zip(shapes, arrays, strict=True)]
         components = Components(tf.nest.pack_sequence_as(self.batch, specs), (0,) * len(specs))
-        work = Work(self.model.train_step, (self.model,), Options(), "logs")
-        trace = Trace(work, components, more.get("replicas", 3), more.get("is_on_cpu", True))
+        step_spec = StepSpec(self.model.train_step, (self.model,), Options(), "logs")
+        trace = Trace(step_spec, components, more.get("replicas", 3), more.get("is_on_cpu", True))
         settings = {"autograph": False, "keeps_partial": True, "returns": "logs"} | more
         return Simulation(trace.function, arrays, shapes=shapes, xla=xla, **settings)
 

@@ -48,4 +48,4 @@ def test_case(name):
 def test_a_step_with_masks_and_dropout_is_divided():
     for name in "layers/Masking", "layers/Dropout":
         step = keras_cases.CASES[name]()
-        step.divided().check(step.arrays, [keras_cases.ROWS - 2, 0, 2], 1e-4)
+        step.partitioned().check(step.arrays, [keras_cases.ROWS - 2, 0, 2], 1e-4)

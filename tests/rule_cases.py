@@ -372,7 +372,7 @@ def _draws(op, b, *limits, dtypes):
 
 
 _FLOATS, _INTEGERS = (tf.bfloat16, tf.float64, tf.float32), (tf.int64, tf.int32)
-DRAWS = {
+RANDOM_OPS = {
     **each_of(
         "StatelessRandomUniformV2 StatelessRandomNormalV2 StatelessTruncatedNormalV2",
         lambda op, b: _draws(op, b, dtypes=_FLOATS),
@@ -408,5 +408,5 @@ FAMILIES = {
     "contiguous": CONTIGUOUS,
     "images": IMAGES,
     "containers": CONTAINERS,
-    "draws": DRAWS,
+    "draws": RANDOM_OPS,
 }

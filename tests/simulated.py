@@ -15,7 +15,7 @@ from tfpar.compiler import pipeline
 from tfpar.compiler.ir import ordering
 from tfpar.compiler.ir.graph import COLLECTIVES, communicates
 from tfpar.compiler.lowering import emit
-from tfpar.compiler.weight_sharding.plan import Use, Wish
+from tfpar.compiler.weight_sharding.plan import ShardingSpec, Use
 
 MOST_REPLICAS = 3
 
@@ -32,7 +32,9 @@ class Simulation:
     variable is in parts for that use, along `axis` unless the use decides it, and an optimizer's variables follow.
     """
 
-    def __init__(self, function, arrays, replicas=3, rows=None, shapes=None, xla="off", piece_rows=None, **settings):
+    def __init__(
+        self, function, arrays, replicas=3, rows=None, shapes=None, xla="off", micro_batch_rows=None, **settings
+    ):
         autograph = settings.pop("autograph", True)
         self._rows = range(len(arrays)) if rows is None else rows
         shapes = shapes or [[None, *a.shape[1:]] if i in self._rows else a.shape for i, a in enumerate(arrays)]
@@ -42,42 +44,42 @@ class Simulation:
         self._devices, self._xla = [f"/device:CPU:{rank}" for rank in range(replicas)], xla
         self._variables = {id(each.handle): each for each in self.whole.variables}
         self._generators = []
-        self._limits = piece_rows and tf.Variable([piece_rows, 2**30])
+        self._limits = micro_batch_rows and tf.Variable([micro_batch_rows, 2**30])
         if use := settings.pop("use", None):
             axis, floats = (
                 settings.pop("axis", 0),
                 [v for v in self.whole.variables if v.shape.rank and v.dtype.is_floating],
             )
-            settings["wishes"] = {
-                id(v.handle): Wish(
+            settings["specs"] = {
+                id(v.handle): ShardingSpec(
                     tuple(v.shape), v.dtype, *((use, axis % v.shape.rank) if v.trainable else (Use.FOLLOWS, None))
                 )
                 for v in floats
             }
         settings = {"shares_process": True, "generator": self._generator} | settings
-        limits = self._limits.handle if piece_rows else None
-        settings = pipeline.Settings(replicas, variables=self._variables, piece_limits=limits, **settings)
+        limits = self._limits.handle if micro_batch_rows else None
+        settings = pipeline.Settings(replicas, variables=self._variables, micro_batch_limits=limits, **settings)
         inputs = [pipeline.Input(0 if index in self._rows else None, each.shape) for index, each in enumerate(arrays)]
-        self.divided = pipeline.divide(self.whole, inputs, settings)
+        self.partitioned = pipeline.compile_step(self.whole, inputs, settings)
 
     @property
     def collectives(self):
-        return [node.type for node in self.divided.step.walk() if node.type in COLLECTIVES]
+        return [node.type for node in self.partitioned.step.walk() if node.type in COLLECTIVES]
 
     @property
     def gathers(self):
         """The ops for which something is gathered."""
-        members = (each for node in self.divided.step.walk() for each in node.attr("members") or [node])
+        members = (each for node in self.partitioned.step.walk() for each in node.attr("members") or [node])
         return [node.origin.name for node in members if node.type == "AllGather"]
 
     @property
     def op_types(self):
-        return [node.type for node in self.divided.step.walk()]
+        return [node.type for node in self.partitioned.step.walk()]
 
     @property
     def rounds(self):
         """The most collectives that wait for each other. A loop or a branch with any counts as one."""
-        before = ordering.predecessors(self.divided.step.nodes)
+        before = ordering.predecessors(self.partitioned.step.nodes)
         talking = set(filter(communicates, before))
         return max(
             (height + (node in talking) for node, height in ordering.heights(before, talking).items()), default=0
@@ -85,7 +87,7 @@ class Simulation:
 
     def __call__(self, arrays, counts):
         """Each replica's results, and then its variables, where replica `r` holds `counts[r]` rows."""
-        partial = set(map(id, self.divided.partial))
+        partial = set(map(id, self.partitioned.partial))
         for key, variable in self._variables.items():
             for rank, copy in enumerate(self._copies[key]):
                 copy.assign(tf.zeros_like(variable) if rank and key in partial else self._held(variable, rank))
@@ -98,8 +100,8 @@ class Simulation:
         results = self._run(tf.nest.map_structure(tf.constant, shares))
 
         def final(key, rank):
-            if key in self.divided.axes:
-                return tf.concat(self._copies[key], self.divided.axes[key])
+            if key in self.partitioned.axes:
+                return tf.concat(self._copies[key], self.partitioned.axes[key])
             return tf.add_n(self._copies[key]) if key in partial else self._copies[key][rank].read_value()
 
         return [[*own, *(final(key, rank) for key in self._variables)] for rank, own in enumerate(results)]
@@ -107,7 +109,7 @@ class Simulation:
     def pairs(self, arrays, counts):
         """For each result and each variable: what the replicas end with, and what one device does."""
         everyones = self(arrays, counts)
-        results = zip(self.whole(*map(tf.constant, arrays)), self.divided.results, strict=True)
+        results = zip(self.whole(*map(tf.constant, arrays)), self.partitioned.results, strict=True)
         expected = [result for result, kind in results if kind is not pipeline.Result.DROPPED]
         expected += [each.read_value() for each in self._variables.values()]
         return [
@@ -131,12 +133,12 @@ class Simulation:
         return {id(v.handle): [_copy(self._held(v, rank), device) for rank, device in places] for v in variables}
 
     def _held(self, variable, rank):
-        axis = self.divided.axes.get(id(variable.handle))
+        axis = self.partitioned.axes.get(id(variable.handle))
         return variable.numpy() if axis is None else np.array_split(variable.numpy(), len(self._devices), axis)[rank]
 
     @functools.cached_property
     def _run(self):
-        graph, copies = self.divided.compiled(self._xla), self._copies
+        graph, copies = self.partitioned.compiled(self._xla), self._copies
 
         def on_replica(rank, peers, share):
             own = {key: each[rank].handle for key, each in copies.items()}
@@ -145,9 +147,9 @@ class Simulation:
             with tf.device(self._devices[rank]), apart:
                 found = {
                     pipeline.Result.STEP: iter(emit.emit(graph, share, replica, "step")),
-                    pipeline.Result.READING: iter(emit.emit(self.divided.readings, share[-1:], replica, "read")),
+                    pipeline.Result.READING: iter(emit.emit(self.partitioned.readings, share[-1:], replica, "read")),
                 }
-            return [next(found[kind]) for kind in self.divided.results if kind in found]
+            return [next(found[kind]) for kind in self.partitioned.results if kind in found]
 
         def on_replicas(shares):
             return list(map(on_replica, itertools.count(), local_collectives(self._devices), shares))

@@ -39,16 +39,16 @@ class Options:
         object.__setattr__(self, "shares", batch_shards.read_option(self.shares))
         if self.profile not in (True, False):
             raise ValueError(f"profile is {self.profile!r}. Pass True, and then call `report.save(folder)`.")
-        if self.micro_batch_size is True or (isinstance(self.micro_batch_size, str) and not self.sizes_pieces):
+        if self.micro_batch_size is True or (isinstance(self.micro_batch_size, str) and not self.sizes_micro_batches):
             raise ValueError(f'micro_batch_size is {self.micro_batch_size!r}. Pass a number of rows, or "auto".')
-        require_count("micro_batch_size", None if self.sizes_pieces else self.micro_batch_size)
+        require_count("micro_batch_size", None if self.sizes_micro_batches else self.micro_batch_size)
         require_count("steps_per_call", self.steps_per_call)
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} is {getattr(self, name)!r}. Choose one of {choices}.")
 
     @property
-    def sizes_pieces(self) -> bool:
+    def sizes_micro_batches(self) -> bool:
         return self.micro_batch_size == "auto"
 
 

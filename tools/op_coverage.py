@@ -30,9 +30,9 @@ from tfpar.compiler.weight_sharding.plan import Use  # noqa: E402
 def findings(make: Any, options: argparse.Namespace) -> list[str]:
     step = make()
     in_parts = {"use": Use[options.parts.upper()], "axis": options.axis, "regathers": True} if options.parts else {}
-    settings = {"piece_rows": options.micro_batch_size, "is_on_cpu": not options.for_gpu, **in_parts}
-    simulation = step.divided(options.fixed_rows, options.xla, **settings)
-    transfers = [each for each in costs.list_costs(simulation.divided.step) if each.kind != "whole"]
+    settings = {"micro_batch_rows": options.micro_batch_size, "is_on_cpu": not options.for_gpu, **in_parts}
+    simulation = step.partitioned(options.fixed_rows, options.xla, **settings)
+    transfers = [each for each in costs.list_costs(simulation.partitioned.step) if each.kind != "whole"]
     found = []
     for place, in_branch in ("", False), (" in a branch", True):
         gathers = [each for each in transfers if each.kind == "gather" and (each.inside == "branch") == in_branch]

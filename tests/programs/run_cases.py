@@ -11,14 +11,16 @@ from functools import partial
 from pathlib import Path
 
 import added_ops
-import checks
-import gpu_faults  # noqa: F401 - it adds to the checks of gpu_promises
-import gpu_promises
 import keras
 import loops
 import methods
 import parity
 import stand_in
+from promises import (
+    every,
+    gpu_faults,  # noqa: F401 - it adds to the checks of gpus
+    gpus,
+)
 
 import tfpar
 
@@ -28,8 +30,8 @@ job = tfpar.init()
 cases = {name: partial(parity.outcome, name, tfpar.fit) for name in parity.CASES}
 cases |= {name: partial(methods.outcome, name, tfpar.fit) for name in methods.CASES}
 cases |= {name: partial(loops.outcome, name, distributed=True) for name in loops.CASES}
-cases |= {name: partial(function, job) for name, (function, *_) in checks.ALL.items()}
-cases |= {name: partial(function, job) for name, function in gpu_promises.CHECKS.items()}
+cases |= {name: partial(function, job) for name, (function, *_) in every.ALL.items()}
+cases |= {name: partial(function, job) for name, function in gpus.CHECKS.items()}
 outcomes = {"job": (job.name, job.num_replicas), "keras": keras.__version__}
 started = time.monotonic()
 for name in sys.argv[1:]:

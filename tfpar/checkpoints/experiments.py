@@ -41,7 +41,7 @@ class Experiment:
     """It is made before training or a callback has changed anything. Only the chief's contents count."""
 
     def __init__(self, runner: Runner, step: object, arguments: Mapping[str, object]) -> None:
-        self._runner, inventory, options = runner, Inventory(runner.work.roots), runner.work.options
+        self._runner, inventory, options = runner, Inventory(runner.step_spec.roots), runner.step_spec.options
         arguments = {**arguments, "compression": options.compression}
         if _has_batch_norm(inventory):
             arguments |= {"batch_norm": options.batch_norm, "micro_batch_size": options.micro_batch_size}
@@ -115,7 +115,7 @@ class Experiment:
             return None
         if self._traced is None or self._traced[0] is not trace:
             # Only BatchNormalization is traced otherwise where the batch is divided.
-            is_divided = runner.job.num_replicas > 1 or bool(runner.work.options.micro_batch_size)
+            is_divided = runner.job.num_replicas > 1 or bool(runner.step_spec.options.micro_batch_size)
             form = batch_types.shapes_of(trace.spec), is_divided and _has_batch_norm(trace.inventory)
             device = "CPU" if runner.job.backend.is_on_cpu else "GPU"  # Keras chooses some ops by it
             versions = f"tfpar {__version__}, TensorFlow {tf.__version__}, Keras {keras.__version__}, {device}"
@@ -125,11 +125,13 @@ class Experiment:
     def _traced_like(self, before: Mapping[str, Any]) -> dict[str, Any]:
         runner, (shapes, is_divided) = self._runner, before["form"]
         assert runner.trace
-        work = dataclasses.replace(runner.work, options=dataclasses.replace(runner.work.options, micro_batch_size=None))
+        step_spec = dataclasses.replace(
+            runner.step_spec, options=dataclasses.replace(runner.step_spec.options, micro_batch_size=None)
+        )
         try:
             spec = batch_types.with_shapes(runner.trace.spec, shapes)
             components = Components(spec, (0,) * len(row_leaves(spec)))
-            trace = Trace(work, components, 1 + is_divided, runner.job.backend.is_on_cpu)
+            trace = Trace(step_spec, components, 1 + is_divided, runner.job.backend.is_on_cpu)
         except Exception:  # from the user's code. The checkpoint's step could be traced so, and this is another.
             return {**before, "digest": None}
         return {**before, **self._digest(trace)}
@@ -186,6 +188,6 @@ def _start(inventory: Inventory) -> dict[str, int | None]:
         groups[str(repr_digest(random.getstate()))] = variables
     found: dict[str, int | None] = {"another seed": seed}
     for name, group in groups.items():
-        whole = [each for each in group if not sharding.is_in_parts(each)]
+        whole = [each for each in group if not sharding.is_sharded(each)]
         found[f"other starting values/{name}/{len(whole)}"] = repr_digest([checksum(each.value()) for each in whole])
     return found

@@ -111,7 +111,7 @@ def _forward_only(file: Any) -> Any:
     return types.SimpleNamespace(write=file.write, flush=lambda: None)
 
 
-def write_parts(folder: Path, rank: int, parts: dict[int, list[np.ndarray]]) -> None:
+def write_shards(folder: Path, rank: int, parts: dict[int, list[np.ndarray]]) -> None:
     """One worker's parts, labelled so that they fit no other checkpoint and no other rank."""
     write(folder / f"{rank}.zip", {"parts": parts, "label": _label(folder, rank)})
 
@@ -189,7 +189,7 @@ class Folder:
             raise ValueError(f"Every checkpoint in {self.path} is damaged. Restore one, or remove them to start again.")
         return found
 
-    def new_parts(self) -> str:
+    def new_shards(self) -> str:
         """Makes the folder for the parts of the next checkpoint. No worker of an earlier job knows its name."""
         self._require_held()
         self._remove_unlisted_parts()

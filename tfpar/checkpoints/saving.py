@@ -26,7 +26,7 @@ from tfpar.errors import Interrupted
 from tfpar.runtime.observers import Observer
 from tfpar.runtime.results import Totals
 from tfpar.runtime.runner import Runner
-from tfpar.runtime.tuning.configs import Form
+from tfpar.runtime.tuning.configs import CompileConfig
 from tfpar.runtime.variables.inventory import Inventory
 
 DEFAULT_SECONDS = 60
@@ -72,7 +72,7 @@ class Checkpoints(Observer):
     @functools.cached_property
     def rates(self) -> LearningRates:
         """As the program had them at the first call."""
-        return LearningRates(Inventory(self._runner.work.roots).optimizers)
+        return LearningRates(Inventory(self._runner.step_spec.roots).optimizers)
 
     @contextlib.contextmanager
     def active(self, stream: Stream, at_end: Callable[[], None] | None = None) -> Iterator[None]:
@@ -82,7 +82,7 @@ class Checkpoints(Observer):
             stack.callback(self.rates.remember)
             if self.job.is_chief:
                 stack.enter_context(self.hold.using(at_end, self._require_untouched))
-            if not self._is_shared and shard_files.may_have_parts(self._runner):
+            if not self._is_shared and shard_files.may_have_shards(self._runner):
                 shard_files.require_shared(self.job, self.path)
                 self._is_shared = True
             stack.callback(self._finish_writing)
@@ -193,9 +193,11 @@ class Checkpoints(Observer):
         snapshots.restore(runner, engine)
         if "learning rates" in saved:
             self.rates.honour(saved["learning rates"])
-            runner.state.agree()
+            runner.state.sync()
         runner.build(source)  # again, if layers derive constants from what was restored
-        runner.tuner.adopt(engine["xla"] and Form(engine["xla"], engine.get("strands", 1)), engine["micro_batch_size"])
+        runner.tuner.adopt(
+            engine["xla"] and CompileConfig(engine["xla"], engine.get("strands", 1)), engine["micro_batch_size"]
+        )
         return snapshots.resume_pass(runner, engine) if resuming and engine["totals"] else None
 
     def steps_until_due(self) -> int | None:
@@ -218,9 +220,9 @@ class Checkpoints(Observer):
 
     def offer(self, totals: Totals | None, wanted: bool = False) -> None:
         """A point at which all workers can save. They do if the chief wants to, or if any has had a signal."""
-        wishes = self.job.exchange("a checkpoint", (wanted, self._signal))
-        number = max(number for _, number in wishes)
-        has_begun = (wishes[0][0] or number) and self._save(totals)
+        specs = self.job.exchange("a checkpoint", (wanted, self._signal))
+        number = max(number for _, number in specs)
+        has_begun = (specs[0][0] or number) and self._save(totals)
         if number:
             self._signal = 0
             saved = self.job.broadcast(self._finish_writing() and has_begun)

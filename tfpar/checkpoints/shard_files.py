@@ -13,9 +13,9 @@ from tfpar.runtime.variables import sharding
 from tfpar.runtime.variables.inventory import Inventory, is_finite
 
 
-def may_have_parts(runner: Runner) -> bool:
-    lasting = (sharding.is_lasting(entry.variable) for entry in Inventory(runner.work.roots).entries)
-    return runner.job.num_workers > 1 and (bool(runner.work.options.shard) or any(lasting))
+def may_have_shards(runner: Runner) -> bool:
+    lasting = (sharding.is_lasting(entry.variable) for entry in Inventory(runner.step_spec.roots).entries)
+    return runner.job.num_workers > 1 and (bool(runner.step_spec.options.shard) or any(lasting))
 
 
 def require_shared(job: Communicator, folder: Path) -> None:
@@ -39,7 +39,7 @@ def write(runner: Runner, folder: files.Folder, watched: dict[int, str]) -> tupl
     Training waits for it, because a copy to write from would take the memory that parts are meant to save.
     """
     job, entries = runner.job, enumerate(runner.state.inventory.entries)
-    variables = {index: entry.variable for index, entry in entries if sharding.is_in_parts(entry.variable)}
+    variables = {index: entry.variable for index, entry in entries if sharding.is_sharded(entry.variable)}
     if not variables:
         return None, None
     sharding.arrange(
@@ -51,13 +51,13 @@ def write(runner: Runner, folder: files.Folder, watched: dict[int, str]) -> tupl
     )
     name = None
     try:
-        name = folder.new_parts() if job.is_chief else None
+        name = folder.new_shards() if job.is_chief else None
     except OSError as error:
         problem = str(error)
     name = job.broadcast(name)
     try:
         if name and not problem:
-            files.write_parts(folder.path / name, job.rank, own)
+            files.write_shards(folder.path / name, job.rank, own)
     except OSError as error:
         problem = f"{error}, on rank {job.rank}"
     axes = {index: sharding.axis_of(each) for index, each in variables.items()}
@@ -68,7 +68,7 @@ def write(runner: Runner, folder: files.Folder, watched: dict[int, str]) -> tupl
 def restore(runner: Runner, snapshot: dict[str, Any]) -> None:
     """Sets the variables that are in parts now, however they were saved."""
     for index, entry in enumerate(runner.state.inventory.entries):
-        if sharding.is_in_parts(entry.variable):
+        if sharding.is_sharded(entry.variable):
             terms = snapshot["terms"].get(index, [snapshot["variables"][index]])
             axis = sharding.axis_of(entry.variable)
             axis = getattr(terms[0], "axis", None) if axis is None else axis

@@ -35,14 +35,14 @@ def take(runner: Runner, totals: Totals | None) -> dict[str, Any]:
     return {
         "model": describe(runner),
         "variables": [
-            None if index in partial or state.is_in_parts(index) else state.read([index])[0] for index in range(count)
+            None if index in partial or state.is_sharded(index) else state.read([index])[0] for index in range(count)
         ],
         "terms": partial,
         "totals": totals and {name: getattr(totals, name) for name in ("steps", "rows", "sums")},
-        "xla": runner.tuner.form.xla if runner.tuner.has_chosen else None,
-        "strands": runner.tuner.form.strands,
-        "micro_batch_size": runner.tuner.piece_rows,
-        "shapes": {"first": runner.first_shapes, "traced": copy.deepcopy(runner.work.batch_types.traced)},
+        "xla": runner.tuner.config.xla if runner.tuner.has_chosen else None,
+        "strands": runner.tuner.config.thread_shards,
+        "micro_batch_size": runner.tuner.micro_batch_rows,
+        "shapes": {"first": runner.first_shapes, "traced": copy.deepcopy(runner.step_spec.batch_types.traced)},
     }
 
 
@@ -72,18 +72,22 @@ def _write(runner: Runner, snapshot: dict[str, Any], indices: Iterable[int]) -> 
     state = runner.state
     if runner.job.is_chief:
         with derived.following(state.inventory):
-            for index in itertools.filterfalse(state.is_in_parts, indices):
+            for index in itertools.filterfalse(state.is_sharded, indices):
                 terms = snapshot["terms"].get(index, [snapshot["variables"][index]])
                 state.write([index], [functools.reduce(np.add, map(np.asarray, terms))])
-    state.agree()
+    state.sync()
 
 
 def resume_pass(runner: Runner, snapshot: dict[str, Any]) -> Totals:
     """After `restore`, for a snapshot that was taken within a pass."""
     terms, totals = snapshot["terms"], snapshot["totals"]
     if terms and all(len(each) == runner.job.num_replicas for each in terms.values()):
-        runner.state.set_terms(list(terms), fetched(runner.job, [term for each in terms.values() for term in each]))
-    return Totals(totals["steps"], totals["rows"], totals["sums"] if runner.work.returns == "means" else np.zeros(1))
+        runner.state.set_partial_sums(
+            list(terms), fetched(runner.job, [term for each in terms.values() for term in each])
+        )
+    return Totals(
+        totals["steps"], totals["rows"], totals["sums"] if runner.step_spec.returns == "means" else np.zeros(1)
+    )
 
 
 def fetched(job: Communicator, arrays: Sequence[Any]) -> Iterator[np.ndarray]:

@@ -26,11 +26,11 @@ from tfpar.compiler.passes import (
     thread_shards,
 )
 from tfpar.compiler.spmd import batch_norm, canonicalize, empty_shards
-from tfpar.compiler.spmd.partial_sums import Deferral, find_deferral
+from tfpar.compiler.spmd.partial_sums import PartialSums, find_partial_sums
 from tfpar.compiler.spmd.partitioner import MEASURED, partition
 from tfpar.compiler.weight_sharding import plan
-from tfpar.compiler.weight_sharding.op_plans import stays
-from tfpar.compiler.weight_sharding.plan import Wish
+from tfpar.compiler.weight_sharding.op_plans import is_tensor_parallel
+from tfpar.compiler.weight_sharding.plan import ShardingSpec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,17 +44,19 @@ class Input:
 @dataclasses.dataclass(frozen=True)
 class Settings:
     replicas: int = 1
-    strands: int = 1  # on the only replica
+    thread_shards: int = 1  # on the only replica
     is_on_cpu: bool = True
     variables: Mapping[int, Any] = dataclasses.field(default_factory=dict)  # by the id of their handle
     keeps_partial: bool = False  # whether variables may hold one term of a sum between steps
     returns: str = "outputs"  # or "means", for what may be a scalar; or "logs", to take out the readings
-    generator: Callable[[int, int, int], tf.Tensor] | None = None  # see `rewrites.with_stateless_draws`
-    piece_limits: tf.Tensor | None = None  # see `micro_batches.in_pieces`
+    generator: Callable[[int, int, int], tf.Tensor] | None = None  # see `rewrites.with_stateless_random_ops`
+    micro_batch_limits: tf.Tensor | None = None  # see `micro_batches.loop_over`
     recompute: bool | Collection[str] = False
     compression: tf.DType | None = None
     can_overlap: bool = False
-    wishes: Mapping[int, Wish] = dataclasses.field(default_factory=dict)  # for variables, by the id of their handle
+    specs: Mapping[int, ShardingSpec] = dataclasses.field(
+        default_factory=dict
+    )  # for variables, by the id of their handle
     regathers: bool = False  # whether the backward pass gathers the weights in parts again
     shares_process: bool = False  # whether several replicas run in one
     rank: int = 0
@@ -71,7 +73,7 @@ class Result(enum.Enum):
 
 
 @dataclasses.dataclass
-class Divided:
+class PartitionedStep:
     """Both graphs take, last, a matrix of each group's rows on each replica. Their results are whole."""
 
     step: Graph
@@ -79,7 +81,7 @@ class Divided:
     results: list[Result]
     partial: list[tf.Tensor]  # the handles of the variables of which each replica holds a term
     axes: dict[int, int]  # along which variables are in parts, by the id of their handle
-    staying: set[int]  # those of them on whose parts the ops work
+    tensor_parallel: set[int]  # those of them on whose parts the ops work
     has_recomputed: bool
     settings: Settings
 
@@ -88,12 +90,12 @@ class Divided:
         return any(node.origin.is_backward for node in self.step.walk())
 
     @functools.cached_property
-    def pads_empty_shares(self) -> bool:
+    def pads_empty_shards(self) -> bool:
         return bool(empty_shards.padded_for_the_batch(self.step))
 
-    def compiled(self, mode: str, allows_empty_shares: bool = True) -> Graph:
+    def compiled(self, mode: str, allows_empty_shards: bool = True) -> Graph:
         graph = self.step.copy()
-        for node, function in {} if allows_empty_shares else empty_shards.padded_for_the_batch(graph).items():
+        for node, function in {} if allows_empty_shards else empty_shards.padded_for_the_batch(graph).items():
             node.function = function
         xla_clusters.compile_stretches(graph, mode, self.settings.is_on_cpu)
         if self.settings.shares_process and self.settings.is_on_cpu:
@@ -101,54 +103,56 @@ class Divided:
         return graph
 
 
-def divide(function: Any, inputs: Sequence[Input], settings: Settings) -> Divided:
+def compile_step(function: Any, inputs: Sequence[Input], settings: Settings) -> PartitionedStep:
     graph = importer.read(function)
     invariants.without_lists_of_invariants(graph)
     dead_code.prune(graph)
     tags.remove_from_texts(graph)
     if settings.exchange:
         reconcile.reconcile(graph, settings.rank, settings.exchange, settings.layer_name or (lambda tags: None))
-    wishes = {handle: settings.wishes[id(handle.node.attrs["tensor"])] for handle in _handles(graph, settings.wishes)}
-    later, results = _sort_results(graph, settings.returns, set(wishes))
-    in_pieces = settings.piece_limits is not None
-    is_divided = settings.replicas > 1 or in_pieces or settings.strands > 1
+    specs = {handle: settings.specs[id(handle.node.attrs["tensor"])] for handle in _handles(graph, settings.specs)}
+    later, results = _sort_results(graph, settings.returns, set(specs))
+    has_micro_batches = settings.micro_batch_limits is not None
+    is_divided = settings.replicas > 1 or has_micro_batches or settings.thread_shards > 1
     if is_divided or not settings.is_on_cpu:
         _prepare(graph, settings, is_divided)
-    if wishes:
-        plan.with_plain_reads(graph, wishes)
+    if specs:
+        plan.with_plain_reads(graph, specs)
     infer(graph, inputs)
     canonicalize.with_known_broadcasts(graph)
-    deferral, sharding = Deferral(set(), set()), None
+    partial_sums, sharding = PartialSums(set(), set()), None
     if is_divided:
         canonicalize.with_dense_updates(
             graph, lambda handle: getattr(settings.variables.get(id(handle)), "shape", None)
         )
-        sharding = plan.choose(graph, wishes, settings.replicas) if wishes else None
-        keeps_partial = settings.keeps_partial and not in_pieces and settings.strands == 1
+        sharding = plan.choose(graph, specs, settings.replicas) if specs else None
+        keeps_partial = settings.keeps_partial and not has_micro_batches and settings.thread_shards == 1
         whole = _handles(graph, settings.variables) - set(sharding.variables if sharding else ())
-        deferral = find_deferral(graph, whole if keeps_partial else set(), sharding.homes if sharding else ())
+        partial_sums = find_partial_sums(graph, whole if keeps_partial else set(), sharding.homes if sharding else ())
     groups = [each.group if is_divided else None for each in inputs]
-    step = partition(graph, groups, settings.replicas * settings.strands, in_pieces, deferral, sharding)
-    if settings.strands > 1:
-        step = thread_shards.fold(step, groups, settings.strands)
+    step = partition(
+        graph, groups, settings.replicas * settings.thread_shards, has_micro_batches, partial_sums, sharding
+    )
+    if settings.thread_shards > 1:
+        step = thread_shards.fold(step, groups, settings.thread_shards)
     if settings.is_on_cpu:
         speedups.speed_up(step)
     else:
         invariants.without_lists_of_invariants(step)
         dead_code.prune(step)
-    if in_pieces:
-        micro_batches.in_pieces(step, settings.piece_limits)
+    if has_micro_batches:
+        micro_batches.loop_over(step, settings.micro_batch_limits)
     blocks = None if isinstance(settings.recompute, bool) else settings.recompute
     has_recomputed = bool(settings.recompute) and recompute.recompute(step, blocks)
-    bucketing.schedule(step, settings.compression, settings.can_overlap, settings.regathers and not in_pieces)
-    partial = [node.attrs["tensor"] for node in graph.nodes if node.outputs and node.output in deferral.variables]
+    bucketing.schedule(step, settings.compression, settings.can_overlap, settings.regathers and not has_micro_batches)
+    partial = [node.attrs["tensor"] for node in graph.nodes if node.outputs and node.output in partial_sums.variables]
     later = _divide_readings(later, partial, settings.replicas)
-    layouts = {
+    placements = {
         id(handle.node.attrs["tensor"]): each for handle, each in (sharding.variables if sharding else {}).items()
     }
-    axes = {key: layout.axis for key, layout in layouts.items()}
-    staying = {key for key, layout in layouts.items() if stays(layout)}
-    return Divided(step, later, results, partial, axes, staying, has_recomputed, settings)
+    axes = {key: placement.axis for key, placement in placements.items()}
+    tensor_parallel = {key for key, placement in placements.items() if is_tensor_parallel(placement)}
+    return PartitionedStep(step, later, results, partial, axes, tensor_parallel, has_recomputed, settings)
 
 
 def _sort_results(graph: Graph, returns: str, in_parts: set[Value]) -> tuple[Graph, list[Result]]:
@@ -170,7 +174,7 @@ def _prepare(graph: Graph, settings: Settings, is_divided: bool) -> None:
         graph.rewrite(lambda node: batch_norm.divisible(node, settings.is_on_cpu))
     graph.rewrite(canonicalize.with_small_checks)
     if settings.generator:
-        canonicalize.with_stateless_draws(graph, settings.generator)
+        canonicalize.with_stateless_random_ops(graph, settings.generator)
     if settings.shares_process:
         canonicalize.with_one_user_of_changing_tables(graph)
     dead_code.prune(graph)
@@ -197,6 +201,6 @@ def _handles(graph: Graph, ids: Collection[int]) -> set[Value]:
 def _divide_readings(graph: Graph, partial: list[tf.Tensor], replicas: int) -> Graph:
     shapes.infer(graph)
     everything = {value for node in graph.walk() for value in node.outputs}
-    local = partition(graph, [], replicas, False, Deferral(everything, _handles(graph, set(map(id, partial)))))
+    local = partition(graph, [], replicas, False, PartialSums(everything, _handles(graph, set(map(id, partial)))))
     bucketing.schedule(local, None, False)
     return local

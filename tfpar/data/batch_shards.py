@@ -27,7 +27,7 @@ def read_option(shares: Any) -> tuple[float, ...] | str | None:
     return tuple(map(float, weights))
 
 
-class ShareWeights:
+class ShardRatios:
     """If they `may_change`, all workers must change them between the same two steps."""
 
     def __init__(self, weights: Sequence[float], may_change: bool = False) -> None:
@@ -56,7 +56,7 @@ def _dealt(weights: Sequence[float]) -> np.ndarray:
     return np.cumsum(np.pad(np.eye(len(weights))[takers], [(1, 0), (0, 0)]), axis=0).astype(np.int32)
 
 
-class Shares(NamedTuple):
+class BatchShards(NamedTuple):
     """One global batch: a share for each of this process's replicas, and every replica's row counts.
 
     Every leaf with an axis is divided along the first one; its other axes are those of the global batch.
@@ -68,7 +68,7 @@ class Shares(NamedTuple):
     leaf_rows: Any  # int32 [1, replicas] if the leaves have one length, else [leaves with an axis, replicas]
 
     @classmethod
-    def of_one_length(cls, batches: tuple[Any, ...], rows: Any) -> "Shares":
+    def of_one_length(cls, batches: tuple[Any, ...], rows: Any) -> "BatchShards":
         rows = tf.convert_to_tensor(rows, tf.int32)
         return cls(batches, rows, tf.expand_dims(rows, 0))
 
@@ -79,11 +79,11 @@ class Replicas:
 
     count: int
     local: tuple[int, ...]
-    weights: ShareWeights | None = None
+    weights: ShardRatios | None = None
     gpus: tuple[str, ...] = ()  # of the local replicas
 
     @classmethod
-    def of(cls, job: Communicator, weights: ShareWeights | None = None) -> "Replicas":
+    def of(cls, job: Communicator, weights: ShardRatios | None = None) -> "Replicas":
         each = job.num_replicas // job.num_workers
         gpus = tuple(job.backend.devices) if len(job.backend.devices) == each and not job.backend.is_on_cpu else ()
         return cls(job.num_replicas, tuple(range(job.rank * each, (job.rank + 1) * each)), weights, gpus)
@@ -107,15 +107,15 @@ class Replicas:
         start = int(rows[:replica].sum())
         return slice(start, start + int(rows[replica])) if rows[replica] else slice(0, 1)
 
-    def of_worker(self, batch: Any) -> Shares:
+    def of_worker(self, batch: Any) -> BatchShards:
         """The rows of all local replicas as one share, which `among_local` divides."""
         rows, each = self.rows(count_rows(batch)), len(self.local)
         by_worker = (
             tf.reduce_sum(tf.reshape(rows, [-1, each]), 1) if tf.is_tensor(rows) else rows.reshape(-1, each).sum(1)
         )
-        return Shares.of_one_length((cut(batch, self.span(by_worker, self.local[0] // each)),), rows)
+        return BatchShards.of_one_length((cut(batch, self.span(by_worker, self.local[0] // each)),), rows)
 
-    def among_local(self, shares: Shares) -> Shares:
+    def among_local(self, shares: BatchShards) -> BatchShards:
         (joined,), own = shares.batches, shares.rows[self.local[0] : self.local[-1] + 1]
         if len(self.local) == 1:
             return shares
@@ -133,7 +133,7 @@ class Replicas:
         pairs = zip(batches, self.gpus, strict=False)
         return tuple(tf.nest.map_structure(functools.partial(copy, gpu=gpu), each) for each, gpu in pairs) or batches
 
-    def divide(self, batch: Any, one_length: bool = False) -> Shares:
+    def divide(self, batch: Any, one_length: bool = False) -> BatchShards:
         """Cuts this process's shares out of a global batch of tensors, each leaf by its own length.
 
         With `one_length`, the caller knows that the leaves are equally long, though their shapes may not tell.
@@ -141,7 +141,7 @@ class Replicas:
         if one_length or has_one_length(batch) is True:
             rows = self.rows(count_rows(batch))
             parts = (batch if self.count == 1 else cut(batch, self.span(rows, replica)) for replica in self.local)
-            return Shares.of_one_length(tuple(parts), rows)
+            return BatchShards.of_one_length(tuple(parts), rows)
         leaves = row_leaves(batch)
         counts = [self.rows(_length(leaf)) for leaf in leaves]
 
@@ -150,7 +150,9 @@ class Replicas:
             return _with_row_leaves(batch, [cut(leaf, self.span(rows, replica)) for leaf, rows in pairs])
 
         leaf_rows = [tf.convert_to_tensor(rows, tf.int32) for rows in counts]
-        return Shares((batch,) if self.count == 1 else tuple(map(share, self.local)), leaf_rows[0], tf.stack(leaf_rows))
+        return BatchShards(
+            (batch,) if self.count == 1 else tuple(map(share, self.local)), leaf_rows[0], tf.stack(leaf_rows)
+        )
 
 
 def join(batches: Sequence[Any], leaf_rows: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import tensorflow as tf
 
 from tfpar.backends import devices
-from tfpar.data.batch_shards import Replicas, Shares, ShareWeights, spec_of
+from tfpar.data.batch_shards import BatchShards, Replicas, ShardRatios, spec_of
 from tfpar.data.digests.fingerprints import THOROUGH, Fingerprint
 
 NO_BATCHES = "The data is empty: it has no batches. Check how it was loaded or filtered."
@@ -27,7 +27,7 @@ class Reader(Hashable, Protocol):
 
     def ready(self, fixed: Any, carry: Any) -> tf.Tensor: ...
 
-    def read(self, fixed: Any, carry: Any) -> Shares: ...
+    def read(self, fixed: Any, carry: Any) -> BatchShards: ...
 
     def advance(self, fixed: Any, carry: Any) -> Any: ...
 
@@ -48,7 +48,7 @@ class Cursor(abc.ABC):
     def fill(self) -> bool:
         """Makes the next batch ready; False at the end of the pass. All workers call it together."""
 
-    def peek(self) -> Shares:
+    def peek(self) -> BatchShards:
         with tf.device(devices.CPU):
             return self.reader.read(self.fixed, self.carry)
 
@@ -74,9 +74,9 @@ class Source(abc.ABC):
     endless = False
     caches = False  # whether the first pass may be slower than the later ones
     runs_python = False  # whether looking at a batch runs the user's Python code, or uses the batch up
-    weights: ShareWeights | None = None  # of the replicas' shares
+    weights: ShardRatios | None = None  # of the replicas' shares
 
-    def weigh(self, weights: ShareWeights) -> None:
+    def weigh(self, weights: ShardRatios) -> None:
         """Comes before any other call."""
         self.weights = weights
 
@@ -112,7 +112,7 @@ class Source(abc.ABC):
         sample = self.sample()
         return None if sample is None else spec_of(sample, any_rows=True)
 
-    def agree(self) -> None:  # noqa: B027
+    def sync(self) -> None:  # noqa: B027
         """Further checks and preparation that involve the other workers."""
 
     def skip_pass(self, batches: int) -> None:  # noqa: B027
@@ -138,7 +138,7 @@ class OneBatch:
     def ready(self, fixed: Any, carry: Any) -> tf.Tensor:
         return carry < 1
 
-    def read(self, fixed: Any, carry: Any) -> Shares:
+    def read(self, fixed: Any, carry: Any) -> BatchShards:
         return self.replicas.divide(fixed, self.one_length) if self.replicas else fixed
 
     def advance(self, fixed: Any, carry: Any) -> Any:
@@ -153,8 +153,8 @@ def first_index() -> tf.Tensor:
         return tf.constant(0)
 
 
-def spec_of_shares(shares: Shares, batch_spec: Any) -> Shares:
-    return Shares((batch_spec,) * len(shares.batches), *spec_of((shares.rows, shares.leaf_rows)))
+def spec_of_shards(shares: BatchShards, batch_spec: Any) -> BatchShards:
+    return BatchShards((batch_spec,) * len(shares.batches), *spec_of((shares.rows, shares.leaf_rows)))
 
 
 def require_count(name: str, value: Any, least: int = 1) -> None:

@@ -8,11 +8,11 @@ import tensorflow as tf
 
 from tfpar.compiler.analysis import costs
 from tfpar.diagnostics.explanation import Choice
-from tfpar.runtime.step import Division
+from tfpar.runtime.step import Compilation
 from tfpar.runtime.variables import sharding, sharding_specs
 from tfpar.runtime.variables.inventory import Inventory, storage
 
-Divide = Callable[[Any], Division]  # takes a value of `shard`
+Divide = Callable[[Any], Compilation]  # takes a value of `shard`
 
 
 def compare(divide: Divide, given: Any, replicas: int) -> tuple[Choice, ...]:
@@ -27,24 +27,26 @@ def whole_bytes(variables: Iterable[tf.Variable]) -> int:
     return sum((each.shape.num_elements() or 0) * each.dtype.size for each in variables)
 
 
-def _staying_layers(division: Division) -> tuple[str, ...]:
+def _staying_layers(compilation: Compilation) -> tuple[str, ...]:
     staying = {
         id(each)
-        for each in division.variables
-        if id(each.handle) in division.divided.staying and sharding.is_large(each)
+        for each in compilation.variables
+        if id(each.handle) in compilation.partitioned.tensor_parallel and sharding.is_large(each)
     }
-    layers = division.trace.inventory.layers
+    layers = compilation.trace.inventory.layers
     outermost_first = sorted(layers, key=lambda layer: -len(Inventory([layer]).layers))
     owners = {id(storage(each)): layer for layer in outermost_first for each in layer.weights}
     chosen = {id(layer) for key, layer in owners.items() if key in staying}
     return tuple(dict.fromkeys(layer.name for layer in layers if id(layer) in chosen))
 
 
-def _choice(shard: Any, division: Division, replicas: int) -> Choice:
-    of_optimizers = {id(storage(v)) for optimizer in division.trace.inventory.optimizers for v in optimizer.variables}
+def _choice(shard: Any, compilation: Compilation, replicas: int) -> Choice:
+    of_optimizers = {
+        id(storage(v)) for optimizer in compilation.trace.inventory.optimizers for v in optimizer.variables
+    }
     held = [0, 0]
-    for variable, axis in division.axes:
+    for variable, axis in compilation.axes:
         share = 1 if axis is None else math.ceil(variable.shape[axis] / replicas) / variable.shape[axis]
         held[id(variable) in of_optimizers] += round(share * whole_bytes([variable]))
-    step, name = division.divided.step, list(shard) if isinstance(shard, tuple) else shard
+    step, name = compilation.partitioned.step, list(shard) if isinstance(shard, tuple) else shard
     return Choice(name, held[0], held[1], costs.peak_bytes(step, replicas), costs.sent_bytes(step, replicas))

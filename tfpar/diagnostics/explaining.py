@@ -21,9 +21,9 @@ from tfpar.diagnostics import capacities, choices, doctor, scaling, subjects
 from tfpar.diagnostics.explanation import Entry, Explanation
 from tfpar.diagnostics.waiting import Waits
 from tfpar.runtime import memory
-from tfpar.runtime.step import Division, PieceSize
+from tfpar.runtime.step import Compilation, MicroBatchSize
 from tfpar.runtime.tracing.components import Components
-from tfpar.runtime.tracing.trace import Trace, Work
+from tfpar.runtime.tracing.trace import StepSpec, Trace
 from tfpar.training.loop import Loop
 
 _LEAST_TO_COMPARE = 10e6  # bytes of variables; comparing divides the step four more times
@@ -73,40 +73,42 @@ def explain(
     options = {name: value for name, value in given.items() if value is not None}
     with subjects.examining(model, "explain", class_weight, options) as subject:
         data = subjects.packed(model, x, y, sample_weight)
-        source, work = subject.source(data, batch_size), subject.work
+        source, step_spec = subject.source(data, batch_size), subject.step_spec
         # With shard="all", the optimizer's state takes no memory.
         traced = functools.partial(subject.trace, data, source, replicas, not is_on_gpu, shard="all")
         trace, components, rows = traced()
         if replicas == 1:
             return Explanation(1, rows, 0, (), 0, None, None, is_on_gpu=is_on_gpu)
-        divide = _divider(work, trace, components, rows, replicas, is_on_gpu)
-        found = _explanation(work, divide, components, rows, replicas, capacity)
+        divide = _divider(step_spec, trace, components, rows, replicas, is_on_gpu)
+        found = _explanation(step_spec, divide, components, rows, replicas, capacity)
         if not (is_on_gpu or link):
             return found
         remaining = found.waited_collectives
         has_batch_norm = any(isinstance(each, keras.layers.BatchNormalization) for each in trace.calls.values())
-        if has_batch_norm and work.options.batch_norm == "global" and not work.options.micro_batch_size:
-            local = _divider(work, *traced(batch_norm="local"), replicas, is_on_gpu)
-            remaining = _count_waits(local(work.options.shard).divided.step)
+        if has_batch_norm and step_spec.options.batch_norm == "global" and not step_spec.options.micro_batch_size:
+            local = _divider(step_spec, *traced(batch_norm="local"), replicas, is_on_gpu)
+            remaining = _count_waits(local(step_spec.options.shard).partitioned.step)
     name = min(links, key=lambda name: links[name].latency)
     waits = Waits(
         found.waited_collectives,
         of_batch_norm=found.waited_collectives - remaining,
         seconds=scaling.wait_seconds(name, links[name], scaling.METHODS[0], replicas, is_on_gpu),
         link=name if link else f"assumed, {name}",
-        compute_seconds=step_ms / 1000 if step_ms else _gpu_seconds(divide(work.options.shard), replicas, device),
+        compute_seconds=step_ms / 1000 if step_ms else _gpu_seconds(divide(step_spec.options.shard), replicas, device),
         is_compute_estimated=not step_ms,
     )
     return dataclasses.replace(found, is_on_gpu=is_on_gpu, waits=waits)
 
 
 def _divider(
-    work: Work, trace: Trace, components: Components, rows: int, replicas: int, is_on_gpu: bool
+    step_spec: StepSpec, trace: Trace, components: Components, rows: int, replicas: int, is_on_gpu: bool
 ) -> choices.Divide:
     inputs, job = components.inputs(rows)[1], {"is_on_cpu": not is_on_gpu, "can_overlap": is_on_gpu}
-    piece_size = PieceSize(1) if work.options.micro_batch_size else None  # the graph is the same for any size
+    micro_batch_size = (
+        MicroBatchSize(1) if step_spec.options.micro_batch_size else None
+    )  # the graph is the same for any size
     return functools.cache(
-        lambda shard: Division(work, trace, inputs, piece_size, replicas=replicas, shard=shard, **job)
+        lambda shard: Compilation(step_spec, trace, inputs, micro_batch_size, replicas=replicas, shard=shard, **job)
     )
 
 
@@ -115,39 +117,46 @@ def _count_waits(step: Graph) -> int:
     return sum(node.type in COLLECTIVES and not node.attr("overlaps") for node in step.walk())
 
 
-def _gpu_seconds(division: Division, replicas: int, device: str | None) -> float:
+def _gpu_seconds(compilation: Compilation, replicas: int, device: str | None) -> float:
     """A rough estimate, from the bytes that a replica's ops write. It counts no multiplications."""
-    outputs = (value for node in division.divided.step.walk() for value in node.outputs if value.dtype.is_floating)
-    written = sum(value.bytes / (replicas if value.is_share else 1) for value in outputs)
+    outputs = (
+        value for node in compilation.partitioned.step.walk() for value in node.outputs if value.dtype.is_floating
+    )
+    written = sum(value.bytes / (replicas if value.is_sharded else 1) for value in outputs)
     return written / (_ASSUMED_EFFICIENCY * capacities.bandwidth(device))
 
 
 def _explanation(
-    work: Work, divide: choices.Divide, components: Components, rows: int, replicas: int, capacity: float | None
+    step_spec: StepSpec,
+    divide: choices.Divide,
+    components: Components,
+    rows: int,
+    replicas: int,
+    capacity: float | None,
 ) -> Explanation:
-    division, specs = divide(work.options.shard), components.inputs(rows)[0]
-    compares = capacity or work.options.shard or choices.whole_bytes(division.variables) >= _LEAST_TO_COMPARE
+    compilation, specs = divide(step_spec.options.shard), components.inputs(rows)[0]
+    compares = capacity or step_spec.options.shard or choices.whole_bytes(compilation.variables) >= _LEAST_TO_COMPARE
     free = memory.free(devices.default()) if compares and not capacity else math.inf
-    found = costs.list_costs(division.divided.step)
+    found = costs.list_costs(compilation.partitioned.step)
     is_open = any(not spec.shape[1:].is_fully_defined() for spec in specs)
     return Explanation(
         replicas,
         rows,
         collectives=len({cost.message for cost in found} - {None}),
-        entries=_entries(found, division),
-        deferred_bytes=sum(each.shape.num_elements() * each.dtype.size for each in division.partial),
+        entries=_entries(found, compilation),
+        deferred_bytes=sum(each.shape.num_elements() * each.dtype.size for each in compilation.partial),
         assumed_length=UNKNOWN_LENGTH if is_open else None,
-        warning=division.costly_fallback(),
-        choices=choices.compare(divide, work.options.shard, replicas) if compares else (),
+        warning=compilation.costly_fallback(),
+        choices=choices.compare(divide, step_spec.options.shard, replicas) if compares else (),
         capacity=capacity or (free if free < math.inf else None),
-        waited_collectives=_count_waits(division.divided.step),
+        waited_collectives=_count_waits(compilation.partitioned.step),
     )
 
 
-def _entries(found: list[costs.Cost], division: Division) -> tuple[Entry, ...]:
+def _entries(found: list[costs.Cost], compilation: Compilation) -> tuple[Entry, ...]:
     sizes: dict[Any, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for cost in found:
-        sizes[cost.kind, division.layer_name(cost.tags), cost.phase, cost.inside][cost.op or "result"] += cost.bytes
+        sizes[cost.kind, compilation.layer_name(cost.tags), cost.phase, cost.inside][cost.op or "result"] += cost.bytes
     entries = (
         Entry(kind, layer, phase, inside, tuple(op for op, _ in by_op.most_common()), by_op.total())
         for (kind, layer, phase, inside), by_op in sizes.items()

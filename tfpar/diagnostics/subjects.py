@@ -21,19 +21,19 @@ from tfpar.data.source import NO_BATCHES, Source
 from tfpar.options import Options
 from tfpar.runtime.tracing.batch_types import Spec, shapes_of
 from tfpar.runtime.tracing.components import Components
-from tfpar.runtime.tracing.trace import Trace, Work
-from tfpar.runtime.tracing.trace_cache import Traces
+from tfpar.runtime.tracing.trace import StepSpec, Trace
+from tfpar.runtime.tracing.trace_cache import TraceCache
 from tfpar.runtime.tracing.undoing import Snapshot
 from tfpar.runtime.variables import sharding
 from tfpar.training import model_steps, models
-from tfpar.training.loop import Loop, work_of
+from tfpar.training.loop import Loop, step_spec_of
 
 
 class Subject:
-    """Made by `examining`. `work` is what `fit` or `Loop.run` would give the engine."""
+    """Made by `examining`. `step_spec` is what `fit` or `Loop.run` would give the engine."""
 
-    def __init__(self, work: Work, alone: Communicator) -> None:
-        self.work, self._alone = work, alone
+    def __init__(self, step_spec: StepSpec, alone: Communicator) -> None:
+        self.step_spec, self._alone = step_spec, alone
         self.can_undo = True
 
     def source(self, data: object, batch_size: int | None, steps: int | None = None) -> Source:
@@ -48,9 +48,9 @@ class Subject:
         spec = source.spec() if source.length != 0 else None
         if spec is None:
             raise ValueError(NO_BATCHES)
-        work, first = with_options(self.work, options), _first_batch(data, source, spec)
+        step_spec, first = with_options(self.step_spec, options), _first_batch(data, source, spec)
         lengths = [each.shape[0] for each in row_leaves(first)]
-        trace = Traces(work, replicas, is_on_cpu).choose(spec, shapes_of(first))
+        trace = TraceCache(step_spec, replicas, is_on_cpu).choose(spec, shapes_of(first))
         self.can_undo &= _can_undo(trace)
         return trace, Components(trace.spec, tuple(map(lengths.index, lengths))), lengths[0]
 
@@ -66,10 +66,10 @@ def examining(
             "your own, pass tfpar.Loop(step, state)."
         )
     with keeping_random_state():
-        before = Snapshot(work_of(model).roots if isinstance(model, Loop) else [model])
+        before = Snapshot(step_spec_of(model).roots if isinstance(model, Loop) else [model])
         alone, unsettled, subject = Communicator(Single(Placement())), sharding.unsettled(), None
         try:
-            yield (subject := Subject(_work(model, call, class_weight, options), alone))
+            yield (subject := Subject(_step_spec(model, call, class_weight, options), alone))
         finally:
             can_undo = subject is None or subject.can_undo
             sharding.settle_new(alone, keeps=not can_undo, but=unsettled)
@@ -85,26 +85,26 @@ def packed(model: keras.Model | Loop, x: object, y: object, sample_weight: objec
     return x if isinstance(model, Loop) and y is None and sample_weight is None else data
 
 
-def with_options(work: Work, options: Mapping[str, Any]) -> Work:
-    return dataclasses.replace(work, options=dataclasses.replace(work.options, **options))
+def with_options(step_spec: StepSpec, options: Mapping[str, Any]) -> StepSpec:
+    return dataclasses.replace(step_spec, options=dataclasses.replace(step_spec.options, **options))
 
 
-def _work(
+def _step_spec(
     model: keras.Model | Loop, call: str, class_weight: model_steps.ClassWeight, options: Mapping[str, Any]
-) -> Work:
+) -> StepSpec:
     if isinstance(model, Loop):
         if class_weight is not None:
             raise ValueError("class_weight is for a model's own step. Remove it, and weight the rows in the Loop's.")
-        work = with_options(work_of(model), options)
+        step_spec = with_options(step_spec_of(model), options)
     else:
         models.require_model(model, call)
-        work = model_steps.training_work(model, Options(**options), class_weight)
-    if work.options.run_eagerly or tf.config.functions_run_eagerly():
+        step_spec = model_steps.training_step(model, Options(**options), class_weight)
+    if step_spec.options.run_eagerly or tf.config.functions_run_eagerly():
         raise ValueError(
             f"This step runs eagerly, so it has no graph to {call}: every worker gathers the whole batch and runs "
             "all of it. Remove run_eagerly, and any train_function of your own."
         )
-    return work
+    return step_spec
 
 
 def _first_batch(data: object, source: Source, spec: Spec) -> Spec:
@@ -128,4 +128,4 @@ def _can_undo(trace: Trace) -> bool:
     Such a function refuses to make them again. Its variables have a type of their own.
     """
     listed, plain = {id(entry.variable) for entry in trace.inventory.entries}, type(tf.Variable(0.0))
-    return all(id(each) in listed and (type(each) is plain or sharding.is_in_parts(each)) for each in trace.variables)
+    return all(id(each) in listed and (type(each) is plain or sharding.is_sharded(each)) for each in trace.variables)

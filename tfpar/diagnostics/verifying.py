@@ -116,25 +116,25 @@ class _Check:
     """Plain Keras runs on the chief alone. Each pass gives the chief's variables to all, and checks that they agree."""
 
     def __init__(self, job: Communicator, subject: Subject, source: SingleBatch, undoing: contextlib.ExitStack) -> None:
-        self._job, self._work, self._source = job, subject.work, source
-        _require_whole(entry.variable for entry in Inventory(self._work.roots).entries)
+        self._job, self._step_spec, self._source = job, subject.step_spec, source
+        _require_whole(entry.variable for entry in Inventory(self._step_spec.roots).entries)
         trace, _, self._rows = subject.trace(None, source, job.num_replicas, job.backend.is_on_cpu, shard=None)
         used = trace.variables
         _require_whole(used)
-        inventory = Inventory(self._work.roots, used)
+        inventory = Inventory(self._step_spec.roots, used)
         undoing.enter_context(keeping_values(entry.variable for entry in inventory.entries))
         nodes = list(importer.read(trace.function).walk())
-        self._on_chief(lambda: _require_comparable(nodes, job.num_replicas, self._work.options, self._rows))
-        self._precision, self._rounding = _rounding(nodes, job, self._work.options)
+        self._on_chief(lambda: _require_comparable(nodes, job.num_replicas, self._step_spec.options, self._rows))
+        self._precision, self._rounding = _rounding(nodes, job, self._step_spec.options)
         self._draws, self._trains = any(map(_is_stateful_draw, nodes)), any(n.origin.is_backward for n in nodes)
         for metric in inventory.metrics:  # as `fit` does; earlier totals would hide a difference
             metric.reset_state()
         numeric = {id(each) for each in used if each.dtype != tf.string}
         self._variables = [entry.variable for entry in inventory.entries if id(entry.variable) in numeric]
-        models = [each for each in self._work.roots if isinstance(each, keras.Model)]
+        models = [each for each in self._step_spec.roots if isinstance(each, keras.Model)]
         self._quantities = quantities.describe(self._variables, inventory, models[0].name if len(models) == 1 else None)
         weights = (index for index, each in enumerate(self._quantities) if each.kind == "weights")
-        self._oracle = Oracle(self._work.step, source.sample(), self._variables, weights, inventory, self._draws)
+        self._oracle = Oracle(self._step_spec.step, source.sample(), self._variables, weights, inventory, self._draws)
         self._runner: Runner | None = None
         self._sharded_bytes = 0
 
@@ -167,7 +167,7 @@ class _Check:
             replicas=job.num_replicas,
             device="CPU" if job.backend.is_on_cpu else "GPU",
             batch_size=self._rows,
-            xla=self._runner.tuner.form.xla,
+            xla=self._runner.tuner.config.xla,
             precision=self._precision,
             sharded_bytes=self._sharded_bytes,
         )
@@ -190,11 +190,11 @@ class _Check:
     def _step(self) -> object:
         """As `fit` runs it, on a runner of its own, so that a later `fit` finds no trace of it."""
         if self._runner is None or self._draws:
-            self._runner = Runner(self._job, lambda: self._work)
+            self._runner = Runner(self._job, lambda: self._step_spec)
         self._runner.prepare(self._source)
         with keeping_random_state(), contextlib.closing(Stream(self._source, None, Position())) as stream:
             logs = self._runner.run(stream, Observer(), _MANY_EPOCHS).logs
-        self._sharded_bytes = choices.whole_bytes(filter(sharding.is_in_parts, self._variables))
+        self._sharded_bytes = choices.whole_bytes(filter(sharding.is_sharded, self._variables))
         sharding.settle(self._job)
         return logs
 

@@ -10,29 +10,29 @@ from tfpar.backends import devices
 from tfpar.backends.communicator import Communicator
 from tfpar.compiler.analysis import costs
 from tfpar.data.adapters.arrays import Arrays
-from tfpar.data.batch_shards import Shares, has_rows, row_leaves, spec_of, with_rows
+from tfpar.data.batch_shards import BatchShards, has_rows, row_leaves, spec_of, with_rows
 from tfpar.data.source import Cursor, Source
 from tfpar.runtime.program import Program, signature
-from tfpar.runtime.step import DistributedStep, PieceSize
+from tfpar.runtime.step import DistributedStep, MicroBatchSize
 from tfpar.runtime.tracing.batch_types import Shapes, Spec, fits, shapes_of, widest, with_shapes
 from tfpar.runtime.tracing.components import Components
-from tfpar.runtime.tracing.trace import Trace, Work
-from tfpar.runtime.tracing.trace_cache import Traces
-from tfpar.runtime.tuning.configs import Form
+from tfpar.runtime.tracing.trace import StepSpec, Trace
+from tfpar.runtime.tracing.trace_cache import TraceCache
+from tfpar.runtime.tuning.configs import CompileConfig
 
 
-class Programs:
-    def __init__(self, job: Communicator, work: Work) -> None:
-        self._job, self._work = job, work
-        rows = work.options.micro_batch_size
-        self.piece_size = PieceSize(1 if isinstance(rows, str) else rows) if rows else None
+class CompileCache:
+    def __init__(self, job: Communicator, step_spec: StepSpec) -> None:
+        self._job, self._step_spec = job, step_spec
+        rows = step_spec.options.micro_batch_size
+        self.micro_batch_size = MicroBatchSize(1 if isinstance(rows, str) else rows) if rows else None
         self._is_divided = job.num_replicas > 1 or bool(rows)
-        self._traces = Traces(
-            work, job.num_replicas, job.backend.is_on_cpu, lambda holds: all(job.exchange("the traces", holds))
+        self._traces = TraceCache(
+            step_spec, job.num_replicas, job.backend.is_on_cpu, lambda holds: all(job.exchange("the traces", holds))
         )
         self._known_rows: list[int | None] = []  # of each leaf, as far as the source's type tells
         self._declared: Shapes | None = None
-        self._shares_specs: dict[Any, Shares] = {}
+        self._shards_specs: dict[Any, BatchShards] = {}
         self._widest: dict[str, Shapes] = {}  # by the ranks of the batches, for data whose type does not tell those
         self._steps: dict[str, DistributedStep] = {}
         self._programs: dict[Hashable, Program] = {}
@@ -65,14 +65,14 @@ class Programs:
 
     def looks_at_each_batch(self, cursor: Cursor) -> bool:
         """Whether only Python can tell which program a batch needs."""
-        spec = self._shares_spec(cursor)
+        spec = self._shards_spec(cursor)
         leaves = row_leaves(spec.batches[0])
         if any(each.shape.rank is None for each in leaves) or (self._is_divided and spec.leaf_rows.shape[0] > 1):
             return True
         return self._kind(cursor) not in self._for_all and not all(isinstance(each, tf.TensorSpec) for each in leaves)
 
     def for_next_batch(
-        self, cursor: Cursor, form_for: Callable[[DistributedStep], Form], may_guess: bool = False
+        self, cursor: Cursor, config_for: Callable[[DistributedStep], CompileConfig], may_guess: bool = False
     ) -> Program:
         """With `may_guess`, it may be the last batch's, whose loop then stops before any that it does not admit."""
         kind = self._kind(cursor)
@@ -83,10 +83,12 @@ class Programs:
             key = self._latest[kind] = kind, step, repr(spec)
         else:
             step, spec, shares = self._programs[key].step, self._programs[key].spec, None
-        known, form = self._programs.get(key), form_for(step)
-        if known is None or known.form != form:
-            same = (each for each in self._programs.values() if (each.step, each.form, each.spec) == (step, form, spec))
-            self._programs[key] = next(same, None) or Program(step, spec, form, self._work.options.profile)
+        known, config = self._programs.get(key), config_for(step)
+        if known is None or known.config != config:
+            same = (
+                each for each in self._programs.values() if (each.step, each.config, each.spec) == (step, config, spec)
+            )
+            self._programs[key] = next(same, None) or Program(step, spec, config, self._step_spec.options.profile)
             self.count += 1
         program, program.admitted = self._programs[key], None
         if kind not in self._for_all and not self.looks_at_each_batch(cursor):
@@ -106,24 +108,24 @@ class Programs:
         return _shapes(cursor.peek())
 
     def _kind(self, cursor: Cursor) -> Hashable:
-        return signature(cursor), tuple(self._known_rows), self._work.batch_types.is_declared and self._declared
+        return signature(cursor), tuple(self._known_rows), self._step_spec.batch_types.is_declared and self._declared
 
     def _step(self, trace: Trace, groups: tuple[int, ...], example_rows: int) -> DistributedStep:
         components = Components(trace.spec, groups)
         if repr(components) not in self._steps:
-            earlier = (each.division.trace for each in self._steps.values())
-            if self._work.returns == "means" and not all(map(trace.returns_alike, earlier)):
+            earlier = (each.compilation.trace for each in self._steps.values())
+            if self._step_spec.returns == "means" and not all(map(trace.returns_alike, earlier)):
                 raise ValueError(
                     "The step returns other names for batches of another shape, so they cannot be averaged. Return the "
                     "same ones for every batch."
                 )
-            arguments = self._job, self._work, trace, components, example_rows, self.piece_size
+            arguments = self._job, self._step_spec, trace, components, example_rows, self.micro_batch_size
             self._steps[repr(components)] = DistributedStep(*arguments)
         return self._steps[repr(components)]
 
-    def _look_at(self, cursor: Cursor, is_run: bool) -> tuple[Trace, Shares, tuple[int, ...], Shares]:
+    def _look_at(self, cursor: Cursor, is_run: bool) -> tuple[Trace, BatchShards, tuple[int, ...], BatchShards]:
         """The next batch's trace, the type of its shares, which of its leaves are equally long, and the shares."""
-        shares, spec = cursor.peek(), self._shares_spec(cursor)
+        shares, spec = cursor.peek(), self._shards_spec(cursor)
         batch, lengths = _shapes(shares), _lengths(shares)
         general = self._general(_with_lengths(spec.batches[0], self._known_rows), batch)
         trace = self._traces.choose(general, batch, self._declared, is_run)
@@ -131,7 +133,7 @@ class Programs:
             self._for_all.add(self._kind(cursor))
         if None in shapes_of(spec.batches[0]):
             own = _with_lengths(general, [])
-            spec = Shares((own,) * len(shares.batches), *spec_of((shares.rows, shares.leaf_rows)))
+            spec = BatchShards((own,) * len(shares.batches), *spec_of((shares.rows, shares.leaf_rows)))
         if self._is_divided or spec.leaf_rows.shape[0] == 1:
             return trace, spec, tuple(map(lengths.index, lengths)), shares
         return trace, spec, tuple(range(len(lengths))), shares
@@ -145,23 +147,23 @@ class Programs:
         self._widest[ranks] = widest(own, self._widest.get(ranks, own))
         return with_shapes(spec, self._widest[ranks])
 
-    def _shares_spec(self, cursor: Cursor) -> Shares:
+    def _shards_spec(self, cursor: Cursor) -> BatchShards:
         """The type of what the cursor's reader yields."""
 
         def read(fixed: Any, carry: Any) -> None:
-            self._shares_specs[signature(cursor)] = spec_of(cursor.reader.read(fixed, carry))
+            self._shards_specs[signature(cursor)] = spec_of(cursor.reader.read(fixed, carry))
 
-        if signature(cursor) not in self._shares_specs:
+        if signature(cursor) not in self._shards_specs:
             tf.function(read, autograph=False).get_concrete_function(*cursor.specs)
-        return self._shares_specs[signature(cursor)]
+        return self._shards_specs[signature(cursor)]
 
 
-def _lengths(shares: Shares) -> list[int]:
+def _lengths(shares: BatchShards) -> list[int]:
     """The rows of each leaf of the global batch."""
     return np.broadcast_to(np.sum(shares.leaf_rows, axis=1), len(row_leaves(shares.batches[0]))).tolist()
 
 
-def _shapes(shares: Shares) -> Shapes:
+def _shapes(shares: BatchShards) -> Shapes:
     return shapes_of(_with_lengths(spec_of(shares.batches[0]), _lengths(shares)))
 
 

@@ -9,9 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfpar.backends.communicator import Communicator
-from tfpar.data.batch_shards import Shares, join
+from tfpar.data.batch_shards import BatchShards, join
 from tfpar.runtime.results import Logs, as_vector
-from tfpar.runtime.tracing.trace import Work
+from tfpar.runtime.tracing.trace import StepSpec
 from tfpar.runtime.variables import sharding
 from tfpar.runtime.variables.inventory import Inventory
 from tfpar.runtime.variables.state import State
@@ -20,28 +20,28 @@ from tfpar.runtime.variables.state import State
 class EagerStep:
     """Draws without a seed differ between workers, so after each step all take the chief's variables and result."""
 
-    def __init__(self, job: Communicator, work: Work, state: State) -> None:
-        self._job, self._work, self._state = job, work, state
-        self._logs, self._latest = Logs(None, work.returns), list[tf.Tensor]()
-        self._variables = [(each, None) for each in _reachable_variables(work)]
+    def __init__(self, job: Communicator, step_spec: StepSpec, state: State) -> None:
+        self._job, self._step_spec, self._state = job, step_spec, state
+        self._logs, self._latest = Logs(None, step_spec.returns), list[tf.Tensor]()
+        self._variables = [(each, None) for each in _reachable_variables(step_spec)]
         if job.num_workers > 1:
-            state.track(_reachable_variables(work))
+            state.track(_reachable_variables(step_spec))
 
-    def __call__(self, shares: Shares) -> Any:
+    def __call__(self, shares: BatchShards) -> Any:
         job = self._job
         sharding.arrange(job, self._variables)
         batches = [share for worker in job.exchange("the batch", shares.batches) for share in worker]
         created: list[tf.Variable] = []
         with job.inside_step(), _noting_new_variables(created.append):
-            value = self._work.step(join(batches, shares.leaf_rows) if len(batches) > 1 else batches[0])
-        if self._work.returns != "outputs":
-            self._logs = Logs(value, self._work.returns)
+            value = self._step_spec.step(join(batches, shares.leaf_rows) if len(batches) > 1 else batches[0])
+        if self._step_spec.returns != "outputs":
+            self._logs = Logs(value, self._step_spec.returns)
             value = self._logs.tensors
         if job.num_workers > 1:
             self._state.track(created)
-            self._state.agree()
+            self._state.sync()
         value = job.broadcast(value)
-        if self._work.returns == "outputs":
+        if self._step_spec.returns == "outputs":
             return value
         self._latest = value
         return as_vector(value)
@@ -54,26 +54,26 @@ class EagerStep:
         return self._logs.pack(list(map(self._logs.value_of, self._latest, scalars)))
 
 
-def build(job: Communicator, work: Work, batch: Any) -> None:
+def build(job: Communicator, step_spec: StepSpec, batch: Any) -> None:
     """Makes the variables that the step makes on first use: runs it once, then puts every value back."""
-    sharding.arrange(job, [(each, None) for each in _reachable_variables(work)])
-    values: list[tuple[tf.Variable, np.ndarray]] = [(each, each.numpy()) for each in _reachable_variables(work)]
+    sharding.arrange(job, [(each, None) for each in _reachable_variables(step_spec)])
+    values: list[tuple[tf.Variable, np.ndarray]] = [(each, each.numpy()) for each in _reachable_variables(step_spec)]
     try:
         with _noting_new_variables(lambda variable: values.append((variable, variable.numpy()))):
-            work.step(batch)
+            step_spec.step(batch)
     finally:
         for variable, value in values:
             variable.assign(value)
 
 
-def _reachable_variables(work: Work) -> list[tf.Variable]:
+def _reachable_variables(step_spec: StepSpec) -> list[tf.Variable]:
     """Those of the listed state, and of the objects that the step itself names."""
-    step = inspect.unwrap(work.step)
+    step = inspect.unwrap(step_spec.step)
     named = [getattr(step, "__self__", None)]
     if inspect.isfunction(step):
         closure = inspect.getclosurevars(step)
         named += [value for _, value in sorted((dict(closure.globals) | dict(closure.nonlocals)).items())]
-    return [entry.variable for entry in Inventory([*work.roots, *named]).entries]
+    return [entry.variable for entry in Inventory([*step_spec.roots, *named]).entries]
 
 
 @contextlib.contextmanager

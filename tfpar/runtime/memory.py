@@ -51,18 +51,18 @@ def free(device: str) -> float:
     return float(total - tf.config.experimental.get_memory_info(device)["current"])
 
 
-def added_by(work: Callable[[], object], device: str) -> int:
-    """The most bytes that `work` holds on a device, beyond what was in use before."""
+def added_by(step_spec: Callable[[], object], device: str) -> int:
+    """The most bytes that `step_spec` holds on a device, beyond what was in use before."""
     try:
         tf.config.experimental.reset_memory_stats(device)
         before = tf.config.experimental.get_memory_info(device)["current"]
     except ValueError:  # without oneDNN, the CPU's allocator keeps no figures
-        return _resident_growth(work)
-    work()
+        return _resident_growth(step_spec)
+    step_spec()
     return int(tf.config.experimental.get_memory_info(device)["peak"] - before)
 
 
-def _resident_growth(work: Callable[[], object]) -> int:
+def _resident_growth(step_spec: Callable[[], object]) -> int:
     process, done = psutil.Process(), threading.Event()
     before = peak = process.memory_info().rss
 
@@ -73,7 +73,7 @@ def _resident_growth(work: Callable[[], object]) -> int:
 
     threading.Thread(target=sample, daemon=True).start()
     try:
-        work()
+        step_spec()
     finally:
         done.set()
     return peak - before
@@ -104,7 +104,7 @@ def naming_remedies() -> Iterator[None]:
         raise type(error)(error.node_def, error.op, message).with_traceback(error.__traceback__) from None
 
 
-def largest_piece(job: Communicator, rows: int, limit: int, trial: Callable[[int], object]) -> int:
+def largest_micro_batch(job: Communicator, rows: int, limit: int, trial: Callable[[int], object]) -> int:
     """The most of `rows`, up to `limit`, that all workers can hold. `trial(size)` runs one piece of that size.
 
     No size is tried unless the last one's memory, in proportion, says that it fits: a host's kernel kills a

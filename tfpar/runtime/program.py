@@ -13,32 +13,34 @@ from tfpar.backends import devices
 from tfpar.compiler.ir.graph import Graph
 from tfpar.compiler.lowering import device_placement
 from tfpar.data.adapters.datasets import DatasetReader
-from tfpar.data.batch_shards import Shares, row_leaves
+from tfpar.data.batch_shards import BatchShards, row_leaves
 from tfpar.data.source import Cursor, Reader
 from tfpar.runtime.results import Totals
 from tfpar.runtime.step import DistributedStep
 from tfpar.runtime.stopwatch import graph_time
-from tfpar.runtime.tuning.configs import Form
+from tfpar.runtime.tuning.configs import CompileConfig
 
 
 class Program:
     """The step for one type of shares, in one form."""
 
-    def __init__(self, step: DistributedStep, spec: Shares, form: Form, is_profiled: bool) -> None:
+    def __init__(self, step: DistributedStep, spec: BatchShards, config: CompileConfig, is_profiled: bool) -> None:
         started = time.perf_counter()
-        self.step, self.spec, self.form, self._is_profiled = step, spec, form, is_profiled
-        in_strands = step.in_strands(form.strands) if form.strands > 1 else None
-        self._fewest_rows = form.strands if in_strands else int(step.graphs.pads_empty_shares)  # for the usual graph
-        self._usual = self._trace((in_strands or step.graphs).compiled(form.xla, allows_empty_shares=False))
+        self.step, self.spec, self.config, self._is_profiled = step, spec, config, is_profiled
+        in_thread_shards = step.in_thread_shards(config.thread_shards) if config.thread_shards > 1 else None
+        self._fewest_rows = (
+            config.thread_shards if in_thread_shards else int(step.graphs.pads_empty_shards)
+        )  # for the usual graph
+        self._usual = self._trace((in_thread_shards or step.graphs).compiled(config.xla, allows_empty_shards=False))
         self.build_seconds = time.perf_counter() - started
         self._has_run_once = False
         self._loops: dict[Any, Callable[..., Any]] = {}
         self.admitted: list[list[int]] | None = None  # the `lengths` of the batches that it runs, if not all
 
-    def in_form(self, form: Form) -> "Program":
-        return Program(self.step, self.spec, form, self._is_profiled)
+    def with_config(self, config: CompileConfig) -> "Program":
+        return Program(self.step, self.spec, config, self._is_profiled)
 
-    def lengths(self, shares: Shares) -> tf.Tensor:
+    def lengths(self, shares: BatchShards) -> tf.Tensor:
         """Those of a global batch that the type of its shares leaves open."""
         leaves = zip(row_leaves(shares.batches[0]), row_leaves(self.spec.batches[0]), strict=True)
         inner = [tf.shape(leaf)[1:] for leaf, spec in leaves if not spec.shape[1:].is_fully_defined()]
@@ -48,11 +50,11 @@ class Program:
         """In a loop over such a cursor; or without one, on a single batch."""
         return self._key(cursor) in self._loops if cursor else self._has_run_once
 
-    def once(self, shares: Shares) -> Any:
+    def once(self, shares: BatchShards) -> Any:
         is_usual = not self._fewest_rows or np.min(shares.leaf_rows) >= self._fewest_rows
         return (self._usual if is_usual else self._padded)(shares)
 
-    def run_once(self, shares: Shares) -> Any:
+    def run_once(self, shares: BatchShards) -> Any:
         self._has_run_once = True
         return self.once(shares)
 
@@ -84,7 +86,7 @@ class Program:
 
     @functools.cached_property
     def _padded(self) -> Any:
-        return self._trace(self.step.graphs.compiled(self.form.xla, allows_empty_shares=True))
+        return self._trace(self.step.graphs.compiled(self.config.xla, allows_empty_shards=True))
 
     def _trace(self, graph: Graph) -> Any:
         return device_placement.concrete_function(lambda shares: self.step(shares, graph), self.spec)
@@ -104,7 +106,7 @@ class Program:
                 return carry, waited + (graph_time() - started)
 
         def loop(fixed: Any, first: Any, limit: tf.Tensor, sums: tf.Tensor, *admitted: tf.Tensor) -> Any:
-            def suits(shares: Shares) -> tf.Tensor:
+            def suits(shares: BatchShards) -> tf.Tensor:
                 found = [tf.reduce_any(tf.reduce_all(each == self.lengths(shares), 1)) for each in admitted]
                 found += [tf.reduce_min(shares.leaf_rows) >= self._fewest_rows] if self._fewest_rows else []
                 return functools.reduce(tf.logical_and, found)

@@ -15,7 +15,7 @@ from tfpar.compiler.lowering import emit
 from tfpar.data.source import NO_BATCHES, Cursor, Source
 from tfpar.data.stream import Stream
 from tfpar.runtime import eager, memory
-from tfpar.runtime.compile_cache import Programs
+from tfpar.runtime.compile_cache import CompileCache
 from tfpar.runtime.observers import Observer
 from tfpar.runtime.program import Program
 from tfpar.runtime.results import Totals
@@ -23,8 +23,8 @@ from tfpar.runtime.sessions import open_passes
 from tfpar.runtime.starvation import StarvationWatch
 from tfpar.runtime.stopwatch import Stopwatch
 from tfpar.runtime.tracing.batch_types import Shapes
-from tfpar.runtime.tracing.trace import Trace, Work
-from tfpar.runtime.tuning.autotuner import Tuner
+from tfpar.runtime.tracing.trace import StepSpec, Trace
+from tfpar.runtime.tuning.autotuner import Autotuner
 from tfpar.runtime.tuning.balancing import Balancer
 from tfpar.runtime.variables import derived, sharding
 from tfpar.runtime.variables.inventory import Inventory, is_finite
@@ -32,16 +32,16 @@ from tfpar.runtime.variables.state import State
 
 
 class Runner:
-    """`current_work` gives the same object for as long as its trace holds."""
+    """`current_step` gives the same object for as long as its trace holds."""
 
-    def __init__(self, job: Communicator, current_work: Callable[[], Work]) -> None:
-        self.job, self._current_work = job, current_work
+    def __init__(self, job: Communicator, current_step: Callable[[], StepSpec]) -> None:
+        self.job, self._current_step = job, current_step
         self.stopwatch = Stopwatch()
         self._starvation = StarvationWatch(job, self.stopwatch)
         self.state: State
         self.began_finite: list[bool] = []  # for each variable of the inventory, where variables are needed
         self.must_build = True  # before the next step; whoever sets it does so on all workers
-        self._programs: Programs
+        self._programs: CompileCache
         self._eager: eager.EagerStep | None = None
         self._program: Program | None = None  # the one that ran last
         self._generation: int | None = None  # of derived values at the last trace; None before the first
@@ -49,32 +49,32 @@ class Runner:
         self.trace: Trace | None = None  # of the first batch; None for a step that runs eagerly
         self.first_shapes: Shapes | None = None  # of that batch
         self._needs_variables = self._has_stepped = False
-        self._take_on(current_work())
-        self.balancer = Balancer(job, self.work.options.shares)
+        self._take_on(current_step())
+        self.balancer = Balancer(job, self.step_spec.options.shares)
 
     def prepare(self, source: Source, needs_variables: bool = False) -> None:
         """Checks the workers' data. With `needs_variables`, `build` also makes those of an eager step."""
         job = self.job
         if self.balancer.weights:
             source.weigh(self.balancer.weights)
-        job.require_same("the data", source.facts() | {"tfpar options": self.work.options})
+        job.require_same("the data", source.facts() | {"tfpar options": self.step_spec.options})
         is_built = all(job.exchange("the step", self._generation is not None))
         self._spec = source.spec() if source.length != 0 else None
         if source.length == 0 or (self._spec is None and not is_built):
             raise ValueError(NO_BATCHES)
-        source.agree()
+        source.sync()
         self._needs_variables = needs_variables
         if is_built:
             self._programs.expect(source, self._spec)
         else:
-            self.state, self._generation = State.before_tracing(job, Inventory(self.work.roots)), None
+            self.state, self._generation = State.before_tracing(job, Inventory(self.step_spec.roots)), None
 
     def show(self, first: Shapes | None, traced: dict[str, list[Shapes]]) -> None:
         """Takes over the shapes that the step was shown before a restart."""
-        self.first_shapes, self._current_work().batch_types.traced = first, traced
+        self.first_shapes, self._current_step().batch_types.traced = first, traced
 
     def is_stale(self) -> bool:
-        return self._generation != derived.generation or self._current_work() is not self._given
+        return self._generation != derived.generation or self._current_step() is not self._given
 
     def build(self, source: Source, cursor: Cursor | None = None) -> None:
         """Traces the step and creates its variables, unless its last trace still holds on all workers.
@@ -84,13 +84,13 @@ class Runner:
         while any(self.job.exchange("the trace", self.is_stale())):
             with self.stopwatch.section("start-up"), memory.without_collections():
                 self.state.keep_partial([])
-                if self._generation is not None or self._current_work() is not self._given:
+                if self._generation is not None or self._current_step() is not self._given:
                     self.stopwatch.retraces += self._generation is not None
-                    self._take_on(self._current_work())
+                    self._take_on(self._current_step())
                 self._trace(source, cursor)
         if self._needs_variables and not self.began_finite:
             self.began_finite = [
-                self.state.is_in_parts(index) or is_finite(entry.variable.value())
+                self.state.is_sharded(index) or is_finite(entry.variable.value())
                 for index, entry in enumerate(self.state.inventory.entries)
             ]
 
@@ -100,14 +100,14 @@ class Runner:
         `totals` continue an epoch that a checkpoint has restored.
         """
         if totals is None:
-            self.state.agree()
+            self.state.sync()
             totals = Totals()
         open_passes.append(self.state)
         self._program = None  # until a step has run, the variables are not as a program expects them
         self.must_build = True
         stopwatch, source = self.stopwatch, stream.source
         fills_cache = source.caches and not (self._has_stepped and (stream.position.passes or stream.has_yielded))
-        watched = not (self.work.options.profile or fills_cache)
+        watched = not (self.step_spec.options.profile or fills_cache)
         with stopwatch.section("compute"), memory.naming_remedies():
             with self._reading():
                 cursor = stream.begin_epoch(totals.steps)
@@ -164,10 +164,10 @@ class Runner:
     def returned_names(self) -> set[str]:
         if self._eager:
             return self._eager.names
-        return self._program.step.division.trace.logs.names if self._program else set()
+        return self._program.step.compilation.trace.logs.names if self._program else set()
 
-    def _take_on(self, work: Work) -> None:
-        job, options, self._given = self.job, work.options, work
+    def _take_on(self, step_spec: StepSpec) -> None:
+        job, options, self._given = self.job, step_spec.options, step_spec
         if options.compression and options.compression not in job.backend.compressed_types:
             choices = " or ".join(map(repr, job.backend.compressed_types))
             raise ValueError(f"The {job.name!r} backend cannot sum {options.compression}. Pass compression={choices}.")
@@ -176,25 +176,25 @@ class Runner:
                 "shard, recompute and micro_batch_size have no effect on a step that runs eagerly.", stacklevel=2
             )
             options = dataclasses.replace(options, recompute=False, micro_batch_size=None, shard=None)
-        self.work = dataclasses.replace(work, options=options)
-        self.tuner = Tuner(job, self.work)
+        self.step_spec = dataclasses.replace(step_spec, options=options)
+        self.tuner = Autotuner(job, self.step_spec)
 
     def _trace(self, source: Source, cursor: Cursor | None) -> None:
-        job, work, generation = self.job, self.work, derived.generation
+        job, step_spec, generation = self.job, self.step_spec, derived.generation
         self._generation, self._program, self.began_finite = None, None, []
         first_rows = tf.Variable(0.0, trainable=False, name="first_batch_rows")  # unused; checkpoints have its place
-        work.batch_types.traced = job.broadcast(work.batch_types.traced)  # only some may have compiled again
-        self._programs, self.trace = Programs(job, work), None
+        step_spec.batch_types.traced = job.broadcast(step_spec.batch_types.traced)  # only some may have compiled again
+        self._programs, self.trace = CompileCache(job, step_spec), None
         self._programs.expect(source, self._spec)
-        if work.options.run_eagerly and self._needs_variables:
-            eager.build(job, work, source.sample())
-        if not work.options.run_eagerly:
+        if step_spec.options.run_eagerly and self._needs_variables:
+            eager.build(job, step_spec, source.sample())
+        if not step_spec.options.run_eagerly:
             self.first_shapes = self._programs.next_shapes(cursor) if cursor else self.first_shapes
             self.trace = self._programs.first_trace(source, self._spec, cursor, self.first_shapes)
-        state = State(job, Inventory((*work.roots, first_rows), self.trace.variables if self.trace else ()))
-        self._eager = eager.EagerStep(job, work, state) if work.options.run_eagerly else None
+        state = State(job, Inventory((*step_spec.roots, first_rows), self.trace.variables if self.trace else ()))
+        self._eager = eager.EagerStep(job, step_spec, state) if step_spec.options.run_eagerly else None
         state.require_alike()
-        state.agree()
+        state.sync()
         self.state, self._generation = state, generation
 
     def _build_in_pass(self, source: Source, cursor: Cursor) -> None:
@@ -218,7 +218,7 @@ class Runner:
         Reading all variables is slow for large tables, so without such code just the last pass is checked, and ever
         fewer of those before.
         """
-        if self._program is None or self.work.returns == "outputs":
+        if self._program is None or self.step_spec.returns == "outputs":
             return False
         is_due = not planned or (self.tuner.passes + 1).bit_count() == 1
         return is_due or observer.stride is not None or self._programs.has_lasting_effects
@@ -239,10 +239,10 @@ class Runner:
     def _call(self, cursor: Cursor, limit: int, totals: Totals, may_guess: bool = True) -> None:
         """One graph call, of up to `limit` steps."""
         stopwatch, steps, rows = self.stopwatch, totals.steps, totals.rows
-        if self.work.returns == "logs":
+        if self.step_spec.returns == "logs":
             totals.sums = np.zeros(1)  # nothing reads them, and another trace may return other scalars
         with stopwatch.section("start-up"):
-            keeps_outputs = self.work.returns == "outputs"
+            keeps_outputs = self.step_spec.returns == "outputs"
             program = None if self._eager else self._ready_program(cursor, may_guess and not keeps_outputs)
         is_looped = program and not keeps_outputs and not self._programs.looks_at_each_batch(cursor)
         # A graph's first call also optimises it, so it makes one step, which does not count as training time.
@@ -266,7 +266,7 @@ class Runner:
 
     def _step_once(self, cursor: Cursor, step: Any, totals: Totals) -> None:
         shares = cursor.peek()
-        value, keeps_outputs = step(shares), self.work.returns == "outputs"
+        value, keeps_outputs = step(shares), self.step_spec.returns == "outputs"
         totals.add(int(np.sum(shares.rows)), np.zeros(1) if keeps_outputs else np.asarray(value))
         totals.outputs += [value] * keeps_outputs
         with self._reading():
@@ -276,19 +276,19 @@ class Runner:
         """The program for the next batch, with the variables in the state that it expects."""
         types, count = len(self._programs), self._programs.count
         with memory.without_collections():
-            program = self._programs.for_next_batch(cursor, self.tuner.form_for, may_guess)
+            program = self._programs.for_next_batch(cursor, self.tuner.config_for, may_guess)
         if self._programs.count > count:
             self.stopwatch.retraces += 0 < types < len(self._programs)
             self.tuner.note_new(program)
-            self.state.agree(indices=self.state.track(program.step.division.variables))
-        division = program.step.division
-        if any(axis is not None and not sharding.is_in_parts(each) for each, axis in division.axes):
+            self.state.sync(indices=self.state.track(program.step.compilation.variables))
+        compilation = program.step.compilation
+        if any(axis is not None and not sharding.is_sharded(each) for each, axis in compilation.axes):
             # What is about to be divided must not hold a term. The others keep theirs, since a sum would round them.
-            self.state.keep_partial(each for each in division.partial if not sharding.is_in_parts(each))
+            self.state.keep_partial(each for each in compilation.partial if not sharding.is_sharded(each))
             if self._program:  # a callback has had it whole, and each replica will keep a part of its own copy
                 self.state.refuse_drift(steps=1)
-        sharding.arrange(self.job, division.axes)
-        self.state.keep_partial(division.partial)
+        sharding.arrange(self.job, compilation.axes)
+        self.state.keep_partial(compilation.partial)
         self._program = program
         return program
 
@@ -309,9 +309,9 @@ class Runner:
         return [float(np.sum(each)) for each in durations]
 
     def _tune(self, cursor: Cursor) -> None:
-        piece_size = self._programs.piece_size
-        if piece_size and self.tuner.wants_piece_size:
-            self.tuner.size_pieces(self._ready_program(cursor), piece_size, self.state, cursor.peek())
+        micro_batch_size = self._programs.micro_batch_size
+        if micro_batch_size and self.tuner.wants_micro_batch_size:
+            self.tuner.size_micro_batches(self._ready_program(cursor), micro_batch_size, self.state, cursor.peek())
             self._book_collectives()
         while self.tuner.wants_trial():
             self._programs.adopt(self.tuner.try_next(self._ready_program(cursor), self.state, cursor.peek()))

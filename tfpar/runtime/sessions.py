@@ -41,4 +41,4 @@ def _repair(job: Communicator, broken: list[State], bystander: bool) -> None:
     sharding.settle(job, after_failure=True)
     for state in broken[: min(count for count, _ in reports)][::-1]:
         state.keep_partial([])
-        state.agree(source)
+        state.sync(source)

@@ -20,12 +20,12 @@ from tfpar.compiler.ir.graph import Graph
 from tfpar.compiler.lowering import emit
 from tfpar.compiler.passes import thread_shards
 from tfpar.compiler.pipeline import Result
-from tfpar.data.batch_shards import Replicas, Shares, row_leaves
+from tfpar.data.batch_shards import BatchShards, Replicas, row_leaves
 from tfpar.runtime.results import as_vector, is_number
 from tfpar.runtime.stopwatch import CollectiveLog
 from tfpar.runtime.tracing import hooks
 from tfpar.runtime.tracing.components import Components
-from tfpar.runtime.tracing.trace import Trace, Work
+from tfpar.runtime.tracing.trace import StepSpec, Trace
 from tfpar.runtime.variables import sharding, sharding_specs
 
 ALL = 2**30
@@ -33,7 +33,7 @@ ALL = 2**30
 _warned: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-class PieceSize:
+class MicroBatchSize:
     """The most rows in a micro-batch. It is a variable, so that trying another needs no new trace."""
 
     def __init__(self, rows: int) -> None:
@@ -46,38 +46,45 @@ class PieceSize:
         self.limits.assign([min(rows, ALL), pieces])
 
 
-class Division:
+class Compilation:
     """Divides a trace among `replicas`. It needs no job, so it also serves to explain a step."""
 
     def __init__(
-        self, work: Work, trace: Trace, inputs: Sequence[pipeline.Input], piece_size: PieceSize | None, **job: Any
+        self,
+        step_spec: StepSpec,
+        trace: Trace,
+        inputs: Sequence[pipeline.Input],
+        micro_batch_size: MicroBatchSize | None,
+        **job: Any,
     ) -> None:
-        options, self.trace = work.options, trace
+        options, self.trace = step_spec.options, trace
         shard = job.pop("shard", options.shard)
         self.variables = trace.variables
-        self._models = [each for each in work.roots if isinstance(each, keras.Model)]
+        self._models = [each for each in step_spec.roots if isinstance(each, keras.Model)]
         self._generators: list[tf.Variable] = []
         settings = pipeline.Settings(
             variables={id(each.handle): each for each in self.variables},
             keeps_partial=True,
-            returns=work.returns,
-            generator=self._generator if job.get("strands", 1) == 1 else None,  # strands cannot move a kernel's state
-            piece_limits=piece_size and piece_size.limits.handle,
+            returns=step_spec.returns,
+            generator=self._generator
+            if job.get("thread_shards", 1) == 1
+            else None,  # strands cannot move a kernel's state
+            micro_batch_limits=micro_batch_size and micro_batch_size.limits.handle,
             recompute=options.recompute if isinstance(options.recompute, bool) else self._tags_of(options.recompute),
             compression=options.compression and tf.as_dtype(options.compression),
             layer_name=self.layer_name,
-            wishes=sharding_specs.for_step(shard, trace, job.get("replicas", 1)),
+            specs=sharding_specs.for_step(shard, trace, job.get("replicas", 1)),
             regathers=shard != "optimizer",
             **job,
         )
-        self.divided = pipeline.divide(trace.function, inputs, settings)
-        handles = set(map(id, self.divided.partial))
+        self.partitioned = pipeline.compile_step(trace.function, inputs, settings)
+        handles = set(map(id, self.partitioned.partial))
         self.partial = [each for each in self.variables if id(each.handle) in handles]
         self.variables += self._generators
-        self.axes = [(each, self.divided.axes.get(id(each.handle))) for each in self.variables]
+        self.axes = [(each, self.partitioned.axes.get(id(each.handle))) for each in self.variables]
 
     @property
-    def bytes_in_parts(self) -> int:
+    def sharded_bytes(self) -> int:
         return sum(each.shape.num_elements() * each.dtype.size for each, axis in self.axes if axis is not None)
 
     def layer_name(self, tags: Sequence[str]) -> str | None:
@@ -91,7 +98,7 @@ class Division:
 
     def costly_fallback(self) -> str | None:
         """Describes the op whose fallback costs most, if that is much."""
-        gather = costs.costly_gather(self.divided.step)
+        gather = costs.costly_gather(self.partitioned.step)
         if gather is None:
             return None
         layer = self.layer_name(gather.tags)
@@ -118,19 +125,19 @@ class DistributedStep:
     def __init__(
         self,
         job: Communicator,
-        work: Work,
+        step_spec: StepSpec,
         trace: Trace,
         components: Components,
         example_rows: int,
-        piece_size: PieceSize | None,
+        micro_batch_size: MicroBatchSize | None,
     ) -> None:
-        self._job, self._work, self._components, self._replicas = job, work, components, Replicas.of(job)
+        self._job, self._step_spec, self._components, self._replicas = job, step_spec, components, Replicas.of(job)
         backend, self.example_rows, self.first_device = job.backend, example_rows, job.backend.devices[0]
-        self.division = Division(
-            work,
+        self.compilation = Compilation(
+            step_spec,
             trace,
             components.inputs(example_rows)[1],
-            piece_size,
+            micro_batch_size,
             replicas=job.num_replicas,
             is_on_cpu=backend.is_on_cpu,
             can_overlap=any(job.exchange("overlapping", backend.can_overlap)),
@@ -138,31 +145,33 @@ class DistributedStep:
             rank=job.rank,
             exchange=job.exchange if job.num_workers > 1 else None,
         )
-        self.graphs = self.division.divided
-        self._copies = {id(each.handle): sharding.local_variables(job, each, axis) for each, axis in self.division.axes}
-        is_timed = (work.options.profile or work.options.shares == "auto") and job.num_replicas > 1
+        self.graphs = self.compilation.partitioned
+        self._copies = {
+            id(each.handle): sharding.local_variables(job, each, axis) for each, axis in self.compilation.axes
+        }
+        is_timed = (step_spec.options.profile or step_spec.options.shares == "auto") and job.num_replicas > 1
         self.timings = [CollectiveLog() for _ in backend.devices if is_timed]
         self._read: Any = None
-        self._latest = self._holders() if work.returns != "outputs" else {}
-        self._in_strands: dict[int, pipeline.Divided | None] = {}
+        self._latest = self._holders() if step_spec.returns != "outputs" else {}
+        self._in_thread_shards: dict[int, pipeline.PartitionedStep | None] = {}
         if job.is_chief:
             self._warn()
 
-    def __call__(self, shares: Shares, graph: Graph) -> Any:
+    def __call__(self, shares: BatchShards, graph: Graph) -> Any:
         """The step's scalars as a vector, or else its outputs."""
         rows, gpus = shares.leaf_rows, self._replicas.gpus or itertools.repeat(None)
         with tf.device(devices.CPU):
             arguments = [
-                [*self._components.of_share(share, rows, replica, gpu), rows]
+                [*self._components.of_shard(share, rows, replica, gpu), rows]
                 for share, replica, gpu in zip(shares.batches, self._replicas.local, gpus, strict=False)
             ]
         results = self._emit(graph, arguments, "step")
-        if self._work.returns != "outputs":
+        if self._step_spec.returns != "outputs":
             for index, holder in self._latest.items():
                 holder.assign(results[index], read_value=False)
             with tf.device(self.first_device):
                 return as_vector(results)
-        form, remaining = self.division.trace.function.structured_outputs, iter(results)
+        form, remaining = self.compilation.trace.function.structured_outputs, iter(results)
         leaves = [None if leaf is None else next(remaining) for leaf in tf.nest.flatten(form, expand_composites=True)]
         return tf.nest.pack_sequence_as(form, leaves, expand_composites=True)
 
@@ -173,22 +182,22 @@ class DistributedStep:
         return all(isinstance(spec, tf.TensorSpec) and spec.shape[1:].is_fully_defined() for spec in specs)
 
     @property
-    def may_have_strands(self) -> bool:
-        options = self._work.options
+    def may_have_thread_shards(self) -> bool:
+        options = self._step_spec.options
         is_plain = not (options.recompute or options.micro_batch_size) and options.batch_norm == "global"
         return is_plain and self._job.backend.is_on_cpu and self._job.num_replicas == 1 and self.has_fixed_shapes
 
-    def in_strands(self, count: int) -> pipeline.Divided | None:
+    def in_thread_shards(self, count: int) -> pipeline.PartitionedStep | None:
         """The same step with its batch in so many strands, if it can run that way."""
-        if count not in self._in_strands:
-            self._in_strands[count] = None
-            if self.may_have_strands and self._components.is_of_one_length:
+        if count not in self._in_thread_shards:
+            self._in_thread_shards[count] = None
+            if self.may_have_thread_shards and self._components.is_of_one_length:
                 inputs = self._components.inputs(self.example_rows)[1]
                 with contextlib.suppress(thread_shards.Unfoldable):
-                    self._in_strands[count] = Division(
-                        self._work, self.division.trace, inputs, None, strands=count
-                    ).divided
-        return self._in_strands[count]
+                    self._in_thread_shards[count] = Compilation(
+                        self._step_spec, self.compilation.trace, inputs, None, thread_shards=count
+                    ).partitioned
+        return self._in_thread_shards[count]
 
     @property
     def has_logged(self) -> bool:
@@ -200,14 +209,14 @@ class DistributedStep:
             arguments = [[tf.zeros([0, self._replicas.count], tf.int32)]] * len(self._replicas.local)
             read = tf.function(lambda: self._emit(self.graphs.readings, arguments, "readings"), autograph=False)
             self._read = read.get_concrete_function() if self.graphs.readings.results else list
-        logs, latest = self.division.trace.logs, self._latest
+        logs, latest = self.compilation.trace.logs, self._latest
         steps = (logs.value_of(latest[i].value(), each) if i in latest else each for i, each in enumerate(scalars))
         sources: dict[Result, Any] = {Result.STEP: steps, Result.READING: iter(self._read())}
         return logs.pack([next(sources[kind]) if kind in sources else None for kind in self.graphs.results])
 
     def _holders(self) -> dict[int, tf.Variable]:
         """For each of the step's results that is not plainly a number, a variable to hold the latest."""
-        pairs = zip(self.division.trace.logs.tensors, self.graphs.results, strict=True)
+        pairs = zip(self.compilation.trace.logs.tensors, self.graphs.results, strict=True)
         results = enumerate(tensor for tensor, kind in pairs if kind is Result.STEP)
         with tf.device(devices.CPU):
             return {
@@ -232,13 +241,13 @@ class DistributedStep:
         return backend.run(on_replica)[0]
 
     def _warn(self) -> None:
-        if self._work.options.recompute and not self.graphs.has_recomputed:
+        if self._step_spec.options.recompute and not self.graphs.has_recomputed:
             warnings.warn(
                 "recompute found nothing to save in this step. It needs several layers between which to cut, and does "
                 "not look inside recurrent layers.",
                 stacklevel=2,
             )
-        owner = self._work.step if self._work.returns == "means" else self._work.roots[0]
-        if owner not in _warned and (text := self.division.costly_fallback()):
+        owner = self._step_spec.step if self._step_spec.returns == "means" else self._step_spec.roots[0]
+        if owner not in _warned and (text := self.compilation.costly_fallback()):
             _warned.add(owner)
             warnings.warn(f"{text} tfpar.explain tells more.", stacklevel=2)

@@ -52,7 +52,7 @@ class Epochs:
         self._saved = self.resumption.load(first, epochs) if self.resumption else None
         model.stop_training = False
         with runner.stopwatch.section("start-up"):
-            runner.state.agree()
+            runner.state.sync()
             self._call_back("on_train_begin")
             first = runner.job.broadcast(_private.restored_epoch(model)) or first
             first = self._go_on(self._saved, epochs) if self._saved else first
@@ -70,7 +70,7 @@ class Epochs:
                 model.optimizer.finalize_variable_values(model.trainable_weights)
         with runner.stopwatch.section("callbacks"):
             hooks.list.on_train_end(self._finished[-1] if self._finished else None)
-        runner.state.agree()
+        runner.state.sync()
         if self.resumption:
             self.resumption.note_finished()
 

@@ -36,13 +36,13 @@ _VALUELESS = sharding.Access(lambda variable: tf.zeros(variable.shape, variable.
 Owner: TypeAlias = keras.Layer | keras.Optimizer
 
 
-def variables_in_parts(model: keras.Model) -> list[tf.Variable]:
-    return [entry.variable for entry in Inventory([model]).entries if sharding.is_in_parts(entry.variable)]
+def sharded_variables(model: keras.Model) -> list[tf.Variable]:
+    return [entry.variable for entry in Inventory([model]).entries if sharding.is_sharded(entry.variable)]
 
 
 def write(job: Communicator, model: keras.Model, path: Path | None) -> None:
     """Only the chief has a `path`, and runs Keras's code. The others send or take each weight that it asks for."""
-    requests = _Requests(job, variables_in_parts(model))
+    requests = _Requests(job, sharded_variables(model))
     if path is None:
         requests.serve()
         return
@@ -89,7 +89,7 @@ def read(
         with _hooked(_owners(model), "load", access, functools.partial(_load_by_rows, job)):
             _private.load_weights(model, weights, archive if has_assets else None)
     if job:  # a weight that the file lacks has another random value on each worker until it has memory
-        left = (each for each in map(storage, model.weights) if sharding.is_in_parts(each) and not sharding.own(each))
+        left = (each for each in map(storage, model.weights) if sharding.is_sharded(each) and not sharding.own(each))
         sharding.arrange(job, [(each, sharding.longest_axis(each.shape)) for each in left])
     return model
 
@@ -136,7 +136,7 @@ class _Requests:
         return row_blocks.joined(variable, self.blocks(variable))
 
     def write(self, variable: tf.Variable, value: tf.Tensor | tf.Variable) -> None:
-        whole = self.read(value) if sharding.is_in_parts(value) else value
+        whole = self.read(value) if sharding.is_sharded(value) else value
         self._ask(variable, is_write=True)
         sharding.scatter(variable, whole)
 
@@ -165,7 +165,7 @@ class _Writing:
         self._store, self._requests = store, requests
 
     def __setitem__(self, key: str, value: Any) -> None:
-        if not sharding.is_in_parts(variable := storage(value)):
+        if not sharding.is_sharded(variable := storage(value)):
             self._store[key] = value
             return
         dataset = _private.new_dataset(self._store, key, variable.shape.as_list(), variable.dtype.as_numpy_dtype)
@@ -220,4 +220,4 @@ def _assign(job: Communicator | None, variable: keras.Variable, assign: Any, val
 
 
 def _sharded(owner: Owner) -> list[keras.Variable]:
-    return list({id(each): each for each in owner.variables if sharding.is_in_parts(storage(each))}.values())
+    return list({id(each): each for each in owner.variables if sharding.is_sharded(storage(each))}.values())

@@ -20,7 +20,7 @@ from tfpar.runtime.observers import Observer, Observers
 from tfpar.runtime.results import Totals
 from tfpar.runtime.runner import Runner
 from tfpar.runtime.sessions import session
-from tfpar.runtime.tracing.trace import Work
+from tfpar.runtime.tracing.trace import StepSpec
 from tfpar.runtime.variables.inventory import require_state
 from tfpar.training import models, porting, saving
 from tfpar.training.profiling import Profiler
@@ -103,8 +103,8 @@ class Loop:
         self._job = communicator()
         porting.require_plain(roots)
         porting.warn_of_another_horovod_job(self._job)
-        work = Work(step if eager else _private.with_autograph(step), roots, options, "means")
-        self._runner = Runner(self._job, lambda: work)
+        step_spec = StepSpec(step if eager else _private.with_autograph(step), roots, options, "means")
+        self._runner = Runner(self._job, lambda: step_spec)
         self._seed: int | None = None
         self._runs = 0
         self._profiler = Profiler(self._runner) if profile else None
@@ -139,7 +139,7 @@ class Loop:
             source = as_source(job, data, batch_size, steps, shuffle)
             job.require_same("the arguments", {"steps": steps, "checkpointing": bool(self._resuming)})
             if not self._runs:
-                saving.make_saves_atomic(job, runner.work.roots)
+                saving.make_saves_atomic(job, runner.step_spec.roots)
             stream = Stream(source, steps, Position(passes=self._runs))
             runner.prepare(source, needs_variables=bool(self._resuming))
             stream.position.seed = models.agreed_seed(job, self, "Loop") if self._seed is None else self._seed
@@ -155,8 +155,8 @@ class Loop:
         return result
 
 
-def work_of(loop: Loop) -> Work:
-    return loop._runner.work
+def step_spec_of(loop: Loop) -> StepSpec:
+    return loop._runner.step_spec
 
 
 class _Progress(Observer):

@@ -14,7 +14,7 @@ from tfpar.backends.communicator import Communicator
 from tfpar.options import Options
 from tfpar.runtime.runner import Runner
 from tfpar.runtime.tracing.batch_types import BatchTypes
-from tfpar.runtime.tracing.trace import Work
+from tfpar.runtime.tracing.trace import StepSpec
 
 Step = Callable[[Any], Any]
 ClassWeight = Mapping[Any, float] | None
@@ -35,22 +35,22 @@ def runner_for(
     return runner
 
 
-def training_work(model: keras.Model, options: Options, class_weight: ClassWeight) -> Work:
+def training_step(model: keras.Model, options: Options, class_weight: ClassWeight) -> StepSpec:
     """What `fit` would run now, for a caller that leaves the model's own runners alone."""
-    work = _ModelSteps(model, "train", options, class_weight).current()
-    return dataclasses.replace(work, batch_types=copy.deepcopy(work.batch_types))
+    step_spec = _ModelSteps(model, "train", options, class_weight).current()
+    return dataclasses.replace(step_spec, batch_types=copy.deepcopy(step_spec.batch_types))
 
 
-def work_for(
+def step_spec_for(
     model: keras.Model, mode: str, options: Options, class_weight: ClassWeight, step: Step | None = None
-) -> Work:
+) -> StepSpec:
     step = step or getattr(model, f"{mode}_step")
     if class_weight:
         step = _with_class_weights(step, class_weight)
     is_declared = mode != "predict" and (model.steps_per_execution > 1 or _private.STEPS_SEE_DECLARED_SHAPES)
     fresh = BatchTypes(relaxes=True, is_declared=is_declared)
     types = vars(keras_function(model, mode)).setdefault("tfpar_batch_types", fresh)
-    return Work(step, (model,), options, "outputs" if mode == "predict" else "logs", types)
+    return StepSpec(step, (model,), options, "outputs" if mode == "predict" else "logs", types)
 
 
 def keras_function(model: keras.Model, mode: str) -> Any:
@@ -65,14 +65,14 @@ class _ModelSteps:
     def __init__(self, model: keras.Model, mode: str, options: Options, class_weight: ClassWeight) -> None:
         self._model, self._mode, self._options, self._class_weight = model, mode, options, class_weight
         self._function = keras_function(model, mode)
-        self._work = self._make_work()
+        self._step_spec = self._make_step_spec()
 
-    def current(self) -> Work:
+    def current(self) -> StepSpec:
         function = keras_function(self._model, self._mode)
         if function is not self._function:
             self._function = function
-            self._work = self._make_work()
-        return self._work
+            self._step_spec = self._make_step_spec()
+        return self._step_spec
 
     def warn_if_frozen_since(self) -> None:
         if self._trained not in (None, _trainable(self._model)):
@@ -82,7 +82,7 @@ class _ModelSteps:
                 stacklevel=4,
             )
 
-    def _make_work(self) -> Work:
+    def _make_step_spec(self) -> StepSpec:
         model, mode = self._model, self._mode
         options, step = _with_models_settings(self._options, model), getattr(model, f"{mode}_step")
         self._trained: list[int] | None = None
@@ -94,14 +94,14 @@ class _ModelSteps:
                 stacklevel=2,
             )
             options = dataclasses.replace(options, run_eagerly=True)
-            return work_for(model, mode, options, self._class_weight, _on_one_batch(function, mode))
+            return step_spec_for(model, mode, options, self._class_weight, _on_one_batch(function, mode))
 
         def noting_what_is_trained(data: Any) -> Any:
             result = step(data)
             self._trained = _trainable(model) if mode == "train" and not options.run_eagerly else None
             return result
 
-        return work_for(model, mode, options, self._class_weight, noting_what_is_trained)
+        return step_spec_for(model, mode, options, self._class_weight, noting_what_is_trained)
 
 
 def _with_models_settings(options: Options, model: keras.Model) -> Options:

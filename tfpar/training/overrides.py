@@ -65,7 +65,7 @@ def run(model: keras.Model, name: str, inner: Callable[..., Any], args: Any, kwa
         members[_private.CACHED_VALIDATION_DATA] = property(functools.cache(cached_validation_data))
     routed = type(own_class)(own_class.__name__, (own_class, base), members)
     if job.num_workers > 1:  # the override may use the weights, or never arrive
-        State.before_tracing(job, Inventory([model])).agree()
+        State.before_tracing(job, Inventory([model])).sync()
     outer_class = type(model)
     _set_class(model, routed)
     try:
@@ -78,7 +78,7 @@ def run(model: keras.Model, name: str, inner: Callable[..., Any], args: Any, kwa
             f"worker, without tfpar's options. Call super().{name}(...) in it to distribute it.",
             stacklevel=3,
         )
-        State.before_tracing(job, Inventory([model])).agree()
+        State.before_tracing(job, Inventory([model])).sync()
     return result
 
 

@@ -124,7 +124,7 @@ class CheckpointedRuns:
 
     def _identify(self, data: Any, arguments: Mapping[str, object], stream: Stream) -> None:
         if self._of_losses is None:
-            losses = descriptions.of_losses(Inventory(self._runner.work.roots).layers)
+            losses = descriptions.of_losses(Inventory(self._runner.step_spec.roots).layers)
             self._of_losses = Fingerprint({f"another loss/{descriptions.VERSIONS}": losses})
             self._checkpoints.experiment = experiments.Experiment(self._runner, self._step, {})
         given = {name: str(value) for name, value in arguments.items()}

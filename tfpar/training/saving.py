@@ -32,7 +32,7 @@ def save(model: keras.Model, path: str | os.PathLike[str]) -> None:
         if not name.endswith((".keras", ".weights.h5")):
             raise ValueError(f"The path is {name!r}. End it with .keras, or with .weights.h5 for the weights alone.")
         write = functools.partial(getattr(type(model), "save" if name.endswith(".keras") else "save_weights"), model)
-        in_parts = large_files.variables_in_parts(model)
+        in_parts = large_files.sharded_variables(model)
         if not in_parts and _only_keras_writes(name):
             if job.is_chief:
                 write(name)

@@ -14,7 +14,7 @@ from replay import archive, cases, comparing, keras_models, lowering
 from replay.archive import Archive, Program, Summary, Variable
 from tfpar.compiler.pipeline import Result
 from tfpar.options import Options
-from tfpar.runtime.step import Division
+from tfpar.runtime.step import Compilation
 from tfpar.runtime.tracing import hooks
 from tfpar.runtime.tracing.components import Components
 from tfpar.runtime.tracing.trace import Trace
@@ -57,12 +57,14 @@ def _specs(case: cases.Case, rows: int | None) -> dict[str, tf.TensorSpec]:
 
 
 def _tfpar(case: cases.Case, model: keras.Model, modules: lowering.Modules, replicas: int) -> Program:
-    work, rows = model_steps.work_for(model, "train", Options(xla="model"), None), case.sizes.batch
+    step_spec, rows = model_steps.step_spec_for(model, "train", Options(xla="model"), None), case.sizes.batch
     components = Components(tuple(_specs(case, None).values()), (0, 0))
-    trace = Trace(work, components, replicas, is_on_cpu=False)
+    trace = Trace(step_spec, components, replicas, is_on_cpu=False)
     _, inputs = components.inputs(rows)
-    divided = Division(work, trace, inputs, None, replicas=replicas, is_on_cpu=False, can_overlap=True).divided
-    step, readings = divided.compiled("model", allows_empty_shares=False), lowering.in_clusters(divided.readings)
+    divided = Compilation(
+        step_spec, trace, inputs, None, replicas=replicas, is_on_cpu=False, can_overlap=True
+    ).partitioned
+    step, readings = divided.compiled("model", allows_empty_shards=False), lowering.in_clusters(divided.readings)
     lowered, counts = lowering.Lowering(modules, replicas), np.full([1, replicas], rows // replicas, np.int32)
     parts = (
         lowered.instructions(step, _specs(case, rows // replicas), counts),

@@ -9,7 +9,7 @@ from tfpar.compiler.ir import effects, tags
 from tfpar.compiler.ir.graph import COLLECTIVES, Effect, Graph, Node, Origin, Value, descendants
 from tfpar.compiler.lowering.kernels.transfers import wire_type
 from tfpar.compiler.spmd.rules.pointwise import POINTWISE
-from tfpar.compiler.spmd.rules.random import DRAWS
+from tfpar.compiler.spmd.rules.random import RANDOM_OPS
 
 _LEAST_COSTLY_BYTES = 1 << 20
 _SECONDS_PER_OP, _SECONDS_PER_BYTE = 1.5e-6, 5e-11
@@ -104,7 +104,7 @@ def _whole_nodes(graph: Graph) -> set[Node]:
         return is_same and node.type != "Dims" and tags.OPTIMIZER not in node.origin.tags
 
     def is_source(node: Node) -> bool:
-        return node.type in DRAWS or (node.type in ("AllGather", "Broadcast") and not node.attr("is_of_replicas"))
+        return node.type in RANDOM_OPS or (node.type in ("AllGather", "Broadcast") and not node.attr("is_of_replicas"))
 
     members = (member for node in graph.walk() for member in node.attr("members") or [node])
     sources = [value for node in members if is_source(node) and is_whole(node) for value in node.outputs]
@@ -162,7 +162,7 @@ def peak_bytes(graph: Graph, replicas: int) -> int:
     def size(value: Value) -> int:
         if value.node is not None and value.node.type in _SHARE_MEMORY:
             return 0
-        return math.ceil(value.bytes / (replicas if value.is_share else 1))
+        return math.ceil(value.bytes / (replicas if value.is_sharded else 1))
 
     def scratch(node: Node) -> int:
         if node.type in COLLECTIVES:

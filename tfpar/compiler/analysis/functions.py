@@ -29,7 +29,7 @@ def _bodies(function: Any) -> list[Any]:
     return [graph.node, *(each.node_def for each in graph.library.function)]
 
 
-def draws_randomly(function: Any) -> bool:
+def has_random_ops(function: Any) -> bool:
     return any(_RANDOM.search(name) for name in op_types(function))
 
 

@@ -36,7 +36,7 @@ class Origin:
     op: tf.Operation | None = None
     device: str = ""
     is_backward: bool = False
-    strand: int | None = None  # see `strands.py`
+    thread_shard: int | None = None  # see `thread_shards.py`
 
 
 class Facts(NamedTuple):
@@ -69,7 +69,7 @@ def _thawed(value: Any) -> Any:
 class Value:
     """A tensor. In a replica's graph `shape` is that of the share, and `dims` are those of the whole."""
 
-    __slots__ = ("_content", "_element", "depth", "dims", "dtype", "is_share", "is_uniform", "node", "shape")
+    __slots__ = ("_content", "_element", "depth", "dims", "dtype", "is_sharded", "is_uniform", "node", "shape")
 
     def __init__(self, dtype: tf.DType, shape: Any = None) -> None:
         self.dtype, self.shape = dtype, shape if isinstance(shape, tf.TensorShape) else tf.TensorShape(shape)
@@ -79,7 +79,7 @@ class Value:
         self._element: object = None
         self.depth = 0  # how many loops and branches are around its definition
         self.is_uniform = True  # whether all replicas hold the same
-        self.is_share = False  # whether each holds only some of its indices
+        self.is_sharded = False  # whether each holds only some of its indices
 
     @property
     def content(self) -> Any:
@@ -130,7 +130,12 @@ class Value:
 
     def like(self) -> "Value":
         copy = Value(self.dtype, self.shape if self.dims is None or self.shape.rank is not None else [None] * self.rank)
-        copy.dims, copy.depth, copy.is_uniform, copy.is_share = self.dims, self.depth, self.is_uniform, self.is_share
+        copy.dims, copy.depth, copy.is_uniform, copy.is_sharded = (
+            self.dims,
+            self.depth,
+            self.is_uniform,
+            self.is_sharded,
+        )
         return copy
 
 
@@ -150,7 +155,7 @@ class Node:
     effect: Effect = Effect.NONE
     function: Callable[..., Any] | None = None
     bodies: Sequence["Graph"] = ()
-    checks: tuple["Node", ...] = ()  # nodes that must run first, such as assertions
+    control_inputs: tuple["Node", ...] = ()  # nodes that must run first, such as assertions
 
     def __post_init__(self) -> None:
         for value in self.outputs:
@@ -235,7 +240,7 @@ def copy_node(node: Node, copies: dict[Any, Any]) -> Node:
         inputs=[copies.get(value, value) for value in node.inputs],
         outputs=[value.like() for value in node.outputs],
         bodies=[body.copy(copies) for body in node.bodies],
-        checks=tuple(copies.get(check, check) for check in node.checks),
+        control_inputs=tuple(copies.get(check, check) for check in node.control_inputs),
     )
     copies.update(zip([node, *node.outputs], [copy, *copy.outputs], strict=True))
     return copy

@@ -16,7 +16,7 @@ _CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
 
 class _Operand(NamedTuple):
     value: Value
-    checks: tuple[Node, ...] = ()  # those of the forwarding ops that it has passed through
+    control_inputs: tuple[Node, ...] = ()  # those of the forwarding ops that it has passed through
 
 
 def read(function: Any) -> Graph:
@@ -60,21 +60,21 @@ class _Reader:
 
     def _read_op(self, op: tf.Operation, inputs: Sequence[tf.Tensor], controls: Sequence[tf.Operation]) -> None:
         kind, operands = op.type, [self._operand(tensor) for tensor in inputs]
-        checks = _distinct(self._checks.get(control, ()) for control in controls)
+        control_inputs = _distinct(self._checks.get(control, ()) for control in controls)
         origin, first = self._origin(op, inputs), len(self._graph.nodes)
         if kind in _FORWARDERS or kind == "NoOp":
-            self._outputs[op] = [_Operand(value, _distinct([own, checks])) for value, own in operands]
-            self._checks[op] = _distinct([checks, *(each.checks for each in operands)])
+            self._outputs[op] = [_Operand(value, _distinct([own, control_inputs])) for value, own in operands]
+            self._checks[op] = _distinct([control_inputs, *(each.control_inputs for each in operands)])
             return
-        checks = _distinct([checks, *(each.checks for each in operands)])
+        control_inputs = _distinct([control_inputs, *(each.control_inputs for each in operands)])
         if kind in _CALLS or _private.calls_by_type(op):
-            outputs = self._inline(op, [_Operand(each.value, checks) for each in operands], origin)
+            outputs = self._inline(op, [_Operand(each.value, control_inputs) for each in operands], origin)
         else:
             values = [each.value for each in operands]
             reader = self._read_loop if kind in ("While", "StatelessWhile") else self._read_plain
             reader = self._read_branches if kind.removeprefix("Stateless") in ("If", "Case") else reader
             node, values = reader(op, values, origin)
-            node.checks = checks if kind != "Const" else ()
+            node.control_inputs = control_inputs if kind != "Const" else ()
             self._graph.nodes.append(node)
             outputs = list(map(_Operand, values))
             if node.effect is Effect.CHECK and values:  # so a worker that lacks the check has the same graph

@@ -24,7 +24,7 @@ class Symbol:
 
 
 @dataclasses.dataclass(frozen=True)
-class Share:
+class LocalRows:
     """How many of `rows` rows a replica holds; or, with `is_start`, how many come before them."""
 
     rows: "Length"
@@ -68,7 +68,7 @@ DERIVATIONS: dict[str, Callable[[int, int], int]] = {
     "mod": operator.mod,
     "broadcast": lambda first, second: second if first == 1 else first,
 }
-Unknown: TypeAlias = Symbol | Share | Derived
+Unknown: TypeAlias = Symbol | LocalRows | Derived
 Monomial: TypeAlias = tuple[Any, ...]
 
 

@@ -18,7 +18,7 @@ def predecessors(nodes: Sequence[Node]) -> Predecessors:
     readers: dict[Any, list[Node]] = {}
     for node in nodes:
         before = [value.node for value in node.operands()]
-        before += [check for each in node.walk() for check in each.checks]
+        before += [check for each in node.walk() for check in each.control_inputs]
         touched: dict[Any, bool] = {}
         for handle, changes in effects.accesses(node):
             key = "any" if may_alias else handle

@@ -10,7 +10,7 @@ from tfpar.compiler.ir.graph import Graph, Node, Value
 
 def is_plain(node: Node | None, *types: str) -> bool:
     """Whether the node is TensorFlow's op of such a type, as it is, and waits for no check."""
-    return node is not None and node.type in types and node.function is None and not node.checks
+    return node is not None and node.type in types and node.function is None and not node.control_inputs
 
 
 def source(value: Value, *types: str) -> Any:

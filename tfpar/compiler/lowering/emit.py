@@ -87,7 +87,7 @@ class _Emitter:
         if node.effect is Effect.CHECK and not self._replica.is_first_in_process:
             return
         graph = tf.compat.v1.get_default_graph()
-        awaited = [op for check in node.checks for op in self._tensors.get(check, ()) if op.graph is graph]
+        awaited = [op for check in node.control_inputs for op in self._tensors.get(check, ()) if op.graph is graph]
         with contextlib.ExitStack() as stack:
             if awaited:
                 stack.enter_context(tf.control_dependencies(awaited))
@@ -141,8 +141,8 @@ class _Emitter:
         def make() -> list[tf.Tensor]:
             if cuts := node.attr("cuts"):
                 if node.type == "ReduceScatter":
-                    return transfers.scatter_parts(peers, inputs, cuts, site)
-                return transfers.gather_parts(peers, inputs[: len(cuts)], cuts, site, after=inputs[len(cuts) :])
+                    return transfers.scatter_weights(peers, inputs, cuts, site)
+                return transfers.gather_weights(peers, inputs[: len(cuts)], cuts, site, after=inputs[len(cuts) :])
             if gathers := node.attr("gathers"):
                 counts = dict(zip(gathers, inputs[len(node.outputs) :], strict=True))
                 return transfers.sum_and_gather(peers, inputs[: len(node.outputs)], counts, site)

@@ -48,8 +48,8 @@ def _compile(graph: Graph, is_compiled: Callable[[Node], bool], is_greedy: bool 
         if node not in inside and node.type not in COLLECTIVES and not node.bodies and node not in of_batch:
             inside.difference_update(each for each in before[node] if tags.COMPILED not in each.origin.tags)
     # Strands are compiled apart, so that they run side by side. What they share, such as weights, is passed to each.
-    shared = ancestors(v for node in graph.nodes if node.origin.strand is not None for v in node.operands())
-    inside -= {node for node in shared if node.origin.strand is None and node not in of_batch}
+    shared = ancestors(v for node in graph.nodes if node.origin.thread_shard is not None for v in node.operands())
+    inside -= {node for node in shared if node.origin.thread_shard is None and node not in of_batch}
     for node in inside if is_greedy else ():
         givers = {value.node for value in node.operands()}
         before[node] = [each for each in before[node] if each in givers or not effects.only_checks(each)]
@@ -62,7 +62,7 @@ def _compile(graph: Graph, is_compiled: Callable[[Node], bool], is_greedy: bool 
     stretches: dict[tuple[int, int | None], list[Node]] = {}
     for node in graph.nodes:
         if node in inside:
-            stretches.setdefault((level[node], node.origin.strand), []).append(node)
+            stretches.setdefault((level[node], node.origin.thread_shard), []).append(node)
     worthwhile = [nodes for nodes in stretches.values() if is_greedy or _is_worthwhile(nodes)]
     stretch_of = {node: index for index, nodes in enumerate(worthwhile) for node in nodes}
     leaving = {v for node in graph.nodes for v in node.operands() if stretch_of.get(v.node) != stretch_of.get(node)}
@@ -100,7 +100,7 @@ def _levels(before: ordering.Predecessors, inside: set[Node], of_batch: set[Node
 
     Levels take turns: for the nodes outside, for those inside that belong to a strand, and for the others inside.
     """
-    turn = {node: 0 if node not in inside else 2 if node.origin.strand is None else 1 for node in before}
+    turn = {node: 0 if node not in inside else 2 if node.origin.thread_shard is None else 1 for node in before}
     level: dict[Node, int] = {}
     floor = 0
     for node, earlier in before.items():

@@ -27,7 +27,7 @@ def without_lists_of_invariants(graph: Graph) -> None:
                 continue
             if element in outside:
                 only_element[loop.outputs[index]] = element
-            elif keeps_measure(push) and outside.issuperset(element.node.inputs) and not element.node.checks:
+            elif keeps_measure(push) and outside.issuperset(element.node.inputs) and not element.node.control_inputs:
                 only_element[loop.outputs[index]] = hoisted[element.node] = element
         step.nodes = [node for node in step.nodes if node not in hoisted]
         return [*hoisted, loop]
@@ -63,7 +63,7 @@ def hoist(graph: Graph) -> None:
 
 
 def _hoisted(loop: Node) -> list[Node] | None:
-    if loop.type != "While" or loop.checks:
+    if loop.type != "While" or loop.control_inputs:
         return None
     step = loop.bodies[1]
     outside: set[Value] = set(step.captures())

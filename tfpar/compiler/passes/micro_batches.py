@@ -18,7 +18,7 @@ _MOST_PASSES = 64
 _INDEX = Value(tf.int32, [])
 
 
-def in_pieces(graph: Graph, limits: tf.Tensor) -> None:
+def loop_over(graph: Graph, limits: tf.Tensor) -> None:
     """`limits` is the handle of two int32: the most rows in a piece, and how many pieces to run before giving up."""
     marker = next((node for node in graph.nodes if node.type == "Piece"), None)
     if marker is None:
@@ -53,7 +53,7 @@ def in_pieces(graph: Graph, limits: tf.Tensor) -> None:
     dead_code.prune(graph)
 
 
-def joins_pieces(node: Node) -> bool:
+def joins_micro_batches(node: Node) -> bool:
     """Whether it is a collective that needs every piece's value."""
     return node.type in ("AllReduce", "AllGather", "ReduceScatter") and not node.attr("is_of_replicas")
 
@@ -73,7 +73,7 @@ def _count(limits: tf.Tensor, counts: tf.Tensor, replica: tf.Tensor) -> list[tf.
 
 def _separate(graph: Graph, piece: Value, replica: Value) -> set[Node]:
     """Finds the nodes that run for each piece, and puts a "Collect" wherever the others use their values."""
-    inner, of_piece, varying = {piece.node}, {piece}, {piece}
+    inner, of_micro_batch, varying = {piece.node}, {piece}, {piece}
     outside: dict[Any, Any] = {}  # for a value that all pieces compute alike: the same, outside the loop
     pending, graph.nodes = graph.nodes[::-1], []
 
@@ -84,9 +84,9 @@ def _separate(graph: Graph, piece: Value, replica: Value) -> set[Node]:
     moved: set[Node] = set()
     while pending:
         node = pending.pop()
-        used = [value for value in node.operands() if value in of_piece]
+        used = [value for value in node.operands() if value in of_micro_batch]
         is_inner = not varying.isdisjoint(used)
-        if joins_pieces(node):
+        if joins_micro_batches(node):
             more = [outside.get(node.inputs[1], node.inputs[1]), replica] if node.type == "AllGather" else []
             node.inputs = [collect(node.inputs[0], node.attr("op", "join"), node.origin, *more), *more[:1]]
         elif is_inner and node not in moved:
@@ -95,7 +95,7 @@ def _separate(graph: Graph, piece: Value, replica: Value) -> set[Node]:
             continue
         elif is_inner or (used and effects.is_pure(node) and not communicates(node)):
             inner.add(node)
-            of_piece.update(node.outputs)
+            of_micro_batch.update(node.outputs)
             graph.nodes.append(node)
             if is_inner:
                 varying.update(value for value in node.outputs if not value.is_uniform)

@@ -20,7 +20,7 @@ def keep_pace(graph: Graph) -> None:
         large = [value for value in node.inputs if value.bytes >= _FEWEST_BYTES]
         producers = [value.node for value in large if value.node and _is_backward_arithmetic(value.node)]
         siblings = (each for producer in producers for value in producer.inputs for each in readers.get(value, ()))
-        node.checks += tuple(each for each in dict.fromkeys(siblings) if each not in producers)
+        node.control_inputs += tuple(each for each in dict.fromkeys(siblings) if each not in producers)
         for value in large:
             readers.setdefault(value, []).append(node)
 

@@ -127,7 +127,7 @@ class _Rewiring:
                 continue
             copies: dict[Any, Any] = {value: self._copies[value] for value in dropped}
             copy = copy_node(node, copies)
-            copy.checks = () if dropped else self._gates[self._block_of[wanted]]
+            copy.control_inputs = () if dropped else self._gates[self._block_of[wanted]]
             self._copies.update(copies)
             self._graph.nodes.append(copy)
 

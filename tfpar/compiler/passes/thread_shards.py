@@ -21,20 +21,20 @@ class Unfoldable(ValueError):
     """Strands would have to meet inside a loop or a branch, or to repeat a side effect."""
 
 
-def fold(graph: Graph, groups: Sequence[int | None], strands: int) -> Graph:
-    """From the graph of one of `strands` replicas, that of the only replica."""
+def fold(graph: Graph, groups: Sequence[int | None], thread_shards: int) -> Graph:
+    """From the graph of one of `thread_shards` replicas, that of the only replica."""
     *shares, counts = graph.params
     folded = Graph([*(value.like() for value in shares), Value(tf.int32, [None, 1])])
-    copies: list[dict[Any, Any]] = [{} for _ in range(strands)]
-    evenly = functools.partial(ops.even_counts, shares=strands)
+    copies: list[dict[Any, Any]] = [{} for _ in range(thread_shards)]
+    evenly = functools.partial(ops.even_counts, shares=thread_shards)
     folded.nodes.append(Node("Dims", folded.params[-1:], [counts], function=evenly))
     for share, whole, group in zip(shares, folded.params, groups, strict=False):
-        for strand, own in enumerate(copies):
+        for thread_shard, own in enumerate(copies):
             if group is None:
                 own[share] = whole
             else:
-                cut = functools.partial(_rows_of_strand, strands, strand)
-                folded.nodes.append(ops.computed("Share", cut, [whole], share, Origin(strand=strand)))
+                cut = functools.partial(_rows_of_thread, thread_shards, thread_shard)
+                folded.nodes.append(ops.computed("Share", cut, [whole], share, Origin(thread_shard=thread_shard)))
                 own[share] = folded.nodes[-1].output
     for node in graph.nodes:
         folded.nodes += _folded(node, copies)
@@ -46,7 +46,7 @@ def _folded(node: Node, copies: list[dict[Any, Any]]) -> list[Node]:
     if effects.strongest(node) is Effect.ONCE or (node.bodies and communicates(node)):
         raise Unfoldable(node.type)
     if node.type == "Replica":
-        numbers = [ops.constant(strand, tf.int32, node.origin) for strand in range(len(copies))]
+        numbers = [ops.constant(thread_shard, tf.int32, node.origin) for thread_shard in range(len(copies))]
         for own, number in zip(copies, numbers, strict=True):
             own[node.output] = number.output
         return numbers
@@ -62,8 +62,8 @@ def _folded(node: Node, copies: list[dict[Any, Any]]) -> list[Node]:
     if writes:
         raise Unfoldable(node.type)
     nodes = [copy_node(node, own) for own in copies]
-    for strand, each in enumerate(nodes):
-        each.origin = dataclasses.replace(each.origin, strand=strand)
+    for thread_shard, each in enumerate(nodes):
+        each.origin = dataclasses.replace(each.origin, thread_shard=thread_shard)
     return nodes
 
 
@@ -73,19 +73,19 @@ def _meeting(node: Node, copies: list[dict[Any, Any]]) -> list[Node]:
     if node.type != "ReduceScatter":
         return [Node("Meet", terms, node.outputs, origin=node.origin, function=combine)]
     nodes = [Node("Meet", terms, [node.inputs[0].like()], origin=node.origin, function=combine)]
-    for strand, own in enumerate(copies):
-        inputs, origin = [nodes[0].output, own.get(node.inputs[1], node.inputs[1])], Origin(strand=strand)
-        nodes.append(ops.computed("Share", functools.partial(_counted_rows, strand), inputs, node.output, origin))
+    for thread_shard, own in enumerate(copies):
+        inputs, origin = [nodes[0].output, own.get(node.inputs[1], node.inputs[1])], Origin(thread_shard=thread_shard)
+        nodes.append(ops.computed("Share", functools.partial(_counted_rows, thread_shard), inputs, node.output, origin))
         own[node.output] = nodes[-1].output
     return nodes
 
 
-def _rows_of_strand(strands: int, strand: int, tensor: tf.Tensor) -> tf.Tensor:
-    return _counted_rows(strand, tensor, ops.even_counts(tf.shape(tensor)[0], strands))
+def _rows_of_thread(thread_shards: int, thread_shard: int, tensor: tf.Tensor) -> tf.Tensor:
+    return _counted_rows(thread_shard, tensor, ops.even_counts(tf.shape(tensor)[0], thread_shards))
 
 
-def _counted_rows(strand: int, tensor: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
-    return ops.slice_along(tensor, 0, tf.reduce_sum(counts[:strand]), counts[strand])
+def _counted_rows(thread_shard: int, tensor: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
+    return ops.slice_along(tensor, 0, tf.reduce_sum(counts[:thread_shard]), counts[thread_shard])
 
 
 def _joined(*shares: tf.Tensor) -> tf.Tensor:

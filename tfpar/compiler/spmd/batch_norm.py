@@ -37,7 +37,7 @@ def _forward(node: Node, size: Value, is_on_cpu: bool) -> list[Node]:
     y, *statistics = node.outputs
     moments, normalize = (_fused_moments, _fused_normalize) if is_on_cpu else (_moments, _normalize)
     sums = Value(tf.float64, [2, *scale.shape] if scale.shape.rank else None)
-    make = functools.partial(Node, origin=node.origin, checks=node.checks)
+    make = functools.partial(Node, origin=node.origin, control_inputs=node.control_inputs)
     return [
         make("BatchMoments", [x], [sums], function=moments),
         make("BatchStatistics", [sums, size, *running], statistics, function=functools.partial(_statistics, node)),
@@ -52,7 +52,13 @@ def _backward(node: Node, size: Value, is_on_cpu: bool) -> list[Node]:
 
     def make(kind: str, inputs: list[Value], outputs: list[Value], function: Callable[..., object]) -> Node:
         return Node(
-            kind, inputs, outputs, {}, node.origin, function=functools.partial(function, node), checks=node.checks
+            kind,
+            inputs,
+            outputs,
+            {},
+            node.origin,
+            function=functools.partial(function, node),
+            control_inputs=node.control_inputs,
         )
 
     direct, indirect, slope, shift = for_x.like(), for_x.like(), for_scale.like(), for_offset.like()
@@ -67,7 +73,7 @@ def _backward(node: Node, size: Value, is_on_cpu: bool) -> list[Node]:
     return [
         *nodes,
         make("Normalize", [x, slope, shift, mean, variance], [indirect], _fused_normalize),
-        Node("Sub", [direct, indirect], [for_x], origin=node.origin, checks=node.checks),
+        Node("Sub", [direct, indirect], [for_x], origin=node.origin, control_inputs=node.control_inputs),
     ]
 
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfpar.compiler.ir import lengths, ops
 from tfpar.compiler.ir.graph import Effect, Graph, Node, Origin, Value
-from tfpar.compiler.ir.lengths import Derived, Length, Share, Symbol
+from tfpar.compiler.ir.lengths import Derived, Length, LocalRows, Symbol
 from tfpar.compiler.spmd.placements import WeightRows
 
 _INDEX = Value(tf.int32, [])
@@ -36,8 +36,8 @@ class Builder:
     With micro-batches, a replica's rows are divided again, and a "Piece" node tells which piece of how many is meant.
     """
 
-    def __init__(self, replicas: int, in_pieces: bool, measure: Callable[[Symbol], Value]) -> None:
-        self.replicas, self.in_pieces, self._measure = replicas, in_pieces, measure
+    def __init__(self, replicas: int, has_micro_batches: bool, measure: Callable[[Symbol], Value]) -> None:
+        self.replicas, self.has_micro_batches, self._measure = replicas, has_micro_batches, measure
         self.graph = Graph()
         self._scopes = [_Scope(self.graph)]
         self._opened: dict[Graph, _Scope] = {}
@@ -45,7 +45,7 @@ class Builder:
         self._counts: dict[Length, Value] = {}
         self.replica = self.add(Node("Replica", [], [_INDEX.like()]), is_uniform=False).output
         self.pieces: list[Value] = []
-        if in_pieces:
+        if has_micro_batches:
             self.pieces = self.add(Node("Piece", [], [_INDEX.like(), _INDEX.like()]), is_uniform=False).outputs
 
     @property
@@ -86,7 +86,7 @@ class Builder:
             return found
         scopes = self._scopes
         home = self.depth
-        while home > depth and (is_cheap or self.in_pieces or scopes[home].is_loop):
+        while home > depth and (is_cheap or self.has_micro_batches or scopes[home].is_loop):
             home -= 1
         self._scopes = scopes[: home + 1]
         try:
@@ -159,7 +159,7 @@ class Builder:
         return self.once(("span", rows), lengths.depth_of([rows]), make, is_cheap=True)
 
     def _unknown(self, unknown: lengths.Unknown) -> Value:
-        if isinstance(unknown, Share):
+        if isinstance(unknown, LocalRows):
             return self.span(unknown.rows)[not unknown.is_start]
 
         def make() -> Value:

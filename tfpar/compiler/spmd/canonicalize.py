@@ -20,7 +20,7 @@ _STATELESS = {
 _COUNTS_PER_NUMBER = 256  # that the stateful kernels set aside
 
 
-def with_stateless_draws(graph: Graph, generator: Callable[[int, int, int], tf.Tensor]) -> None:
+def with_stateless_random_ops(graph: Graph, generator: Callable[[int, int, int], tf.Tensor]) -> None:
     """Moves the state of `tf.random`'s kernels into variables. The numbers stay the same, and can be drawn in shares.
 
     `generator(ordinal, seed, seed2)` gives the handle of a variable of int64 that starts as `[seed, 0, seed2]`.
@@ -147,7 +147,15 @@ def with_dense_updates(graph: Graph, shape_of: Callable[[tf.Tensor], Any]) -> No
         attrs = {"dtype": node.attrs["dtype"]}
         return [
             *nodes,
-            Node(kinds[node.type], [handle, total], [], attrs, node.origin, node.effect, checks=node.checks),
+            Node(
+                kinds[node.type],
+                [handle, total],
+                [],
+                attrs,
+                node.origin,
+                node.effect,
+                control_inputs=node.control_inputs,
+            ),
         ]
 
     def into_branches(node: Node) -> None:
@@ -204,7 +212,7 @@ def _flags_by_maximum(node: Node) -> list[Node] | None:
     def unstamp(stamps: tf.Tensor, table: tf.Tensor) -> tf.Tensor:
         return tf.where(stamps < 0, table, tf.equal(stamps % 2, 1))
 
-    make = functools.partial(Node, origin=node.origin, checks=node.checks)
+    make = functools.partial(Node, origin=node.origin, control_inputs=node.control_inputs)
     count, last = (
         ops.constant(node.output.shape[0], tf.int32, node.origin),
         {"squeeze_dims": ops.attribute(list={"i": [1]})},

@@ -36,10 +36,10 @@ class _Padded:
                 padded[index] = tf.maximum(inputs[index], 1)
         outputs = plan.function(*padded) if plan.function else ops.run_op(node, padded)
         return [
-            ops.slice_along(ops.with_rank(tensor, value.rank), layout.axis, 0, missing - 1)
-            if isinstance(layout, Sharded)
+            ops.slice_along(ops.with_rank(tensor, value.rank), placement.axis, 0, missing - 1)
+            if isinstance(placement, Sharded)
             else tensor
-            for tensor, value, layout in zip(outputs, node.outputs, plan.outputs, strict=True)
+            for tensor, value, placement in zip(outputs, node.outputs, plan.outputs, strict=True)
         ]
 
 

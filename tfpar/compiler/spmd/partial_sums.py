@@ -23,7 +23,7 @@ def is_additive(node: Node) -> bool:
     return node.type in _ADDITIVE and node.output.dtype.is_numeric
 
 
-def term_groups(node: Node) -> list[list[int]]:
+def linear_inputs(node: Node) -> list[list[int]]:
     """Groups of inputs such that, with the others fixed, the output is linear in the group."""
     if not node.outputs or not node.output.dtype.is_numeric:
         return []
@@ -41,7 +41,7 @@ def term_groups(node: Node) -> list[list[int]]:
 
 
 @dataclasses.dataclass
-class Deferral:
+class PartialSums:
     summed: set[Value]  # some use needs the sum at once, so all uses take it
     variables: set[Value]  # handles of the variables that stay partial
     scattered: Collection[Value] = ()  # values that are wanted in parts, such as the gradient of a weight in parts
@@ -55,7 +55,7 @@ def _leads_into(values: Collection[Value], node: Node) -> bool:
     return node.output in values and not any(value in values for value in node.inputs)
 
 
-def find_deferral(graph: Graph, may_be_partial: set[Value], scattered: Collection[Value] = ()) -> Deferral:
+def find_partial_sums(graph: Graph, may_be_partial: set[Value], scattered: Collection[Value] = ()) -> PartialSums:
     """`may_be_partial` has the handles of the variables that the caller is able to keep partial."""
     from_batch = descendants(graph, graph.params, lambda node: node.type not in SHAPE_OPS)
     candidates = _accumulators(graph, may_be_partial, from_batch)
@@ -65,13 +65,13 @@ def find_deferral(graph: Graph, may_be_partial: set[Value], scattered: Collectio
     if candidates:
         sources = [value for node in graph.walk() if _contracts(node, from_batch) for value in node.outputs]
         terms = descendants(
-            graph, set(sources) - summed, lambda node: bool(term_groups(node)) and node.output not in summed
+            graph, set(sources) - summed, lambda node: bool(linear_inputs(node)) and node.output not in summed
         )
         fed = {node.inputs[0] for node in graph.walk() if node.type in ASSIGNMENTS and node.inputs[1] in terms}
         if not candidates <= fed:
             candidates &= fed
             summed = _summed(graph, candidates, varying, scattered)
-    return Deferral(summed, candidates, scattered)
+    return PartialSums(summed, candidates, scattered)
 
 
 def _contracts(node: Node, from_batch: set[Value]) -> bool:
@@ -129,7 +129,7 @@ def _summed(graph: Graph, variables: set[Value], varying: set[Value], scattered:
         """The inputs that the node can take as terms, with some gain."""
         if node.type in ASSIGNMENTS:
             return [1] if node.inputs[0] in variables else []
-        groups = term_groups(node)
+        groups = linear_inputs(node)
         is_due = groups and node.output in summed and not _leads_into(scattered, node)
         if is_due and (not is_additive(node) or sum(value in varying for value in node.inputs) < 2):
             return []

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
 from tfpar.compiler.ir import lengths
-from tfpar.compiler.ir.lengths import Length, Share
+from tfpar.compiler.ir.lengths import Length, LocalRows
 
 _MOST_REPEATS = 16  # of a segment, that are still looked at one by one
 
@@ -23,7 +23,7 @@ class Partial:
 
 
 @dataclasses.dataclass(frozen=True)
-class Own:
+class Reserve:
     """What an op on a share leaves for its gradient, in a form that only it knows."""
 
     segments: tuple["Segment", ...]  # of that share
@@ -32,26 +32,29 @@ class Own:
 class WeightRows(int):
     """The length of a weight's axis. It is divided evenly among the replicas, and never among micro-batches.
 
-    A batch of the same length may be divided otherwise, so it equals no plain number. With `stays`, ops work on the
+    A batch of the same length may be divided otherwise, so it equals no plain number. With `is_tensor_parallel`, ops work on the
     parts, as in a model-parallel layer. Without, the weight is gathered where it meets the batch.
     """
 
     replicas: int
-    stays: bool
+    is_tensor_parallel: bool
 
-    def __new__(cls, rows: int, replicas: int, stays: bool) -> "WeightRows":
+    def __new__(cls, rows: int, replicas: int, is_tensor_parallel: bool) -> "WeightRows":
         self = super().__new__(cls, rows)
-        self.replicas, self.stays = replicas, stays
+        self.replicas, self.is_tensor_parallel = replicas, is_tensor_parallel
         return self
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, WeightRows) and (int(self), self.stays) == (int(other), other.stays)
+        return isinstance(other, WeightRows) and (int(self), self.is_tensor_parallel) == (
+            int(other),
+            other.is_tensor_parallel,
+        )
 
     def __ne__(self, other: object) -> bool:
         return not self == other
 
     def __hash__(self) -> int:
-        return hash((int(self), self.stays))
+        return hash((int(self), self.is_tensor_parallel))
 
     @property
     def counts(self) -> list[int]:
@@ -81,11 +84,11 @@ class Segment(NamedTuple):
     def own_rows(self) -> Length:
         if isinstance(self.rows, WeightRows) and not self.rows % self.rows.replicas:
             return self.rows // self.rows.replicas
-        return lengths.length_of(Share(self.rows))
+        return lengths.length_of(LocalRows(self.rows))
 
     @property
     def start(self) -> Length:
-        return lengths.length_of(Share(self.rows, is_start=True))
+        return lengths.length_of(LocalRows(self.rows, is_start=True))
 
     @property
     def length(self) -> Length:
@@ -184,11 +187,11 @@ class Sharded:
         return Sharded.rows(length, self.axis)
 
 
-Layout: TypeAlias = Replicated | Partial | Own | Sharded
+Placement: TypeAlias = Replicated | Partial | Reserve | Sharded
 REPLICATED = Replicated()
 
 
-def weight_rows(layout: object) -> WeightRows | None:
+def weight_rows(placement: object) -> WeightRows | None:
     """What the layout divides, if that is an axis of a weight."""
-    rows = layout.segments[0].rows if isinstance(layout, Sharded) and layout.segments else None
+    rows = placement.segments[0].rows if isinstance(placement, Sharded) and placement.segments else None
     return rows if isinstance(rows, WeightRows) else None

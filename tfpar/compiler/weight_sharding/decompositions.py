@@ -9,38 +9,38 @@ import tensorflow as tf
 
 from tfpar.compiler.ir import importer, shapes
 from tfpar.compiler.ir.graph import Facts, Graph, Node, Value
-from tfpar.compiler.spmd.placements import Layout, Partial, Sharded, weight_rows
+from tfpar.compiler.spmd.placements import Partial, Placement, Sharded, weight_rows
 from tfpar.compiler.spmd.rules.base import axis_in
 
 
-def decomposed(node: Node, layouts: Sequence[Layout], depth: int) -> Graph | None:
+def decomposed(node: Node, placements: Sequence[Placement], depth: int) -> Graph | None:
     """Nodes whose results equal the node's outputs, if those can be divided where it cannot."""
-    if node.type == "AddN" and 1 < layouts.count(Partial()) < len(layouts):
-        return _with_one_sum(node, layouts, depth)
-    layout, function = layouts[0] if layouts else None, _FUNCTIONS.get(node.type)
-    if function is None or not isinstance(layout, Sharded) or weight_rows(layout) is None:
+    if node.type == "AddN" and 1 < placements.count(Partial()) < len(placements):
+        return _with_one_sum(node, placements, depth)
+    placement, function = placements[0] if placements else None, _FUNCTIONS.get(node.type)
+    if function is None or not isinstance(placement, Sharded) or weight_rows(placement) is None:
         return None
     scores = node.inputs[0]
     if any(value.dims is None for value in node.inputs) or not scores.dtype.is_floating:
         return None
-    if layout.axis != (axis_in(node.inputs[1], scores.rank) if node.type.startswith("Arg") else scores.rank - 1):
+    if placement.axis != (axis_in(node.inputs[1], scores.rank) if node.type.startswith("Arg") else scores.rank - 1):
         return None
 
     def spelled(*tensors: tf.Tensor) -> list[tf.Tensor]:
         wide = tensors[0] if scores.dtype.size >= 4 else tf.cast(tensors[0], tf.float32)
-        outputs = function(node, layout.axis, wide, *tensors[1:])
+        outputs = function(node, placement.axis, wide, *tensors[1:])
         return [tf.cast(tensor, value.dtype) for tensor, value in zip(outputs, node.outputs, strict=True)]
 
     specs = [tf.TensorSpec([n if isinstance(n, int) else None for n in each.dims], each.dtype) for each in node.inputs]
     graph = importer.read(tf.function(spelled, autograph=False).get_concrete_function(*specs))
     graph.substitute(dict(zip(graph.params, node.inputs, strict=True)))
     for each in graph.nodes:
-        each.origin, each.checks = node.origin, node.checks if each.inputs else ()
+        each.origin, each.control_inputs = node.origin, node.control_inputs if each.inputs else ()
     shapes.infer(graph, depth)
     return graph
 
 
-def _with_one_sum(node: Node, layouts: Sequence[Layout], depth: int) -> Graph:
+def _with_one_sum(node: Node, placements: Sequence[Placement], depth: int) -> Graph:
     """The terms are added first, such as the gradients that attention's query, key and value give their input."""
 
     def added(values: list[Value]) -> Node:
@@ -48,9 +48,9 @@ def _with_one_sum(node: Node, layouts: Sequence[Layout], depth: int) -> Graph:
         shapes.settle(total, Facts(node.output.dims), depth)
         return dataclasses.replace(node, inputs=values, outputs=[total], attrs={})
 
-    pairs = list(zip(node.inputs, layouts, strict=True))
-    terms = added([value for value, layout in pairs if layout == Partial()])
-    rest = added([*(value for value, layout in pairs if layout != Partial()), terms.output])
+    pairs = list(zip(node.inputs, placements, strict=True))
+    terms = added([value for value, placement in pairs if placement == Partial()])
+    rest = added([*(value for value, placement in pairs if placement != Partial()), terms.output])
     return Graph([], [terms, rest], rest.outputs)
 
 

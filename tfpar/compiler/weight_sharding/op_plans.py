@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from tfpar.compiler.ir.graph import Effect, Node, Value
 from tfpar.compiler.ir.lengths import Length
 from tfpar.compiler.spmd import planning, rules
-from tfpar.compiler.spmd.placements import REPLICATED, Layout, Partial, Sharded, WeightRows, weight_rows
-from tfpar.compiler.spmd.redistribute import Holdings, can_scatter
+from tfpar.compiler.spmd.placements import REPLICATED, Partial, Placement, Sharded, WeightRows, weight_rows
+from tfpar.compiler.spmd.redistribute import Redistributor, can_scatter
 from tfpar.compiler.spmd.rules import variables
 from tfpar.compiler.spmd.rules.base import Plan
 
@@ -23,47 +23,49 @@ class Sharding:
     of_batch: set[Value]  # the values that do not follow from variables alone
 
     def on_variable(self, node: Node) -> Plan | None:
-        layout = self.variables.get(node.inputs[0]) if node.inputs else None
-        return variables.on_variable(node, layout) if layout else None
+        placement = self.variables.get(node.inputs[0]) if node.inputs else None
+        return variables.on_variable(node, placement) if placement else None
 
-    def as_planned(self, node: Node, held: Sequence[Layout], batch_rows: Sequence[Length]) -> list[Layout]:
+    def as_planned(self, node: Node, held: Sequence[Placement], batch_rows: Sequence[Length]) -> list[Placement]:
         """The layouts to plan with. A sum is scattered to where it belongs, and a weight gathered for the batch."""
-        layouts = [self._preferred(value, layout, batch_rows) for value, layout in zip(node.inputs, held, strict=True)]
-        pairs = zip(node.inputs, layouts, strict=True)
-        meets_batch = any(self._is_activation(value) and not _is_gathered(layout) for value, layout in pairs)
+        placements = [
+            self._preferred(value, placement, batch_rows) for value, placement in zip(node.inputs, held, strict=True)
+        ]
+        pairs = zip(node.inputs, placements, strict=True)
+        meets_batch = any(self._is_activation(value) and not _is_gathered(placement) for value, placement in pairs)
         if (meets_batch or not all(value.has_fixed_dims for value in node.outputs)) and not is_sparse_lookup(node):
-            return [REPLICATED if _is_gathered(layout) else layout for layout in layouts]
-        return layouts
+            return [REPLICATED if _is_gathered(placement) else placement for placement in placements]
+        return placements
 
-    def on_shares(self, node: Node, layouts: Sequence[Layout], holdings: Holdings) -> Plan | None:
+    def on_shards(self, node: Node, placements: Sequence[Placement], redistributor: Redistributor) -> Plan | None:
         """A model-parallel weight stays where it is, whatever that takes of the other inputs."""
         rule = rules.find(node) if node.effect <= Effect.READ else None
-        for index, layout in enumerate(layouts if rule else ()):
-            is_kept = stays(layout) or (weight_rows(layout) is not None and is_sparse_lookup(node))
-            if rule and isinstance(layout, Sharded) and is_kept and node.inputs[index] not in self.of_batch:
-                plan = rule.from_input(node, index, layout)
+        for index, placement in enumerate(placements if rule else ()):
+            is_kept = is_tensor_parallel(placement) or (weight_rows(placement) is not None and is_sparse_lookup(node))
+            if rule and isinstance(placement, Sharded) and is_kept and node.inputs[index] not in self.of_batch:
+                plan = rule.from_input(node, index, placement)
                 if plan and not _mixes_rows(plan):
                     return plan
-        movable = node.inputs if any(map(stays, layouts)) else []
-        at_hand = [value for value in movable if holdings.is_gathered(value) or holdings.is_blown_up(value)]
-        plan = planning.on_shares(node, layouts, at_hand)
+        movable = node.inputs if any(map(is_tensor_parallel, placements)) else []
+        at_hand = [value for value in movable if redistributor.is_gathered(value) or redistributor.is_blown_up(value)]
+        plan = planning.on_shards(node, placements, at_hand)
         return None if plan and _mixes_rows(plan) else plan
 
-    def _preferred(self, value: Value, held: Layout, batch_rows: Sequence[Length]) -> Layout:
+    def _preferred(self, value: Value, held: Placement, batch_rows: Sequence[Length]) -> Placement:
         if held not in (REPLICATED, Partial()):
             return held
         if value in self.homes:
             return self.homes[value]
         by_rows = (Sharded.rows(rows) for rows in batch_rows if held == Partial())
-        return next((layout for layout in by_rows if can_scatter(value, layout)), held)
+        return next((placement for placement in by_rows if can_scatter(value, placement)), held)
 
     def _is_activation(self, value: Value) -> bool:
         return value in self.of_batch and value not in self.homes and (value.size > 1 or not value.has_fixed_dims)
 
 
-def stays(layout: object) -> bool:
-    rows = weight_rows(layout)
-    return rows is not None and rows.stays
+def is_tensor_parallel(placement: object) -> bool:
+    rows = weight_rows(placement)
+    return rows is not None and rows.is_tensor_parallel
 
 
 def is_sparse_lookup(node: Node) -> bool:
@@ -74,11 +76,11 @@ def is_sparse_lookup(node: Node) -> bool:
     return table - rows >= _WORTH_A_LOOKUP_BYTES or table >= _WORTH_A_LOOKUP_RATIO * rows
 
 
-def _is_gathered(layout: Layout) -> bool:
-    return weight_rows(layout) is not None and not stays(layout)
+def _is_gathered(placement: Placement) -> bool:
+    return weight_rows(placement) is not None and not is_tensor_parallel(placement)
 
 
 def _mixes_rows(plan: Plan) -> bool:
     """Micro-batches divide all rows but a weight's, so one axis cannot have both kinds."""
     sharded = (each for each in (*plan.inputs, *plan.outputs) if isinstance(each, Sharded))
-    return len({isinstance(segment.rows, WeightRows) for layout in sharded for segment in layout.segments}) > 1
+    return len({isinstance(segment.rows, WeightRows) for placement in sharded for segment in placement.segments}) > 1

@@ -14,20 +14,20 @@ from tfpar.compiler.spmd.partial_sums import SHAPE_OPS
 from tfpar.compiler.spmd.placements import Sharded, WeightRows
 from tfpar.compiler.spmd.rules import variables
 from tfpar.compiler.spmd.rules.pointwise import POINTWISE
-from tfpar.compiler.spmd.rules.random import DRAWS
+from tfpar.compiler.spmd.rules.random import RANDOM_OPS
 from tfpar.compiler.weight_sharding import tensor_parallel
 from tfpar.compiler.weight_sharding.op_plans import Sharding
 
 
 class Use(enum.Enum):
     GATHERED = enum.auto()  # where it meets the batch
-    STAYS = enum.auto()  # ops work on its parts, if they can
+    TENSOR_PARALLEL = enum.auto()  # ops work on its parts, if they can
     CHEAPER = enum.auto()  # the one of those two that sends less
     FOLLOWS = enum.auto()  # it is divided as the weight whose update it takes part in
 
 
 @dataclasses.dataclass(frozen=True)
-class Wish:
+class ShardingSpec:
     """How a variable should be in parts. Where its use leaves the axis open it is `axis`, and None keeps it whole."""
 
     shape: tuple[int, ...]
@@ -36,11 +36,11 @@ class Wish:
     axis: int | None
 
 
-def with_plain_reads(graph: Graph, wishes: Mapping[Value, Wish]) -> None:
+def with_plain_reads(graph: Graph, specs: Mapping[Value, ShardingSpec]) -> None:
     """A lookup becomes a read and a gather, and reads leave their loops, so that a weight travels once."""
 
     def replace(node: Node) -> list[Node] | None:
-        wish = wishes.get(node.inputs[0]) if node.inputs else None
+        wish = specs.get(node.inputs[0]) if node.inputs else None
         if wish and node.type == "VariableShape":
             constant = ops.constant(wish.shape, node.output.dtype, node.origin)
             return [dataclasses.replace(constant, outputs=node.outputs)]
@@ -53,42 +53,47 @@ def with_plain_reads(graph: Graph, wishes: Mapping[Value, Wish]) -> None:
             [table, node.inputs[1], axis.output],
             {"batch_dims": ops.attribute(i=node.attr("batch_dims", 0))},
         )
-        return [read, axis, Node("GatherV2", inputs, node.outputs, attrs, node.origin, checks=node.checks)]
+        return [
+            read,
+            axis,
+            Node("GatherV2", inputs, node.outputs, attrs, node.origin, control_inputs=node.control_inputs),
+        ]
 
     graph.rewrite(replace)
     invariants.hoist(graph)
 
 
-def choose(graph: Graph, wishes: Mapping[Value, Wish], replicas: int) -> Sharding | None:
+def choose(graph: Graph, specs: Mapping[Value, ShardingSpec], replicas: int) -> Sharding | None:
     """A variable that an op without a rule uses stays whole. Needs the facts."""
     users, results = uses(graph), {value for each in graph.graphs() for value in each.results}
 
-    def layout(handle: Value, axis: int, stays: bool) -> Sharded:
-        return Sharded.rows(WeightRows(wishes[handle].shape[axis], replicas, stays), axis)
+    def placement(handle: Value, axis: int, is_tensor_parallel: bool) -> Sharded:
+        return Sharded.rows(WeightRows(specs[handle].shape[axis], replicas, is_tensor_parallel), axis)
 
     def is_understood(handle: Value) -> bool:
         plans = (
-            node.inputs[0] is handle and variables.on_variable(node, layout(handle, 0, False)) for node in users[handle]
+            node.inputs[0] is handle and variables.on_variable(node, placement(handle, 0, False))
+            for node in users[handle]
         )
         return handle not in results and all(plans)
 
-    handles = [value for value in users if value in wishes and is_understood(value)]  # in an order that workers share
-    draws = [node.output for node in graph.walk() if node.type in DRAWS]
+    handles = [value for value in users if value in specs and is_understood(value)]  # in an order that workers share
+    draws = [node.output for node in graph.walk() if node.type in RANDOM_OPS]
     of_batch = descendants(graph, [*graph.params, *draws], lambda node: node.type not in SHAPE_OPS)
     candidates = {
-        handle: [layout(handle, axis, True) for axis in range(len(wishes[handle].shape))]
+        handle: [placement(handle, axis, True) for axis in range(len(specs[handle].shape))]
         for handle in handles
-        if wishes[handle].use in (Use.STAYS, Use.CHEAPER)
+        if specs[handle].use in (Use.TENSOR_PARALLEL, Use.CHEAPER)
     }
-    optional = {handle for handle in candidates if wishes[handle].use is Use.CHEAPER}
+    optional = {handle for handle in candidates if specs[handle].use is Use.CHEAPER}
     chosen = tensor_parallel.choose_axes(graph, candidates, optional, of_batch)
     ties, homes = _ties(graph), dict[Value, Sharded]()
-    for handle in sorted(handles, key=lambda each: wishes[each].use is Use.FOLLOWS):
-        wish = wishes[handle]
+    for handle in sorted(handles, key=lambda each: specs[each].use is Use.FOLLOWS):
+        wish = specs[handle]
         if wish.use is Use.FOLLOWS and handle in homes:
             chosen[handle] = homes[handle]
         elif handle not in chosen and wish.axis is not None:
-            chosen[handle] = layout(handle, wish.axis, False)
+            chosen[handle] = placement(handle, wish.axis, False)
         if handle in chosen and handle not in homes:
             homes.update(dict.fromkeys(_reached(handle, ties), chosen[handle]))
     tensors = {value: home for value, home in homes.items() if value.dtype != tf.resource}

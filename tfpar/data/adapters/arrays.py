@@ -14,7 +14,7 @@ from tfpar.backends import devices
 from tfpar.backends.communicator import Communicator
 from tfpar.data.adapters import columns
 from tfpar.data.adapters.iterables import ChiefsBatches
-from tfpar.data.batch_shards import Replicas, Shares, cut, spec_of
+from tfpar.data.batch_shards import BatchShards, Replicas, cut, spec_of
 from tfpar.data.digests import fingerprints
 from tfpar.data.digests.contents import Contents
 from tfpar.data.source import INDEX_SPEC, Cursor, Source, first_index
@@ -42,7 +42,7 @@ class Arrays(Source):
         shapes = tf.nest.map_structure(lambda c: None if c is None else str(tuple(c.shape)), self.columns)
         return {"the arrays' shapes": str(shapes), "batch size": self.batch_size, "shuffle": self._shuffle}
 
-    def agree(self) -> None:
+    def sync(self) -> None:
         if self._job.num_workers > 1:
             self._is_alike = (
                 len(set(self._job.exchange("array contents", repr(self._sampled(fingerprints.QUICK))))) == 1
@@ -98,10 +98,10 @@ class _BlockReader:
     def ready(self, fixed: Any, carry: Any) -> tf.Tensor:
         return carry < tf.shape(fixed[2])[0]
 
-    def read(self, fixed: Any, carry: Any) -> Shares:
+    def read(self, fixed: Any, carry: Any) -> BatchShards:
         blocks, bounds, rows = fixed
         spans = [slice(*tf.unstack(pair)) for pair in tf.unstack(tf.gather(bounds, carry))]
-        return Shares.of_one_length(
+        return BatchShards.of_one_length(
             tuple(map(cut, blocks, spans, self.gpus or itertools.repeat(None))), tf.gather(rows, carry)
         )
 

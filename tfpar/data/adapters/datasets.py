@@ -14,7 +14,7 @@ from tfpar.backends.communicator import Communicator
 from tfpar.cluster import cores
 from tfpar.data.adapters import inspection, read_ahead, seeding
 from tfpar.data.adapters.iterables import ChiefsBatches, require_same_end
-from tfpar.data.batch_shards import Replicas, Shares, has_one_length, is_for_gpu, spec_of
+from tfpar.data.batch_shards import BatchShards, Replicas, has_one_length, is_for_gpu, spec_of
 from tfpar.data.digests import dataset_contents, fingerprints
 from tfpar.data.digests.contents import Contents
 from tfpar.data.source import Cursor, Source
@@ -38,7 +38,7 @@ class DatasetBatches(Source):
     def facts(self) -> dict[str, Any]:
         return inspection.facts(self._dataset) | {"batches in a pass": self.length}
 
-    def agree(self) -> None:
+    def sync(self) -> None:
         if self._job.num_workers > 1:
             applied = [*map(fingerprints.of_function, inspection.applied_functions(self._dataset))]
             own = repr((fingerprints.of_dataset(self._dataset, fingerprints.QUICK), applied))
@@ -76,7 +76,7 @@ class DatasetBatches(Source):
         if all(job.exchange("dataset plan", shared is not None)):
             assert shared is not None
             unsure = (self.length is None and not self.endless) or inspection.may_reorder(self._dataset)
-            lengths = Lengths.OWN_ROWS if isinstance(shared.element_spec[0], Shares) else lengths
+            lengths = Lengths.OWN_ROWS if isinstance(shared.element_spec[0], BatchShards) else lengths
             reader = DatasetReader(replicas, lengths, paired=True)
             cursor = _Compared(job, shared.skip(skip), reader, unsure)
             if cursor.matches():
@@ -117,7 +117,7 @@ class DatasetReader:
     def ready(self, fixed: Any, carry: Fetched) -> tf.Tensor:
         return self._can_divide(carry.current)
 
-    def read(self, fixed: Any, carry: Fetched) -> Shares:
+    def read(self, fixed: Any, carry: Fetched) -> BatchShards:
         shares, copies = self._divide(carry.current), iter(carry.on_gpus)
         batches = tf.nest.map_structure(lambda leaf: next(copies, leaf) if is_for_gpu(leaf) else leaf, shares.batches)
         return shares._replace(batches=batches)
@@ -151,7 +151,7 @@ class DatasetReader:
             lambda: tf.constant(False),
         )
 
-    def _divide(self, element: Any) -> Shares:
+    def _divide(self, element: Any) -> BatchShards:
         if self.lengths is Lengths.OWN_ROWS:
             return self.replicas.among_local(self._value(element))
         return self.replicas.divide(self._value(element), self.lengths is not Lengths.ANY)

@@ -11,7 +11,7 @@ from tfpar._private import dataset_argument as argument
 from tfpar._private import dataset_kind as kind
 from tfpar.compiler.analysis import function_digests, functions
 from tfpar.data.adapters import seeding
-from tfpar.data.batch_shards import Replicas, Shares
+from tfpar.data.batch_shards import BatchShards, Replicas
 
 _MAPS = {"Map", "ParallelMap"}
 _BATCHES = {"Batch", "ParallelBatch"}
@@ -125,7 +125,7 @@ def shared(dataset: tf.data.Dataset, replicas: Replicas) -> tf.data.Dataset | No
         rows = max(1, int(replicas.rows(argument(size, "batch_size"))[list(replicas.local)].sum()))
         result = _map_rows(result, before, rows)
         for stage in after:
-            result = result.map(_on_shares(_private.mapped_function(stage)))
+            result = result.map(_on_shards(_private.mapped_function(stage)))
     options = tf.data.Options().merge(dataset.options())
     options.deterministic = True
     return result.with_options(options)
@@ -170,11 +170,11 @@ def _map_rows(batches: tf.data.Dataset, maps: list[Any], rows: int) -> tf.data.D
             num_parallel_calls=argument(stage, "num_parallel_calls"),
         )
     return elements.batch(rows).map(
-        lambda batch, counts, digests: (Shares.of_one_length((batch,), counts[0]), digests[0])
+        lambda batch, counts, digests: (BatchShards.of_one_length((batch,), counts[0]), digests[0])
     )
 
 
-def _on_shares(function: Callable[[Any], Any]) -> Callable[[Shares, tf.Tensor], tuple[Shares, tf.Tensor]]:
+def _on_shards(function: Callable[[Any], Any]) -> Callable[[BatchShards, tf.Tensor], tuple[BatchShards, tf.Tensor]]:
     return lambda shares, digest: (shares._replace(batches=(function(shares.batches[0]),)), digest)
 
 
@@ -192,7 +192,7 @@ def _keeps_count(stage: tf.data.Dataset) -> bool:
 
 
 def _is_random(stage: tf.data.Dataset) -> bool:
-    return any(functions.draws_randomly(function) for function in _private.dataset_functions(stage))
+    return any(functions.has_random_ops(function) for function in _private.dataset_functions(stage))
 
 
 def _is_row_wise(stage: tf.data.Dataset) -> bool:

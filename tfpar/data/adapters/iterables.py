@@ -18,11 +18,11 @@ import tensorflow as tf
 from tfpar.backends import devices
 from tfpar.backends.communicator import Communicator, by_rank
 from tfpar.data.adapters import columns, read_ahead
-from tfpar.data.batch_shards import Replicas, Shares, checksum, count_rows, cut, has_one_length, spec_of
+from tfpar.data.batch_shards import BatchShards, Replicas, checksum, count_rows, cut, has_one_length, spec_of
 from tfpar.data.digests import fingerprints, python_data
 from tfpar.data.digests.contents import Contents
 from tfpar.data.digests.fingerprints import Fingerprint
-from tfpar.data.source import INDEX_SPEC, Cursor, OneBatch, Source, first_index, spec_of_shares
+from tfpar.data.source import INDEX_SPEC, Cursor, OneBatch, Source, first_index, spec_of_shards
 
 # A Loop may take a few batches of one generator in each of many runs.
 _held_by: weakref.WeakKeyDictionary[object, Fingerprint] = weakref.WeakKeyDictionary()
@@ -64,16 +64,16 @@ class FromPython(Source):
             fingerprints.EXAMPLES: checksum(cut(sample, slice(0, 1))),
             f"{fingerprints.EXAMPLES}/first batch of {count_rows(sample)}": checksum(sample),
         }
-        may_draw, redrawn = self._randomness.may_draw(self._data), self._redrawn()
-        found = Fingerprint(hints=first) if may_draw else Fingerprint(first)
+        may_be_random, redrawn = self._randomness.may_be_random(self._data), self._redrawn()
+        found = Fingerprint(hints=first) if may_be_random else Fingerprint(first)
         if not self._job.is_chief:
             return found
         if isinstance(self._data, GeneratorType) and self._data in _held_by:
             return found | _held_by[self._data]
         rows, held = count_rows(sample), Fingerprint()
-        if may_draw:
+        if may_be_random:
             held |= Fingerprint(hints=self._held("drawn", rows, ()))
-        if not may_draw or redrawn is not None:
+        if not may_be_random or redrawn is not None:
             held |= Fingerprint(self._held("held", rows, redrawn or ()))
         if isinstance(self._data, GeneratorType):
             _held_by[self._data] = held
@@ -172,7 +172,7 @@ class ChiefsBatches(Cursor):
         self._spec = spec if self._spec in (None, spec) else widened(self._spec, spec)
         if shares:
             self.reader, self.fixed = OneBatch(), shares if batch is own else self._on_gpus(batch)
-            self.specs = spec_of_shares(self.fixed, self._spec), INDEX_SPEC
+            self.specs = spec_of_shards(self.fixed, self._spec), INDEX_SPEC
         else:
             self.reader, self.fixed = OneBatch(self._replicas, bool(has_one_length(batch))), batch
             self.specs = self._spec, INDEX_SPEC
@@ -182,14 +182,14 @@ class ChiefsBatches(Cursor):
     def close(self) -> None:
         self._batches.close()
 
-    def _prepare(self, batch: Any) -> tuple[Any, int | None, Shares | None]:
+    def _prepare(self, batch: Any) -> tuple[Any, int | None, BatchShards | None]:
         if batch is None:
             return None, None, None
         tensors = as_tensors(batch)
         digest = checksum(tensors) if self._job.num_workers > 1 else 0
         return tensors, digest, self._on_gpus(tensors) if self._replicas.prefetches else None
 
-    def _on_gpus(self, batch: Any) -> Shares:
+    def _on_gpus(self, batch: Any) -> BatchShards:
         with tf.device(devices.CPU):
             shares = self._replicas.divide(batch, bool(has_one_length(batch)))
         return shares._replace(batches=self._replicas.to_gpus(shares.batches))

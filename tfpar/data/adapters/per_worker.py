@@ -13,9 +13,9 @@ from tfpar.backends import devices
 from tfpar.backends.communicator import Communicator, by_rank
 from tfpar.data.adapters.iterables import widened
 from tfpar.data.batch_shards import (
+    BatchShards,
     Replicas,
-    Shares,
-    ShareWeights,
+    ShardRatios,
     checksum,
     count_rows,
     cut,
@@ -26,7 +26,7 @@ from tfpar.data.batch_shards import (
 )
 from tfpar.data.digests import fingerprints
 from tfpar.data.digests.fingerprints import Fingerprint
-from tfpar.data.source import INDEX_SPEC, Cursor, OneBatch, Source, first_index, spec_of_shares
+from tfpar.data.source import INDEX_SPEC, Cursor, OneBatch, Source, first_index, spec_of_shards
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -61,7 +61,7 @@ class JoinedBatches(Source):
         self.caches = any(job.exchange("the caches", own.caches))
         self.runs_python = any(job.exchange("the kinds of data", own.runs_python))
 
-    def weigh(self, weights: ShareWeights) -> None:
+    def weigh(self, weights: ShardRatios) -> None:
         raise ValueError(
             "shares cannot be used with per_worker data, where a worker's share is the batch that it brings. Remove "
             "shares, and give a slower worker smaller batches."
@@ -70,8 +70,8 @@ class JoinedBatches(Source):
     def facts(self) -> dict[str, Any]:
         return {"the kind of data": "per_worker"}
 
-    def agree(self) -> None:
-        self._own.agree()
+    def sync(self) -> None:
+        self._own.sync()
 
     def spec(self) -> Any:
         specs = [each for each in self._job.exchange("the batches' type", self._own_spec()) if each is not None]
@@ -166,7 +166,7 @@ class _Joining(Cursor):
             self.fixed, self.carry = self._shares(batch, outlines), self._start
         spec = spec_of(batch, any_rows=True)
         self._spec = spec if self._spec in (None, spec) else widened(self._spec, spec)
-        self.specs = spec_of_shares(self.fixed, self._spec), INDEX_SPEC
+        self.specs = spec_of_shards(self.fixed, self._spec), INDEX_SPEC
         return True
 
     def close(self) -> None:
@@ -181,13 +181,13 @@ class _Joining(Cursor):
             self.close()
         return self._own and self._own.peek().batches[0]
 
-    def _shares(self, batch: Any, outlines: list[Any]) -> Shares:
+    def _shares(self, batch: Any, outlines: list[Any]) -> BatchShards:
         each = len(Replicas.of(self._job).local)
         local = Replicas(each, tuple(range(each)))
         lengths = np.array([outline[0] if outline else [0] * len(row_leaves(batch)) for outline in outlines]).T
         leaf_rows = np.array([np.concatenate([*map(local.rows, leaf)]) for leaf in lengths], np.int32)
         leaf_rows = leaf_rows[:1] if (leaf_rows == leaf_rows[0]).all() else leaf_rows
-        return Shares(local.divide(batch).batches, tf.constant(leaf_rows[0]), tf.constant(leaf_rows))
+        return BatchShards(local.divide(batch).batches, tf.constant(leaf_rows[0]), tf.constant(leaf_rows))
 
 
 def _outline(batch: Any) -> tuple[list[int], str]:

@@ -126,7 +126,7 @@ class RandomnessWatch:
         yield
         self.has_drawn |= _global_random_state() != before
 
-    def may_draw(self, owner: Any) -> bool:
+    def may_be_random(self, owner: Any) -> bool:
         """Also if it is, or reads from, something that cannot be looked into, such as a data loader."""
         if frame := getattr(owner, "gi_frame", None):
             held = [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]

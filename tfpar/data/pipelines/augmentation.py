@@ -21,7 +21,7 @@ class Augmentation:
         self._takes_seed = not isinstance(function, keras.Layer) and "seed" in inspect.signature(function).parameters
         self.traced = self._trace(graph_seed=0)
         # The `tf.random` ops that take no seed tensor can only be replayed from the start of a pass.
-        self.can_skip = not functions.draws_randomly(self.traced)
+        self.can_skip = not functions.has_random_ops(self.traced)
 
     def apply(self, batches: tf.data.Dataset, seed: int, first_step: int) -> tf.data.Dataset:
         traced = self.traced if self.can_skip else self._trace(seed)

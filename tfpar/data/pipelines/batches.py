@@ -10,7 +10,7 @@ import tensorflow as tf
 from tfpar._digests import repr_digest
 from tfpar.backends.communicator import Communicator
 from tfpar.data.adapters.datasets import DatasetReader, Lengths, Prefetched
-from tfpar.data.batch_shards import Replicas, Shares, ShareWeights
+from tfpar.data.batch_shards import BatchShards, Replicas, ShardRatios
 from tfpar.data.digests import fingerprints
 from tfpar.data.pipelines.lanes import Lanes
 from tfpar.data.pipelines.pipeline import Pipeline
@@ -25,7 +25,7 @@ class PipelineBatches(Source):
         self.length: int = len(data)
         self.batch_size = data.batch_size
 
-    def weigh(self, weights: ShareWeights) -> None:
+    def weigh(self, weights: ShardRatios) -> None:
         """A worker's examples are fixed. For shares that may change, every worker prepares whole batches."""
         super().weigh(weights)
         if weights.may_change:
@@ -48,7 +48,7 @@ class PipelineBatches(Source):
             )
         return facts
 
-    def agree(self) -> None:
+    def sync(self) -> None:
         """All workers must read in the same way, or their shares would not make up the batches."""
         job, data = self._job, self._data
         if job.num_workers == 1:
@@ -98,7 +98,7 @@ class PipelineBatches(Source):
             return Prefetched(batches, DatasetReader(replicas, lengths))
         rows = tf.data.Dataset.from_tensor_slices(self._rows_by_replica()[skip:])
         return Prefetched(
-            tf.data.Dataset.zip(batches, rows).map(lambda batch, counts: Shares.of_one_length((batch,), counts)),
+            tf.data.Dataset.zip(batches, rows).map(lambda batch, counts: BatchShards.of_one_length((batch,), counts)),
             DatasetReader(replicas, Lengths.OWN_ROWS),
         )
 
@@ -106,7 +106,7 @@ class PipelineBatches(Source):
         """Each replica's row count in each batch."""
         each, by_worker = self._job.num_replicas // self._job.num_workers, []
         for worker, totals in enumerate(self._lanes.rows().T):
-            weights = self.weights and ShareWeights(self.weights.values[worker * each : (worker + 1) * each])
+            weights = self.weights and ShardRatios(self.weights.values[worker * each : (worker + 1) * each])
             counts = {total: Replicas(each, (), weights).rows(total) for total in set(totals.tolist())}
             by_worker.append([counts[total] for total in totals.tolist()])
         return np.concatenate(by_worker, axis=1, dtype=np.int32)

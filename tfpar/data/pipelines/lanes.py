@@ -11,7 +11,7 @@ import math
 
 import numpy as np
 
-from tfpar.data.batch_shards import Replicas, ShareWeights
+from tfpar.data.batch_shards import Replicas, ShardRatios
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Lanes:
 
     @functools.cached_property
     def _widths(self) -> np.ndarray:
-        weights = ShareWeights(self.weights) if self.weights else None
+        weights = ShardRatios(self.weights) if self.weights else None
         return Replicas(self.workers, (), weights).rows(min(self.batch_size, self.size))
 
     def on_one_worker(self) -> "Lanes":

@@ -163,8 +163,8 @@ class Pipeline:
             return None
         # NumPy's files do not keep a type such as bfloat16.
         arrays = [each.view(like.dtype) for each, like in zip(arrays, first, strict=True)]
-        may_draw_unseen = self._preprocessing.calls_python and not self._records.has_random_order
-        if may_draw_unseen and checksum([each[:1] for each in arrays]) != checksum([each[None] for each in first]):
+        may_be_random_unseen = self._preprocessing.calls_python and not self._records.has_random_order
+        if may_be_random_unseen and checksum([each[:1] for each in arrays]) != checksum([each[None] for each in first]):
             self._do_without_cache(f"`preprocess` {_FREEZES}")
             return None
         return Rows(tuple(arrays), exact_types=True)

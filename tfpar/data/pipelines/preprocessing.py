@@ -31,7 +31,7 @@ class Preprocessing:
         self._pixels = [functions.as_pixels(output) for output in self._outputs]
         self._scales = [each.scale if each and not each.is_blended else None for each in self._pixels]
         self.calls_python = functions.calls_python(self.traced)
-        self.is_random = functions.draws_randomly(self.traced)
+        self.is_random = functions.has_random_ops(self.traced)
         self._may_read_files = file_names.may_read_files(self.traced)
         self.is_dense = all(isinstance(output, tf.Tensor) for output in self._outputs)
 

@@ -30,7 +30,7 @@ class Components:
         remaining = iter(tensors)
         return tf.nest.map_structure(lambda spec: None if spec is None else _assembled(spec, remaining), self.spec)
 
-    def of_share(self, share: Any, counts: tf.Tensor, replica: int, gpu: str | None) -> list[tf.Tensor]:
+    def of_shard(self, share: Any, counts: tf.Tensor, replica: int, gpu: str | None) -> list[tf.Tensor]:
         """`counts` has each group's rows on each replica."""
         tensors = []
         for leaf, (spec, group) in zip(tf.nest.flatten(share), self._leaves(), strict=True):

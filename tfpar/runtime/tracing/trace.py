@@ -20,7 +20,7 @@ from tfpar.runtime.variables.inventory import Inventory, storage
 
 
 @dataclasses.dataclass(frozen=True)
-class Work:
+class StepSpec:
     """What to run, and what becomes of its return value.
 
     `returns` is "means" for every scalar's mean over a pass, "logs" for what the latest step returned, or
@@ -41,15 +41,15 @@ class Trace:
     """
 
     def __init__(
-        self, work: Work, components: Components, replicas: int, is_on_cpu: bool = True, is_draft: bool = False
+        self, step_spec: StepSpec, components: Components, replicas: int, is_on_cpu: bool = True, is_draft: bool = False
     ) -> None:
-        self._work, self._components, self.spec = work, components, components.spec
-        self._is_divided = replicas > 1 or bool(work.options.micro_batch_size)
+        self._step_spec, self._components, self.spec = step_spec, components, components.spec
+        self._is_divided = replicas > 1 or bool(step_spec.options.micro_batch_size)
         self._replicas, self._is_on_cpu = replicas, is_on_cpu
         self._reference: Any = None  # the weight for which an optimizer is making a variable
-        self.logs = Logs(None, work.returns)
+        self.logs = Logs(None, step_spec.returns)
         self.calls: dict[str, keras.Layer] = {}  # by tag
-        self.inventory = Inventory(work.roots)
+        self.inventory = Inventory(step_spec.roots)
         self._has_made_variables = self._has_updates = False
         layers = len(self.inventory.layers)
         self._leaves_out_updates = is_draft
@@ -72,7 +72,9 @@ class Trace:
     @property
     def _form(self) -> str:
         return repr(
-            self.logs.template if self._work.returns != "outputs" else template_of(self.function.structured_outputs)
+            self.logs.template
+            if self._step_spec.returns != "outputs"
+            else template_of(self.function.structured_outputs)
         )
 
     @property
@@ -88,7 +90,7 @@ class Trace:
 
         specs, _ = self._components.inputs(1)
         self.function = tf.function(step, autograph=False).get_concrete_function(*specs)
-        self.inventory = Inventory(self._work.roots)
+        self.inventory = Inventory(self._step_spec.roots)
 
     def _lifted(self, create: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
         self._has_made_variables = True
@@ -103,7 +105,7 @@ class Trace:
 
     def _slot_in_parts(self, weight: tf.Variable, arguments: dict[str, Any]) -> tf.Variable | None:
         """An optimizer's state is not made whole only to be divided."""
-        is_wanted = sharding.is_lasting(weight) or (self._work.options.shard and self._replicas > 1)
+        is_wanted = sharding.is_lasting(weight) or (self._step_spec.options.shard and self._replicas > 1)
         return creation.put_off(arguments, sharding.job_of(weight)) if is_wanted and sharding.is_large(weight) else None
 
     def _note_update(self) -> bool:
@@ -119,7 +121,7 @@ class Trace:
             self._reference = None
 
     def _run(self, tensors: Sequence[tf.Tensor]) -> Any:
-        options, layers, batch = self._work.options, self.inventory.layers, self._components.assemble(tensors)
+        options, layers, batch = self._step_spec.options, self.inventory.layers, self._components.assemble(tensors)
         wanted = itertools.chain(
             batch_norm.fusing(layers, self._is_divided, options.batch_norm, bool(options.micro_batch_size))
             if self._is_divided or self._is_on_cpu
@@ -136,8 +138,8 @@ class Trace:
         with contextlib.ExitStack() as stack:
             for hook in wanted:
                 stack.enter_context(hook)
-            value = self._work.step(batch)
-        if self._work.returns == "outputs":
+            value = self._step_spec.step(batch)
+        if self._step_spec.returns == "outputs":
             return value
-        self.logs = Logs(value, self._work.returns)
+        self.logs = Logs(value, self._step_spec.returns)
         return self.logs.tensors

@@ -7,31 +7,33 @@ from tfpar.compiler.analysis.equivalence import Comparison
 from tfpar.data.batch_shards import row_leaves
 from tfpar.runtime.tracing.batch_types import Shapes, Spec, fits, shapes_of, with_shapes
 from tfpar.runtime.tracing.components import Components
-from tfpar.runtime.tracing.trace import Trace, Work
+from tfpar.runtime.tracing.trace import StepSpec, Trace
 from tfpar.runtime.tracing.undoing import Snapshot
 
 _SHAPES_TO_COMPARE = 4  # for a Loop, which is owed each batch's own shapes; Keras shows None after the first
 
 
-class Traces:
+class TraceCache:
     """`on_all_workers` tells whether something holds for every worker: their steps may differ in assertions."""
 
-    def __init__(self, work: Work, replicas: int, is_on_cpu: bool, on_all_workers: Callable[[bool], bool] = bool):
-        self._work, self._on_all_workers = work, on_all_workers
-        self._make = functools.partial(Trace, work, replicas=replicas, is_on_cpu=is_on_cpu)
+    def __init__(
+        self, step_spec: StepSpec, replicas: int, is_on_cpu: bool, on_all_workers: Callable[[bool], bool] = bool
+    ):
+        self._step_spec, self._on_all_workers = step_spec, on_all_workers
+        self._make = functools.partial(Trace, step_spec, replicas=replicas, is_on_cpu=is_on_cpu)
         self._traces: dict[str, Trace | None] = {}  # None where tracing has failed
         self._alike: dict[str, set[Shapes]] = {}  # by the data's type, the shapes shown for which it is the same graph
         self._unlike: set[str] = set()
 
     def serves_all(self, spec: Spec) -> bool:
         """Whether every batch of this type runs the trace for that type."""
-        enough = 1 if self._work.batch_types.relaxes else _SHAPES_TO_COMPARE
+        enough = 1 if self._step_spec.batch_types.relaxes else _SHAPES_TO_COMPARE
         alike = self._alike.get(repr(spec), set())
         return repr(spec) not in self._unlike and (len(alike) >= enough or shapes_of(spec) in alike)
 
     def choose(self, spec: Spec, batch: Shapes, declared: Shapes | None = None, is_run: bool = False) -> Trace:
         """For a batch of data of the type `spec`, which Keras would declare with the shapes `declared`."""
-        types, key = self._work.batch_types, repr(spec)
+        types, key = self._step_spec.batch_types, repr(spec)
         shown = types.shown(spec, (declared or shapes_of(spec)) if types.is_declared else batch)
         is_known = self.serves_all(spec) or shown in self._alike.get(key, ())
         if not is_known and key not in self._unlike:
@@ -48,7 +50,7 @@ class Traces:
 
     def _is_alike(self, spec: Spec, shown: Shapes, batch: Shapes) -> bool:
         """Whether the step is the same graph for the data's type as for the shapes that it is to be shown."""
-        types, general = self._work.batch_types, shapes_of(spec)
+        types, general = self._step_spec.batch_types, shapes_of(spec)
         first = types.first(spec) if types.relaxes else None
         known = shown if first is None else first if fits(first, general) else batch
         # What lies between two types with the same graph is taken to have that graph too.
@@ -60,7 +62,7 @@ class Traces:
         exact = self._trace(own, is_draft=True) if known == shown == batch else self._attempt(own, is_draft=True)
         if exact is None:
             return False
-        before = Snapshot(self._work.roots)
+        before = Snapshot(self._step_spec.roots)
         traces = [self._attempt(with_shapes(spec, each)) for each in sorted(others, key=repr)]
         found = list(filter(None, traces))
         if len(found) == len(traces) and self._match(exact, found):
@@ -81,7 +83,7 @@ class Traces:
     def _attempt(self, spec: Spec, is_draft: bool = False) -> Trace | None:
         """A trace that fails leaves nothing built."""
         if repr(spec) not in self._traces:
-            before = Snapshot(self._work.roots)
+            before = Snapshot(self._step_spec.roots)
             try:
                 self._trace(spec, is_draft)
             except Exception:  # of any type, since it comes from the user's code

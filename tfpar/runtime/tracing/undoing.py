@@ -39,7 +39,7 @@ def keeping_values(variables: Iterable[tf.Variable]) -> Iterator[None]:
         yield
     finally:
         for variable, value in saved:
-            if not sharding.is_in_parts(variable):  # as a job that has lost a worker leaves it
+            if not sharding.is_sharded(variable):  # as a job that has lost a worker leaves it
                 variable.assign(value)
 
 

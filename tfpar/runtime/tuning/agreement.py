@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfpar.backends.communicator import Communicator
-from tfpar.data.batch_shards import Shares
+from tfpar.data.batch_shards import BatchShards
 from tfpar.runtime.program import Program
 from tfpar.runtime.step import DistributedStep
 from tfpar.runtime.tuning import rounding
@@ -31,11 +31,11 @@ class _Sketch(NamedTuple):
     floor: float  # the distance that storing the elements explains
 
 
-def agree(job: Communicator, state: State, trusted: Program, other: Program, shares: Shares) -> bool:
+def give_same_result(job: Communicator, state: State, trusted: Program, other: Program, shares: BatchShards) -> bool:
     """All workers call it together, and get the same answer. The variables are put back."""
     step = trusted.step
-    held = [sharding.local_variables(job, each, axis) for each, axis in step.division.axes]
-    weights = [own for own, (each, _) in zip(held, step.division.axes, strict=True) if each.trainable]
+    held = [sharding.local_variables(job, each, axis) for each, axis in step.compilation.axes]
+    weights = [own for own, (each, _) in zip(held, step.compilation.axes, strict=True) if each.trainable]
     error = _rounding(step)
 
     def variables() -> list[_Sketch]:

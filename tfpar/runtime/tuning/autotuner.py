@@ -16,14 +16,14 @@ from tfpar.cluster import cores
 from tfpar.compiler.analysis import costs, digests
 from tfpar.compiler.lowering import xla_selection
 from tfpar.compiler.passes import reconcile
-from tfpar.data.batch_shards import Shares
+from tfpar.data.batch_shards import BatchShards
 from tfpar.errors import WorkerError
 from tfpar.runtime import memory
 from tfpar.runtime.program import Program
-from tfpar.runtime.step import DistributedStep, PieceSize
-from tfpar.runtime.tracing.trace import Work
+from tfpar.runtime.step import DistributedStep, MicroBatchSize
+from tfpar.runtime.tracing.trace import StepSpec
 from tfpar.runtime.tuning import agreement
-from tfpar.runtime.tuning.configs import Form, Record, Winner
+from tfpar.runtime.tuning.configs import CompileConfig, Record, Winner
 from tfpar.runtime.variables.state import State
 
 # Long enough to hide Python, short enough for progress bars, signals and checkpoints.
@@ -35,28 +35,28 @@ _COMPILE_SECONDS = 0.6
 _TRIAL_SECONDS = 0.04
 _MARGIN = 0.97  # a candidate must beat noise
 _HOPELESS = 1.5
-_MOST_STRANDS = 4  # each adds a copy of the graph to compile
+_MOST_THREAD_SHARDS = 4  # each adds a copy of the graph to compile
 _FEWEST_ROWS_IN_A_STRAND = 8
 _MOST_BYTES_IN_PARTS = 64 << 20  # on one replica
 _MOST_DIGESTS = 256  # in a record
 
 
-class Tuner:
-    def __init__(self, job: Communicator, work: Work) -> None:
-        self._job, self._options = job, (options := work.options)
+class Autotuner:
+    def __init__(self, job: Communicator, step_spec: StepSpec) -> None:
+        self._job, self._options = job, (options := step_spec.options)
         self._timed = not _private.op_determinism_enabled()
-        self.form = Form("off" if options.xla == "auto" or options.run_eagerly else options.xla)
-        self.settled = options.xla != "auto" or options.run_eagerly or not self._timed or work.returns == "outputs"
-        if self.form.xla in ("model", "elementwise") and options.recompute:
+        self.config = CompileConfig("off" if options.xla == "auto" or options.run_eagerly else options.xla)
+        self.settled = options.xla != "auto" or options.run_eagerly or not self._timed or step_spec.returns == "outputs"
+        if self.config.xla in ("model", "elementwise") and options.recompute:
             warnings.warn(
                 "XLA compiles only the optimizer of this step, because it would merge what `recompute` repeats with "
                 "the forward pass again.",
                 stacklevel=2,
             )
-            self.form = Form("optimizer")
-        self._given = self.form
-        self._compared: set[tuple[DistributedStep, Form]] = set()
-        # Of a `form` that has won for another step or in another run. Before the first step, a record may name one.
+            self.config = CompileConfig("optimizer")
+        self._given = self.config
+        self._compared: set[tuple[DistributedStep, CompileConfig]] = set()
+        # Of a `config` that has won for another step or in another run. Before the first step, a record may name one.
         self._wants_comparison = not self.settled
         self.steps_per_call = options.steps_per_call or (2 if self._timed else _UNTIMED_STEPS_PER_CALL)
         self._step_seconds: float | None = None
@@ -66,21 +66,21 @@ class Tuner:
         self._steps = self.passes = 0
         self._cold = True  # the next call includes tracing or compiling
         self._record: Record | None = None
-        self._winner = Winner(self.form, 0.0, 0.0, [])
-        self.wants_piece_size = options.sizes_pieces
-        self.piece_rows: int | None = None
+        self._winner = Winner(self.config, 0.0, 0.0, [])
+        self.wants_micro_batch_size = options.sizes_micro_batches
+        self.micro_batch_rows: int | None = None
 
     @property
     def has_chosen(self) -> bool:
-        return self.settled or self.form != Form()
+        return self.settled or self.config != CompileConfig()
 
-    def adopt(self, form: Form | None, piece_rows: int | None) -> None:
+    def adopt(self, config: CompileConfig | None, micro_batch_rows: int | None) -> None:
         """Takes over the choices that the job had made before a restart."""
-        if form and not self.settled and not (self._options.recompute and form.xla not in ("off", "optimizer")):
-            self.form, self.settled, self._wants_comparison = form, True, form != self._given
-        self.piece_rows = piece_rows
+        if config and not self.settled and not (self._options.recompute and config.xla not in ("off", "optimizer")):
+            self.config, self.settled, self._wants_comparison = config, True, config != self._given
+        self.micro_batch_rows = micro_batch_rows
 
-    def size_pieces(self, program: Program, size: PieceSize, state: State, shares: Shares) -> None:
+    def size_micro_batches(self, program: Program, size: MicroBatchSize, state: State, shares: BatchShards) -> None:
         """Finds the largest micro-batch. After a restart it is no larger than before, and may have to be smaller."""
 
         def trial(rows: int) -> None:
@@ -89,9 +89,9 @@ class Tuner:
 
         share = int(np.max(shares.rows))
         with state.undoing():
-            self.piece_rows = memory.largest_piece(self._job, share, self.piece_rows or share, trial)
-        size.set(self.piece_rows)
-        self.wants_piece_size = False
+            self.micro_batch_rows = memory.largest_micro_batch(self._job, share, self.micro_batch_rows or share, trial)
+        size.set(self.micro_batch_rows)
+        self.wants_micro_batch_size = False
 
     def expect(self, left: int | None, epoch_length: int | None, planned: int | None) -> None:
         """`left` steps remain of this epoch, and `planned` more epochs."""
@@ -100,21 +100,21 @@ class Tuner:
         if planned is None or epoch_length is None:  # what has run this long may run as long again
             self._steps_to_come = max(self._steps_to_come, self._steps)
 
-    def form_for(self, step: DistributedStep) -> Form:
+    def config_for(self, step: DistributedStep) -> CompileConfig:
         """An earlier run's winner is used without a trial, once the steps to come repay its compilation."""
         if not self.settled and self._record is None:
             described = reconcile.structure(step.graphs.step), step.example_rows, self._job.name, self._job.num_replicas
             self._record = Record(described, self._job.backend.devices)
             winner = self._job.broadcast(self._record.read() if self._job.is_chief else None)
-            if winner and winner.form in (Form(), *self._candidates(step, winner.form)):
+            if winner and winner.config in (CompileConfig(), *self._candidates(step, winner.config)):
                 self._winner = winner
         winner = self._winner
-        if not self.settled and self.form != winner.form and self._steps_to_come * winner.saving > winner.start_up:
-            self.form = winner.form
+        if not self.settled and self.config != winner.config and self._steps_to_come * winner.saving > winner.start_up:
+            self.config = winner.config
             if self._job.broadcast(self._job.is_chief and _digest(step) in winner.compared):
-                self._compared.add((step, self.form))
+                self._compared.add((step, self.config))
         if self._may_run(step):
-            return self.form
+            return self.config
         self._wants_comparison = True
         return self._given
 
@@ -141,7 +141,12 @@ class Tuner:
         """Whether what trials can be expected to save on the rest of the job exceeds their cost."""
         if self._wants_comparison:
             return True
-        if self.settled or self._step_seconds is None or self._spent < _TRIAL_SECONDS or self.form != self._winner.form:
+        if (
+            self.settled
+            or self._step_seconds is None
+            or self._spent < _TRIAL_SECONDS
+            or self.config != self._winner.config
+        ):
             return False
         least = 0.04 if self._job.backend.is_on_cpu else 0.2
         saving = self._steps_to_come * float(
@@ -149,47 +154,47 @@ class Tuner:
         )
         return saving > self._spent_on_trials + self._trial_cost + 8 * self._step_seconds
 
-    def try_next(self, best: Program, state: State, shares: Shares) -> Program:
+    def try_next(self, best: Program, state: State, shares: BatchShards) -> Program:
         """Tries one more candidate. The variables are put back, and the batch is not used up."""
         if self._wants_comparison:
             self._wants_comparison = False
             return best if self._may_run(best.step) else self._confirm(best, state, shares)
         winner, started = self._winner, time.perf_counter()
-        untried = [form for form in self._candidates(best.step, self.form) if form not in winner.tried]
-        form = self._job.broadcast(untried[0] if untried else None)
-        if form is None:
+        untried = [config for config in self._candidates(best.step, self.config) if config not in winner.tried]
+        config = self._job.broadcast(untried[0] if untried else None)
+        if config is None:
             self.settled = True
             return best
-        winner.tried.append(form)
-        can_run = form.strands == 1 or best.step.in_strands(form.strands)
-        trial = self._trial(form, best, state, shares, is_timed=True) if can_run else None
+        winner.tried.append(config)
+        can_run = config.thread_shards == 1 or best.step.in_thread_shards(config.thread_shards)
+        trial = self._trial(config, best, state, shares, is_timed=True) if can_run else None
         self._spent_on_trials += float(self._job.all_reduce(time.perf_counter() - started, "max"))
         if trial:
             assert self._step_seconds is not None
             best, start_up, ratio = trial
-            self._winner = Winner(form, winner.saving + (1 - ratio) * self._step_seconds, start_up, winner.tried)
+            self._winner = Winner(config, winner.saving + (1 - ratio) * self._step_seconds, start_up, winner.tried)
             self._step_seconds *= ratio
             self._take(best)
         self._remember()
         return best
 
     def _may_run(self, step: DistributedStep) -> bool:
-        return self.form == self._given or (step, self.form) in self._compared
+        return self.config == self._given or (step, self.config) in self._compared
 
-    def _confirm(self, plain: Program, state: State, shares: Shares) -> Program:
+    def _confirm(self, plain: Program, state: State, shares: BatchShards) -> Program:
         """The form has won elsewhere, so only its results are in question."""
         can_try = self._allows_trials(plain.step)
-        trial = self._trial(self.form, plain, state, shares, is_timed=False) if can_try else None
+        trial = self._trial(self.config, plain, state, shares, is_timed=False) if can_try else None
         if trial is None:
-            self.form, self._winner = self._given, Winner(self._given, 0.0, 0.0, [*self._winner.tried, self.form])
+            self.config, self._winner = self._given, Winner(self._given, 0.0, 0.0, [*self._winner.tried, self.config])
             return plain
         self._take(trial[0])
         self._remember()
         return trial[0]
 
     def _take(self, program: Program) -> None:
-        self.form, self._cold = program.form, True
-        self._compared.add((program.step, program.form))
+        self.config, self._cold = program.config, True
+        self._compared.add((program.step, program.config))
         if self._record and self._job.is_chief and (digest := _digest(program.step)):
             self._winner = dataclasses.replace(self._winner, compared=[digest, *self._winner.compared][:_MOST_DIGESTS])
 
@@ -198,7 +203,7 @@ class Tuner:
             self._record.write(self._winner)
 
     def _trial(
-        self, form: Form, best: Program, state: State, shares: Shares, is_timed: bool
+        self, config: CompileConfig, best: Program, state: State, shares: BatchShards, is_timed: bool
     ) -> tuple[Program, float, float] | None:
         """The program in that form, the seconds until its first step had run, and its time over the best one's.
 
@@ -207,21 +212,21 @@ class Tuner:
         started, start_up, ratio = time.perf_counter(), 0.0, 0.0
         try:
             with self._job.together("a trial of XLA", runs_steps=True):
-                candidate = best.in_form(form)
+                candidate = best.with_config(config)
                 if is_timed:
                     with state.undoing():
                         candidate.once(shares).numpy()
                         start_up = time.perf_counter() - started - best.build_seconds
                         start_up = float(self._job.all_reduce(start_up, "max"))
                         ratio = self._compare(candidate, best, shares)
-                is_better = ratio < _MARGIN and agreement.agree(self._job, state, best, candidate, shares)
+                is_better = ratio < _MARGIN and agreement.give_same_result(self._job, state, best, candidate, shares)
         except (tf.errors.OpError, WorkerError, TypeError, ValueError) as error:
             if self._job.broken or self._job.has_ended(error):
                 raise
             return None
         return (candidate, start_up, ratio) if is_better else None
 
-    def _compare(self, candidate: Program, best: Program, shares: Shares) -> float:
+    def _compare(self, candidate: Program, best: Program, shares: BatchShards) -> float:
         """The candidate's time over the best one's, interleaved, on the slowest worker."""
         assert self._step_seconds is not None
         repeats = int(np.clip(_TRIAL_SECONDS / self._step_seconds, 1, 50))
@@ -244,28 +249,28 @@ class Tuner:
         if self._job.backend.uses_nccl:  # a candidate that XLA cannot compile would end the job
             return False
         # Undoing a trial takes a copy of every variable.
-        return step.division.bytes_in_parts <= _MOST_BYTES_IN_PARTS * self._job.num_replicas
+        return step.compilation.sharded_bytes <= _MOST_BYTES_IN_PARTS * self._job.num_replicas
 
-    def _candidates(self, step: DistributedStep, best: Form) -> list[Form]:
+    def _candidates(self, step: DistributedStep, best: CompileConfig) -> list[CompileConfig]:
         """The likeliest first."""
         graph, backend = step.graphs.step, self._job.backend
         if not self._allows_trials(step):
             return []
-        optimizer = [Form("optimizer")] * step.graphs.trains
+        optimizer = [CompileConfig("optimizer")] * step.graphs.trains
         if not step.has_fixed_shapes or self._options.recompute:  # XLA compiles again for each new shape
             return optimizer
-        strands = min(
-            cores.share(backend.place.local_size), _MOST_STRANDS, step.example_rows // _FEWEST_ROWS_IN_A_STRAND
+        thread_shards = min(
+            cores.share(backend.place.local_size), _MOST_THREAD_SHARDS, step.example_rows // _FEWEST_ROWS_IN_A_STRAND
         )
-        in_strands = [Form("model", strands)] * (strands > 1 and step.may_have_strands)
-        elementwise = [Form("elementwise")] * bool(xla_selection.library_kernels(graph))
+        in_thread_shards = [CompileConfig("model", thread_shards)] * (thread_shards > 1 and step.may_have_thread_shards)
+        elementwise = [CompileConfig("elementwise")] * bool(xla_selection.library_kernels(graph))
         if backend.is_on_cpu and xla_selection.has_convolutions(graph):  # of which XLA's are mostly the slower
-            return [*elementwise, *optimizer, Form("model"), *in_strands * (best.xla == "model")]
-        return [Form("model"), *in_strands, *elementwise, *optimizer]
+            return [*elementwise, *optimizer, CompileConfig("model"), *in_thread_shards * (best.xla == "model")]
+        return [CompileConfig("model"), *in_thread_shards, *elementwise, *optimizer]
 
 
 def _digest(step: DistributedStep) -> str | None:
     """Of the step's ops and constants; None if those do not tell all."""
-    trace = step.division.trace
+    trace = step.compilation.trace
     digest = digests.of_step(trace.function, {id(each.handle): index for index, each in enumerate(trace.variables)})
     return digest.text if digest.is_complete else None

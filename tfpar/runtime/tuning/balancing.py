@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tfpar.backends.communicator import Communicator
-from tfpar.data.batch_shards import ShareWeights
+from tfpar.data.batch_shards import ShardRatios
 
 # The seconds of training between two looks. New shares make XLA compile again, so looks get rarer.
 _FIRST_WINDOW, _LONGEST_WINDOW = 0.5, 30.0
@@ -24,7 +24,7 @@ class Balancer:
 
     def __init__(self, job: Communicator, shares: Sequence[float] | str | None) -> None:
         self._job = job
-        self.weights: ShareWeights | None = None
+        self.weights: ShardRatios | None = None
         if shares is not None and not isinstance(shares, str) and len(shares) != job.num_replicas:
             raise ValueError(
                 f"shares has {len(shares)} weights, but the job has {job.num_replicas} replica(s). Pass one weight for "
@@ -32,7 +32,7 @@ class Balancer:
             )
         if shares is not None and job.num_replicas > 1:
             is_auto = isinstance(shares, str)
-            self.weights = ShareWeights([1.0] * job.num_replicas if isinstance(shares, str) else shares, is_auto)
+            self.weights = ShardRatios([1.0] * job.num_replicas if isinstance(shares, str) else shares, is_auto)
         self._window = _FIRST_WINDOW
         self._start_again()
 
@@ -68,5 +68,5 @@ def balanced(rows: np.ndarray, busy: np.ndarray) -> list[float] | None:
     """Weights in proportion to the replicas' speeds; None unless the slowest would then finish clearly sooner."""
     speeds = np.maximum(rows, 1) / busy
     weights = np.maximum(speeds / speeds.mean(), _LEAST_SHARE).tolist()
-    longest = np.max(ShareWeights(weights).rows(int(rows.sum())) / speeds)
+    longest = np.max(ShardRatios(weights).rows(int(rows.sum())) / speeds)
     return weights if longest < (1 - _LEAST_GAIN) * np.max(rows / speeds) else None

@@ -15,19 +15,19 @@ from tfpar._version import __version__
 from tfpar.cluster import cache, cores
 
 
-class Form(NamedTuple):
+class CompileConfig(NamedTuple):
     """All forms of a step give the same result, to rounding."""
 
     xla: str = "off"
-    strands: int = 1
+    thread_shards: int = 1
 
 
 @dataclasses.dataclass(frozen=True)
 class Winner:
-    form: Form
+    config: CompileConfig
     saving: float  # seconds in each step, against the plain form
     start_up: float  # seconds that it takes to compile
-    tried: list[Form]
+    tried: list[CompileConfig]
     compared: list[str] = dataclasses.field(default_factory=list)  # the digests of the steps whose results it kept
 
 
@@ -43,9 +43,9 @@ class Record:
     def read(self) -> Winner | None:
         try:
             found = json.loads(self._path.read_text())
-            tried = [Form(*each) for each in found["tried"]]
+            tried = [CompileConfig(*each) for each in found["tried"]]
             seconds = float(found["saving"]), float(found["start_up"])
-            return Winner(Form(*found["form"]), *seconds, tried, list(found["compared"]))
+            return Winner(CompileConfig(*found["config"]), *seconds, tried, list(found["compared"]))
         except (OSError, ValueError, TypeError, KeyError):
             return None
 

@@ -32,14 +32,14 @@ def follow_shards(inventory: Inventory) -> None:
 
 
 def _is_sharded(layer: keras.Layer) -> bool:
-    return any(map(sharding.is_in_parts, variables_of(layer)))
+    return any(map(sharding.is_sharded, variables_of(layer)))
 
 
 def _refresh(inventory: Inventory, changed: list[keras.Layer]) -> None:
     global generation
     for layer in changed[::-1]:  # inner layers first
         if _loads_itself(layer):
-            held = (sharding.own(each) if sharding.is_in_parts(each) else [each] for each in variables_of(layer))
+            held = (sharding.own(each) if sharding.is_sharded(each) else [each] for each in variables_of(layer))
             values = [(each, each.value()) for holders in held for each in holders]
             layer.save_own_variables(store := dict[str, Any]())
             layer.load_own_variables({name: np.asarray(value) for name, value in store.items()})

@@ -60,7 +60,7 @@ _traces = 0  # that tfpar has under way
 events: collections.Counter[str] = collections.Counter()  # by which a block tells whether it has sharded anything
 
 
-class _InParts(_private.GuardedVariable):
+class _Sharded(_private.GuardedVariable):
     """The class of the user's variable while it has no value."""
 
     def before_tracing(self) -> None:
@@ -75,7 +75,7 @@ class _InParts(_private.GuardedVariable):
             self.before_tracing()
             return super().assign(value, *args, **kwargs)
         value = storage(value)
-        value = value if is_in_parts(value) and value.dtype == self.dtype else tf.convert_to_tensor(value, self.dtype)
+        value = value if is_sharded(value) and value.dtype == self.dtype else tf.convert_to_tensor(value, self.dtype)
         self.shape.assert_is_compatible_with(value.shape)
         _access.get().write(self, value)
         return self
@@ -85,7 +85,7 @@ _LOOKUPS = {"sparse_read": tf.gather, "gather_nd": tf.gather_nd}
 
 
 def _guarded(name: str) -> Callable[..., Any]:
-    def method(self: _InParts, *args: Any, **kwargs: Any) -> Any:
+    def method(self: _Sharded, *args: Any, **kwargs: Any) -> Any:
         if not tf.executing_eagerly():
             self.before_tracing()
             return getattr(_private.PlainVariable, name)(self, *args, **kwargs)
@@ -100,7 +100,7 @@ def _guarded(name: str) -> Callable[..., Any]:
 
 for _name in dir(tf.Variable):
     if _name.startswith(("assign_", "scatter_", "batch_scatter_", *_LOOKUPS)):
-        setattr(_InParts, _name, _guarded(_name))
+        setattr(_Sharded, _name, _guarded(_name))
 
 
 def refuse(variable: tf.Variable) -> NoReturn:
@@ -129,7 +129,7 @@ def scatter(variable: tf.Variable, value: tf.Tensor | tf.Variable | None) -> Non
     job, axis, rows = held.job, held.axis, functools.partial(_slice, value)
     if not job:
         held.source = functools.partial(_slice, tf.convert_to_tensor(value))
-    elif not is_in_parts(value):
+    elif not is_sharded(value):
         is_alike = len(set(_meet(variable, "assigning", None if value is None else checksum(value)))) == 1
         fill(job, variable, axis, rows if is_alike else from_chief(job, rows), is_collective=not is_alike)
     else:
@@ -183,8 +183,8 @@ def tracing() -> Iterator[None]:
         _traces -= 1
 
 
-def is_in_parts(variable: Any) -> bool:
-    return isinstance(variable, _InParts)
+def is_sharded(variable: Any) -> bool:
+    return isinstance(variable, _Sharded)
 
 
 def is_lasting(variable: tf.Variable) -> bool:
@@ -199,13 +199,13 @@ def is_large(variable: Any) -> bool:
     return bool(variable.dtype.is_floating and (variable.shape.num_elements() or 0) >= LEAST_ELEMENTS)
 
 
-def can_be_in_parts(variable: tf.Variable) -> bool:
-    is_plain = type(variable) in (_private.PlainVariable, _InParts)
+def can_be_sharded(variable: tf.Variable) -> bool:
+    is_plain = type(variable) in (_private.PlainVariable, _Sharded)
     return is_plain and variable.dtype.is_floating and bool(variable.shape.rank and variable.shape.num_elements())
 
 
 def axis_of(variable: tf.Variable) -> int | None:
-    return _storage(variable).axis if is_in_parts(variable) else None
+    return _storage(variable).axis if is_sharded(variable) else None
 
 
 def longest_axis(shape: Iterable[int]) -> int:
@@ -243,7 +243,7 @@ def without_memory(source: Rows, lasting_in: Communicator | None, number: int | 
     """A variable that gets its value from `source` once a step has said how it is divided."""
     variable = _private.variable_without_value(**arguments)
     held = _storage(variable)
-    variable.__class__, held.source, held.job, held.number = _InParts, source, lasting_in, number
+    variable.__class__, held.source, held.job, held.number = _Sharded, source, lasting_in, number
     if lasting_in:
         _lasting.add(held)
         events["uses"] += 1
@@ -259,7 +259,7 @@ def job_of(variable: tf.Variable) -> Communicator | None:
 
 def arrange(job: Communicator, axes: Iterable[tuple[tf.Variable, int | None]]) -> None:
     """Divides each variable along its axis, or makes it whole for None. All workers call it together."""
-    changes = [(each, axis) for each, axis in axes if axis != axis_of(each) or (is_in_parts(each) and axis is None)]
+    changes = [(each, axis) for each, axis in axes if axis != axis_of(each) or (is_sharded(each) and axis is None)]
     _moved.update({id(each): each for each, axis in changes if axis is None or not is_lasting(each)})
     for variable, axis in changes:
         _move(job, variable, axis)
@@ -276,7 +276,7 @@ def settle(job: Communicator, after_failure: bool = False) -> bool:
     for variable, *axes in zip(_moved.values(), *everyones, strict=False):
         if not is_lasting(variable):
             divided += [(variable, axis) for axis in axes if axis is not None][:1]
-        elif not is_in_parts(variable):
+        elif not is_sharded(variable):
             _move(job, variable, longest_axis(variable.shape))
     _make_whole(job, divided)
     _moved.clear()
@@ -326,7 +326,7 @@ def _make_whole(job: Communicator, divided: list[tuple[tf.Variable, int]]) -> No
 
 
 def _as_held(job: Communicator, variable: tf.Variable, axis: Any) -> row_blocks.Divided:
-    if is_in_parts(variable):
+    if is_sharded(variable):
         arrays = [np.asarray(part.value()) for part in own(variable)]
     else:  # this worker has made it whole already, and another has not
         arrays = [np.asarray(variable.value())[row_blocks.along(axis, span)] for span in _spans(job, variable, axis)]
@@ -357,12 +357,12 @@ def _store(job: Communicator, variable: tf.Variable, axis: int | None, value: It
         tf.raw_ops.AssignVariableOp(resource=holder.handle, value=tensor)
     held = _storage(variable)
     held.axis, held.source, held.job = axis, None, job
-    variable.__class__ = _private.PlainVariable if axis is None else _InParts
+    variable.__class__ = _private.PlainVariable if axis is None else _Sharded
     _release(each for each in former if all(each is not holder for holder in holders))
 
 
 def _holders(job: Communicator, variable: tf.Variable) -> list[tf.Variable]:
-    return own(variable) if is_in_parts(variable) else local_variables(job, variable, None)
+    return own(variable) if is_sharded(variable) else local_variables(job, variable, None)
 
 
 def _release(holders: Iterable[tf.Variable]) -> None:

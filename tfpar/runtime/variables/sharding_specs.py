@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfpar.compiler.weight_sharding.plan import Use, Wish
+from tfpar.compiler.weight_sharding.plan import ShardingSpec, Use
 from tfpar.runtime.tracing import hooks
 from tfpar.runtime.tracing.trace import Trace
 from tfpar.runtime.variables import derived, sharding
@@ -13,7 +13,7 @@ from tfpar.runtime.variables.inventory import storage, variables_of
 CHEAPEST = object()  # as `shard`: every large weight is used in the way that sends less
 
 
-def for_step(shard: Any, trace: Trace, replicas: int) -> dict[int, Wish]:
+def for_step(shard: Any, trace: Trace, replicas: int) -> dict[int, ShardingSpec]:
     """By the id of the handle. A variable that exists only in parts has one whatever `shard` is."""
     inventory, named = trace.inventory, _named(shard, trace)
     if replicas == 1 or not (shard or any(map(sharding.is_lasting, trace.variables))):
@@ -23,9 +23,9 @@ def for_step(shard: Any, trace: Trace, replicas: int) -> dict[int, Wish]:
     needed_whole = {id(each) for layer in filter(derived.derives, inventory.layers) for each in variables_of(layer)}
     needed_whole |= {id(storage(each)) for metric in inventory.metrics for each in metric.variables}
 
-    def wish(variable: tf.Variable) -> Wish | None:
+    def wish(variable: tf.Variable) -> ShardingSpec | None:
         key, is_lasting = id(variable), sharding.is_lasting(variable)
-        if not sharding.can_be_in_parts(variable) or (key in needed_whole and not is_lasting):
+        if not sharding.can_be_sharded(variable) or (key in needed_whole and not is_lasting):
             return None
         is_wanted = is_lasting or (
             sharding.is_large(variable) and (isinstance(shard, str) or shard is CHEAPEST or key in named)
@@ -33,14 +33,14 @@ def for_step(shard: Any, trace: Trace, replicas: int) -> dict[int, Wish]:
         if key in of_optimizers:
             use = Use.FOLLOWS
         elif key in named:
-            use = Use.STAYS
+            use = Use.TENSOR_PARALLEL
         elif is_lasting or (is_wanted and (key in of_layers or variable.trainable)):
             use = Use.GATHERED if isinstance(shard, str) else Use.CHEAPER
         else:
             return None
         axis = sharding.axis_of(variable) if is_lasting else None
         axis = sharding.first_even_axis(variable.shape, replicas) if axis is None and is_wanted else axis
-        return Wish(tuple(variable.shape), variable.dtype, use, axis)
+        return ShardingSpec(tuple(variable.shape), variable.dtype, use, axis)
 
     return {id(each.handle): found for each in trace.variables if (found := wish(each))}
 

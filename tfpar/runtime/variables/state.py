@@ -53,12 +53,12 @@ class State:
         self._add(Entry(each.name, each) for each in variables)
         return list(range(known, len(self._entries)))
 
-    def is_in_parts(self, index: int) -> bool:
-        return sharding.is_in_parts(self._entries[index].variable)
+    def is_sharded(self, index: int) -> bool:
+        return sharding.is_sharded(self._entries[index].variable)
 
     def held(self, index: int) -> list[tf.Variable]:
         """Where each local replica has its copy of a variable, or its part."""
-        return sharding.own(self._entries[index].variable) if self.is_in_parts(index) else self._copies[index]
+        return sharding.own(self._entries[index].variable) if self.is_sharded(index) else self._copies[index]
 
     def read(self, indices: Iterable[int], local: int = 0) -> Values:
         return [self._copies[index][local].numpy() for index in indices]
@@ -82,9 +82,9 @@ class State:
                 mine = f"{shapes[index]} ({self._entries[index].name})" if index < len(shapes) else "none"
                 self._job.require_same("variable shapes", {f"their models, at variable {index}": mine})
 
-    def agree(self, source: int = 0, indices: Sequence[int] | None = None) -> None:
+    def sync(self, source: int = 0, indices: Sequence[int] | None = None) -> None:
         """Gives every replica the values of worker `source`."""
-        indices = self._whole if indices is None else [index for index in indices if not self.is_in_parts(index)]
+        indices = self._whole if indices is None else [index for index in indices if not self.is_sharded(index)]
         if self._job.num_workers > 1 and (differing := self._differing(indices, locals_too=False)):
             sizes = [_bytes(self._entries[index].variable) for index in differing]
             variables = [self._entries[index].variable for index in differing]
@@ -96,7 +96,7 @@ class State:
         self._spread(indices)
 
     def watch(self) -> None:
-        """After a pass: lets the next `agree` skip the large variables that nobody writes to until then.
+        """After a pass: lets the next `sync` skip the large variables that nobody writes to until then.
 
         A variable's memory moves if it is written to while somebody holds its value.
         """
@@ -128,7 +128,7 @@ class State:
         mine = [self.read(self.partial, local) for local in range(len(self._replicas.local))]
         return [values for worker in self._job.exchange("partial variables", mine) for values in worker]
 
-    def set_terms(self, indices: list[int], terms: Iterable[Any]) -> None:
+    def set_partial_sums(self, indices: list[int], terms: Iterable[Any]) -> None:
         """`terms` has each replica's term of the first variable, then of the second, and so on."""
         places = itertools.product(indices, range(self._replicas.count))
         for (index, replica), term in zip(places, terms, strict=True):
@@ -204,7 +204,7 @@ class State:
     @property
     def _whole(self) -> list[int]:
         partial = set(self.partial)
-        return [index for index in range(len(self._entries)) if index not in partial and not self.is_in_parts(index)]
+        return [index for index in range(len(self._entries)) if index not in partial and not self.is_sharded(index)]
 
     def _add(self, entries: Iterable[Entry]) -> None:
         for entry in entries:

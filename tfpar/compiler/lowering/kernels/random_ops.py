@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tfpar.compiler.ir.graph import FRACTION_BITS, Node
 from tfpar.compiler.ir.patterns import constant_of
-from tfpar.compiler.spmd.rules.random import CHOSEN_BY_DEVICE, PHILOX, ShareOfDraw
+from tfpar.compiler.spmd.rules.random import CHOSEN_BY_DEVICE, PHILOX, RandomShard
 
 _KEY_AND_COUNTER = "StatelessRandomGetKeyCounter"
 _SCRAMBLING_KEY = 0x02461E29_3EC8F720
@@ -35,7 +35,7 @@ def keep_numbers(node: Node) -> None:
         node.function = _key_and_counter
         return
     spelled = functools.partial(_draw, node.type, node.output.dtype)
-    if isinstance(node.function, ShareOfDraw):
+    if isinstance(node.function, RandomShard):
         node.function = dataclasses.replace(node.function, draw=spelled)
     else:
         node.function = spelled

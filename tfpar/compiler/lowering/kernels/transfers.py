@@ -100,7 +100,7 @@ def reduce_scatter(peers: Collectives, term: tf.Tensor, counts: tf.Tensor, site:
     return _unflat(own, term.dtype, tf.concat([counts[peers.rank : peers.rank + 1], row], 0))
 
 
-def gather_parts(
+def gather_weights(
     peers: Collectives, parts: Sequence[tf.Tensor], cuts: Sequence[Cut], site: str, after: Sequence[tf.Tensor]
 ) -> list[tf.Tensor]:
     """Joins the parts of several tensors, in one message, once the tensors `after` have been computed."""
@@ -120,7 +120,7 @@ def gather_parts(
     ]
 
 
-def scatter_parts(peers: Collectives, terms: Sequence[tf.Tensor], cuts: Sequence[Cut], site: str) -> list[tf.Tensor]:
+def scatter_weights(peers: Collectives, terms: Sequence[tf.Tensor], cuts: Sequence[Cut], site: str) -> list[tf.Tensor]:
     """This replica's parts of several sums, in one message."""
     sizes = _part_sizes(cuts, peers.size)
     if len(cuts) == 1 and cuts[0].axis == 0:

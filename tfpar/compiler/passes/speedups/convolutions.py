@@ -33,7 +33,12 @@ def with_pooled_gradients(graph: Graph) -> None:
 def _spreading(node: Node, kind: str) -> Node | None:
     """The gradient of a max pooling within each channel, if a node of this type takes it."""
     spread = node.inputs[0].node if is_plain(node, kind) else None
-    if spread is None or spread.type != "MaxPoolGrad" or spread.checks or spread.attr("data_format", "NHWC") != "NHWC":
+    if (
+        spread is None
+        or spread.type != "MaxPoolGrad"
+        or spread.control_inputs
+        or spread.attr("data_format", "NHWC") != "NHWC"
+    ):
         return None
     return spread if spread.attr("ksize")[3] == 1 and spread.attr("padding") != "EXPLICIT" else None
 

@@ -103,7 +103,7 @@ def _in_two_parts(update: list[Node]) -> list[Node]:
     # A variable that is still being read would be copied before it is changed.
     gathers = tuple(node for node in rows if node.type == "TableRows")
     whole = [
-        dataclasses.replace(node, checks=gathers) if node.effect is Effect.WRITE else node
+        dataclasses.replace(node, control_inputs=gathers) if node.effect is Effect.WRITE else node
         for node in adam.fused(_with_zero_gradient(update))
     ]
     return [unique, *rows, *whole, *writes]

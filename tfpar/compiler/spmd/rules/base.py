@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from tfpar.compiler.ir.graph import Node, Value
 from tfpar.compiler.ir.lengths import Length
-from tfpar.compiler.spmd.placements import REPLICATED, Layout, Sharded
+from tfpar.compiler.spmd.placements import REPLICATED, Placement, Sharded
 
 ELSEWHERE = -1  # in the place of the index of a row that another replica has
 
@@ -23,18 +23,18 @@ class Dims:
 
 
 @dataclasses.dataclass(frozen=True)
-class WithinPart:
+class WithinShard:
     """Takes the place of indices into a weight in this layout: all of them, counted within the replica's part."""
 
-    layout: Sharded
+    placement: Sharded
 
 
 @dataclasses.dataclass
 class Plan:
     """One way to run a node on shares."""
 
-    inputs: list[Layout | Dims | WithinPart]
-    outputs: list[Layout]
+    inputs: list[Placement | Dims | WithinShard]
+    outputs: list[Placement]
     function: Callable[..., Any] | None = None  # replaces the op; takes the inputs, and then `lengths`
     lengths: Sequence[Length] = ()
     needs_rows: bool = False  # the kernel fails on an empty share
@@ -42,7 +42,7 @@ class Plan:
     broadcast: Sequence[Length] = ()  # lengths of the whole that are broadcast together, and may not fit
 
     @classmethod
-    def of(cls, node: Node, inputs: dict[int, Any], *outputs: Layout, **more: Any) -> "Plan":
+    def of(cls, node: Node, inputs: dict[int, Any], *outputs: Placement, **more: Any) -> "Plan":
         """Inputs that are not named are needed whole."""
         return cls([inputs.get(index, REPLICATED) for index in range(len(node.inputs))], list(outputs), **more)
 
@@ -57,11 +57,11 @@ class Rule:
         """The lengths of each output's axes, with None for unknown."""
         return []
 
-    def from_input(self, node: Node, index: int, layout: Sharded) -> Plan | None:
+    def from_input(self, node: Node, index: int, placement: Sharded) -> Plan | None:
         """A plan that takes input `index` in this layout."""
         return None
 
-    def from_output(self, node: Node, index: int, layout: Sharded) -> Plan | None:
+    def from_output(self, node: Node, index: int, placement: Sharded) -> Plan | None:
         """A plan that gives output `index` in this layout."""
         return None
 

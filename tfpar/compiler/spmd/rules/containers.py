@@ -102,27 +102,27 @@ def _roles(node: Node) -> _Roles | None:
 
 @dataclasses.dataclass
 class Elementwise(Rule):
-    def from_input(self, node: Node, index: int, layout: Sharded) -> Plan | None:
+    def from_input(self, node: Node, index: int, placement: Sharded) -> Plan | None:
         roles = _roles(node)
-        return roles and self._plan(node, roles, roles.inputs[index], layout)
+        return roles and self._plan(node, roles, roles.inputs[index], placement)
 
-    def from_output(self, node: Node, index: int, layout: Sharded) -> Plan | None:
+    def from_output(self, node: Node, index: int, placement: Sharded) -> Plan | None:
         roles = _roles(node)
-        return roles and self._plan(node, roles, roles.outputs[index], layout)
+        return roles and self._plan(node, roles, roles.outputs[index], placement)
 
-    def _plan(self, node: Node, roles: _Roles, role: str, layout: Sharded) -> Plan | None:
+    def _plan(self, node: Node, roles: _Roles, role: str, placement: Sharded) -> Plan | None:
         is_nested = node.attr("element_dtype") == tf.variant.as_datatype_enum  # then the element's shape is empty
-        if role not in "CES" or (role == "S" and layout.axis == 0) or (is_nested and "S" in "".join(roles)):
+        if role not in "CES" or (role == "S" and placement.axis == 0) or (is_nested and "S" in "".join(roles)):
             return None
-        element = layout.on(layout.axis - (role == "S"))
-        layouts = {"C": element, "E": element, "S": element.on(element.axis + 1)}
-        plan = Plan([layouts.get(each, REPLICATED) for each in roles.inputs], [])
+        element = placement.on(placement.axis - (role == "S"))
+        placements = {"C": element, "E": element, "S": element.on(element.axis + 1)}
+        plan = Plan([placements.get(each, REPLICATED) for each in roles.inputs], [])
         for each, value in zip(roles.outputs, node.outputs, strict=True):
-            plan.outputs.append(layouts.get(each, REPLICATED))
+            plan.outputs.append(placements.get(each, REPLICATED))
             dims = element_dims(value)
             if each == "H":
                 return None  # where the shape is proved, it is computed without the list
-            if each in "CES" and dims is not EMPTY and (dims is None or dims[layouts[each].axis] != layout.total):
+            if each in "CES" and dims is not EMPTY and (dims is None or dims[placements[each].axis] != placement.total):
                 return None
         if "H" in roles.inputs and not is_nested and (shape := node.inputs[roles.inputs.index("H")]).dims != ():
             if len(shape.lengths() or ()) <= element.axis:

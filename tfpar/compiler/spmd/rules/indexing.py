@@ -149,12 +149,12 @@ class _RowByRow(Rule):
     def dims(self, node: Node) -> Any:
         return self.general.dims(node)
 
-    def from_input(self, node: Node, index: int, layout: Sharded) -> Plan | None:
-        if index > 1 or layout.axis or not layout.is_contiguous:
-            return self.general.from_input(node, index, layout)
-        rows, shape = layout.segments[0].rows, node.inputs[2].lengths()
+    def from_input(self, node: Node, index: int, placement: Sharded) -> Plan | None:
+        if index > 1 or placement.axis or not placement.is_contiguous:
+            return self.general.from_input(node, index, placement)
+        rows, shape = placement.segments[0].rows, node.inputs[2].lengths()
         if not shape or lengths.quotient(self.rows, rows) is None or not (width := lengths.quotient(shape[0], rows)):
-            return self.general.from_input(node, index, layout)
+            return self.general.from_input(node, index, placement)
         output = Segment(1, rows, width)
 
         def scatter(*inputs: tf.Tensor) -> Any:
@@ -165,12 +165,12 @@ class _RowByRow(Rule):
             operands[self.position] = tf.where(own < 0, tf.cast(length, own.dtype), own)
             return ops.run_op(node, operands)
 
-        inputs = {0: layout, 1: layout, 2: Dims.replacing(shape, 0, output.length)}
+        inputs = {0: placement, 1: placement, 2: Dims.replacing(shape, 0, output.length)}
         place = [output.start * width, output.length]
         return Plan.of(node, inputs, Sharded(0, (output,)), function=scatter, lengths=place)
 
-    def from_output(self, node: Node, index: int, layout: Sharded) -> Plan | None:
-        return self.general.from_output(node, index, layout)
+    def from_output(self, node: Node, index: int, placement: Sharded) -> Plan | None:
+        return self.general.from_output(node, index, placement)
 
 
 def _row_by_row(node: Node, general: Signature, position: int) -> Rule:

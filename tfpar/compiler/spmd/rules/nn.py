@@ -54,7 +54,7 @@ def batch_norm(node: Node) -> Rule | None:
     if has_global_statistics(node) or node.attr("data_format", "NHWC") != "NHWC":
         return None
 
-    def averaged(plan: Plan, _: Any, layout: Sharded) -> Plan:
+    def averaged(plan: Plan, _: Any, placement: Sharded) -> Plan:
         def normalize(x: tf.Tensor, *more: tf.Tensor) -> list[tf.Tensor]:
             *inputs, own, total = more
             y, mean, variance, *reserves = ops.run_op(node, [x, *inputs])
@@ -63,7 +63,7 @@ def batch_norm(node: Node) -> Rule | None:
             # The kernel gives the unbiased variance.
             return [y, mean * own / total, variance * tf.maximum(own - 1, 0) / tf.maximum(total - 1, 1), *reserves]
 
-        plan.function, plan.lengths = normalize, [layout.length, layout.total]
+        plan.function, plan.lengths = normalize, [placement.length, placement.total]
         return plan
 
     if node.attr("is_training", True):

@@ -52,7 +52,7 @@ def select(node: Node) -> Rule:
 
 @rule("EnsureShape")
 def ensure_shape(node: Node) -> Rule | None:
-    def adapt(plan: Plan, axis: int, layout: Sharded) -> Plan | None:
+    def adapt(plan: Plan, axis: int, placement: Sharded) -> Plan | None:
         shape = tf.TensorShape(node.attr("shape"))
         if shape.rank is not None and shape[axis] is not None:
             local = [None if each == axis else length for each, length in enumerate(shape)]
@@ -60,7 +60,7 @@ def ensure_shape(node: Node) -> Rule | None:
             def ensure(tensor: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
                 return tf.ensure_shape(ops.requiring(tf.equal(total, shape[axis]), tensor), local)
 
-            plan.function, plan.lengths = ensure, [layout.total]
+            plan.function, plan.lengths = ensure, [placement.total]
         return plan
 
     labels = labels_of(node.inputs[0].rank)

@@ -12,7 +12,7 @@ from tfpar.compiler.ir.lengths import Length
 from tfpar.compiler.spmd.placements import Sharded
 from tfpar.compiler.spmd.rules.base import Dims, Plan, Rule, rule
 
-DRAWS = (
+RANDOM_OPS = (
     "StatelessRandomUniformV2",
     "StatelessRandomNormalV2",
     "StatelessTruncatedNormalV2",
@@ -25,7 +25,7 @@ _BYTES_PER_COUNT = 16
 _COUNTS_PER_TRUNCATED = 64  # set aside for each number, since some are drawn again
 
 
-@rule(" ".join(DRAWS))
+@rule(" ".join(RANDOM_OPS))
 @dataclasses.dataclass
 class Draw(Rule):
     node: Node
@@ -33,13 +33,13 @@ class Draw(Rule):
     def dims(self, node: Node) -> Any:
         return [node.inputs[0].lengths()]
 
-    def from_output(self, node: Node, index: int, layout: Sharded) -> Plan | None:
-        shape, segments = node.inputs[0].lengths(), layout.unrolled()
+    def from_output(self, node: Node, index: int, placement: Sharded) -> Plan | None:
+        shape, segments = node.inputs[0].lengths(), placement.unrolled()
         if shape is None or node.inputs[3].constants() not in ([PHILOX], [CHOSEN_BY_DEVICE]):
             return None
         if tags.COMPILED in node.origin.tags:  # XLA has its own way from the counter to the numbers
             return None
-        repeats, width = lengths.product(shape[: layout.axis]), lengths.product(shape[layout.axis + 1 :])
+        repeats, width = lengths.product(shape[: placement.axis]), lengths.product(shape[placement.axis + 1 :])
         if not isinstance(repeats, int) or any(each.outer != 1 for each in segments):
             return None
         if not 0 < repeats * len(segments) <= _MOST_RANGES:
@@ -49,12 +49,12 @@ class Draw(Rule):
         for segment in segments * repeats:
             ranges += [offset + segment.start * segment.inner, segment.length]
             offset += segment.total
-        local = Dims.replacing(shape, layout.axis, layout.length)
-        return Plan.of(node, {0: local}, layout, function=ShareOfDraw(node), lengths=[width, *ranges])
+        local = Dims.replacing(shape, placement.axis, placement.length)
+        return Plan.of(node, {0: local}, placement, function=RandomShard(node), lengths=[width, *ranges])
 
 
 @dataclasses.dataclass(frozen=True)
-class ShareOfDraw:
+class RandomShard:
     node: Node
     draw: Callable[..., tf.Tensor] | None = None  # takes the place of the node's op
 

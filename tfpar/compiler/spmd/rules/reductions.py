@@ -20,19 +20,19 @@ def reduction(node: Node) -> Rule | None:
     if axes is None:
         return None
 
-    def mean_of_share(plan: Plan, _: int, layout: Sharded) -> Plan | None:
+    def mean_of_shard(plan: Plan, _: int, placement: Sharded) -> Plan | None:
         def term(tensor: tf.Tensor, axes: tf.Tensor, own: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
             weight = tf.cast(tf.cast(own, tf.float64) / tf.cast(total, tf.float64), tensor.dtype)
             return tf.math.multiply_no_nan(ops.run_op(node, [tensor, axes])[0], weight)  # an empty mean is NaN
 
         if isinstance(plan.outputs[0], Partial):
-            plan.function, plan.lengths = term, [layout.length, layout.total]
+            plan.function, plan.lengths = term, [placement.length, placement.total]
         return plan
 
     labels, is_mean = labels_of(source.rank), node.type == "Mean"
     output = without(labels, axes, ["one"] * node.attr("keep_dims", False))
     combine = None if is_mean and not source.dtype.is_floating else _COMBINED_BY.get(node.type)
-    return Signature([labels], [output], combine, ["one"], {"one": 1}, mean_of_share if is_mean else None)
+    return Signature([labels], [output], combine, ["one"], {"one": 1}, mean_of_shard if is_mean else None)
 
 
 @rule("SumToShape")

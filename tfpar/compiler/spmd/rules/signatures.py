@@ -9,7 +9,7 @@ from typing import Any
 
 from tfpar.compiler.ir import lengths
 from tfpar.compiler.ir.graph import Node
-from tfpar.compiler.spmd.placements import REPLICATED, Own, Partial, Sharded
+from tfpar.compiler.spmd.placements import REPLICATED, Partial, Reserve, Sharded
 from tfpar.compiler.spmd.rules.base import RULES, Dims, Plan, Rule
 
 Labels = Sequence[Hashable]  # one for each axis; None for an axis that is needed whole
@@ -45,26 +45,26 @@ class Signature(Rule):
         found |= self.known | {None: None}
         return [None if labels is OWN else [found.get(label) for label in labels] for labels in self.outputs]
 
-    def from_input(self, node: Node, index: int, layout: Sharded) -> Plan | None:
+    def from_input(self, node: Node, index: int, placement: Sharded) -> Plan | None:
         labels = self.inputs[index] if index < len(self.inputs) else ()
-        return None if isinstance(labels, ShapeOf) else self._plan(node, labels, layout)
+        return None if isinstance(labels, ShapeOf) else self._plan(node, labels, placement)
 
-    def from_output(self, node: Node, index: int, layout: Sharded) -> Plan | None:
-        return self._plan(node, self.outputs[index], layout)
+    def from_output(self, node: Node, index: int, placement: Sharded) -> Plan | None:
+        return self._plan(node, self.outputs[index], placement)
 
-    def _plan(self, node: Node, labels: Labels, layout: Sharded) -> Plan | None:
-        label = labels[layout.axis] if labels is not OWN and layout.axis < len(labels) else None
+    def _plan(self, node: Node, labels: Labels, placement: Sharded) -> Plan | None:
+        label = labels[placement.axis] if labels is not OWN and placement.axis < len(labels) else None
         if label is None or label in self.whole or any(list(each).count(label) > 1 for each in self.inputs):
             return None
         plan = Plan([REPLICATED] * len(node.inputs), [], needs_rows=self.needs_rows)
         totals = []
 
         def fitted(dims: Any, axis: int) -> Sharded | None:
-            return layout.on(axis) if label not in self.loose else dims and layout.on(axis).stretched(dims[axis])
+            return placement.on(axis) if label not in self.loose else dims and placement.on(axis).stretched(dims[axis])
 
         for index, (value, each) in enumerate(zip(node.inputs, self.inputs, strict=False)):
             if each is OWN:
-                plan.inputs[index] = Own(layout.segments)
+                plan.inputs[index] = Reserve(placement.segments)
             elif label in each:
                 axis, dims = each.index(label), value.lengths() if isinstance(each, ShapeOf) else value.dims
                 own = fitted(dims, axis)
@@ -77,7 +77,7 @@ class Signature(Rule):
         plan.broadcast = list(dict.fromkeys(totals))
         for value, each in zip(node.outputs, self.outputs, strict=True):
             if each is OWN:
-                plan.outputs.append(Own(layout.segments))
+                plan.outputs.append(Reserve(placement.segments))
             elif list(each).count(label) == 1:
                 own = fitted(value.dims, each.index(label))
                 if own is None:
@@ -89,11 +89,11 @@ class Signature(Rule):
                 return None
         if label in self.loose and not _line_up([*plan.inputs, *plan.outputs]):
             return None
-        return self.adapt(plan, label, layout) if self.adapt else plan
+        return self.adapt(plan, label, placement) if self.adapt else plan
 
 
-def _line_up(layouts: Sequence[Any]) -> bool:
-    sharded = [each.on(0) for each in layouts if isinstance(each, Sharded)]
+def _line_up(placements: Sequence[Any]) -> bool:
+    sharded = [each.on(0) for each in placements if isinstance(each, Sharded)]
     return all(first.lines_up_with(second) for first, second in itertools.combinations(sharded, 2))
 
 

@@ -16,10 +16,10 @@ from tfpar.compiler.spmd.rules.base import Dims, Plan, Rule, axis_in, rule
 from tfpar.compiler.spmd.rules.signatures import Signature, labels_of, natural, without
 
 
-def pieces_of(layout: Sharded, sizes: Sequence[Length]) -> list[Sharded] | None:
+def micro_batches_of(placement: Sharded, sizes: Sequence[Length]) -> list[Sharded] | None:
     """The layouts of consecutive pieces, if each is made of whole segments."""
     bounds = [0, *itertools.accumulate(sizes)]
-    cuts = [layout.cut(begin, end) for begin, end in itertools.pairwise(bounds)]
+    cuts = [placement.cut(begin, end) for begin, end in itertools.pairwise(bounds)]
     return [cut[0] for cut in cuts if cut] if all(cuts) else None
 
 
@@ -35,17 +35,17 @@ class _Concat(Rule):
     def dims(self, node: Node) -> Any:
         return self.across.dims(node)
 
-    def from_input(self, node: Node, index: int, layout: Sharded) -> Plan | None:
-        if layout.axis != self.axis:
-            return self.across.from_input(node, index, layout)
+    def from_input(self, node: Node, index: int, placement: Sharded) -> Plan | None:
+        if placement.axis != self.axis:
+            return self.across.from_input(node, index, placement)
         sizes = [value.dims[self.axis] for value in node.inputs[:-1]]
-        pieces = [layout if size == layout.total else layout.fitted_to(size) for size in sizes]
+        pieces = [placement if size == placement.total else placement.fitted_to(size) for size in sizes]
         return self._plan(node, pieces) if all(piece.segments for piece in pieces) else None
 
-    def from_output(self, node: Node, index: int, layout: Sharded) -> Plan | None:
-        if layout.axis != self.axis:
-            return self.across.from_output(node, index, layout)
-        pieces = pieces_of(layout, [value.dims[self.axis] for value in node.inputs[:-1]])
+    def from_output(self, node: Node, index: int, placement: Sharded) -> Plan | None:
+        if placement.axis != self.axis:
+            return self.across.from_output(node, index, placement)
+        pieces = micro_batches_of(placement, [value.dims[self.axis] for value in node.inputs[:-1]])
         return self._plan(node, pieces) if pieces else None
 
     def _plan(self, node: Node, pieces: list[Sharded]) -> Plan:
@@ -72,22 +72,22 @@ class _Split(Rule):
     def dims(self, node: Node) -> Any:
         return [without(node.inputs[self.source].dims, [self.axis], [size]) for size in self.sizes]
 
-    def from_input(self, node: Node, index: int, layout: Sharded) -> Plan | None:
+    def from_input(self, node: Node, index: int, placement: Sharded) -> Plan | None:
         if index != self.source:
             return None
-        if layout.axis != self.axis:
-            return Plan.of(node, {index: layout}, *[layout] * len(self.sizes))
-        pieces = None if None in self.sizes else pieces_of(layout, self.sizes)
+        if placement.axis != self.axis:
+            return Plan.of(node, {index: placement}, *[placement] * len(self.sizes))
+        pieces = None if None in self.sizes else micro_batches_of(placement, self.sizes)
 
         def split(*inputs: tf.Tensor) -> Any:
             return tf.split(inputs[index], tf.stack(inputs[len(node.inputs) :]), self.axis, len(self.sizes))
 
         if pieces is None:
             return None
-        return Plan.of(node, {index: layout}, *pieces, function=split, lengths=[each.length for each in pieces])
+        return Plan.of(node, {index: placement}, *pieces, function=split, lengths=[each.length for each in pieces])
 
-    def from_output(self, node: Node, index: int, layout: Sharded) -> Plan | None:
-        return None if layout.axis == self.axis else self.from_input(node, self.source, layout)
+    def from_output(self, node: Node, index: int, placement: Sharded) -> Plan | None:
+        return None if placement.axis == self.axis else self.from_input(node, self.source, placement)
 
 
 @rule("Split SplitV")
@@ -114,18 +114,19 @@ class _Slice(Rule):
         rest = (length - begin for length, begin in zip(node.inputs[0].dims, self.begins, strict=True))
         return [[left if size == -1 else natural(size) for size, left in zip(self.sizes, rest, strict=True)]]
 
-    def from_input(self, node: Node, index: int, layout: Sharded) -> Plan | None:
-        axis = layout.axis
-        cut = None if index else layout.cut(self.begins[axis], self.begins[axis] + node.output.dims[axis])
+    def from_input(self, node: Node, index: int, placement: Sharded) -> Plan | None:
+        axis = placement.axis
+        cut = None if index else placement.cut(self.begins[axis], self.begins[axis] + node.output.dims[axis])
         if cut is None:
             return None
         piece, start = cut
         return Plan(
-            [layout, Dims.replacing(self.begins, axis, start), Dims.replacing(self.sizes, axis, piece.length)], [piece]
+            [placement, Dims.replacing(self.begins, axis, start), Dims.replacing(self.sizes, axis, piece.length)],
+            [piece],
         )
 
-    def from_output(self, node: Node, index: int, layout: Sharded) -> Plan | None:
-        return self.from_input(node, 0, layout) if node.inputs[0].dims[layout.axis] == layout.total else None
+    def from_output(self, node: Node, index: int, placement: Sharded) -> Plan | None:
+        return self.from_input(node, 0, placement) if node.inputs[0].dims[placement.axis] == placement.total else None
 
 
 @rule("Slice")
@@ -141,17 +142,17 @@ class _Pad(Rule):
     def dims(self, node: Node) -> Any:
         return [[length + lengths.total(self._around(axis)) for axis, length in enumerate(node.inputs[0].dims)]]
 
-    def from_input(self, node: Node, index: int, layout: Sharded) -> Plan | None:
-        before, after = (layout.fitted_to(width) for width in self._around(layout.axis))
-        return None if index else self._plan(node, [before, layout, after])
+    def from_input(self, node: Node, index: int, placement: Sharded) -> Plan | None:
+        before, after = (placement.fitted_to(width) for width in self._around(placement.axis))
+        return None if index else self._plan(node, [before, placement, after])
 
-    def from_output(self, node: Node, index: int, layout: Sharded) -> Plan | None:
-        before, after = self._around(layout.axis)
-        sizes = [before, node.inputs[0].dims[layout.axis], after]
-        pieces = pieces_of(layout, [size for size in sizes if size != 0])
+    def from_output(self, node: Node, index: int, placement: Sharded) -> Plan | None:
+        before, after = self._around(placement.axis)
+        sizes = [before, node.inputs[0].dims[placement.axis], after]
+        pieces = micro_batches_of(placement, [size for size in sizes if size != 0])
         if pieces is None:
             return None
-        return self._plan(node, [pieces.pop(0) if size != 0 else Sharded(layout.axis, ()) for size in sizes])
+        return self._plan(node, [pieces.pop(0) if size != 0 else Sharded(placement.axis, ()) for size in sizes])
 
     def _around(self, axis: int) -> list[Length]:
         return self.widths[2 * axis : 2 * axis + 2]
@@ -187,20 +188,20 @@ class _Tile(Rule):
     def dims(self, node: Node) -> Any:
         return [[length * times for length, times in zip(node.inputs[0].dims, self.times, strict=True)]]
 
-    def from_input(self, node: Node, index: int, layout: Sharded) -> Plan | None:
-        times, (first, *others) = self.times[layout.axis], layout.segments
+    def from_input(self, node: Node, index: int, placement: Sharded) -> Plan | None:
+        times, (first, *others) = self.times[placement.axis], placement.segments
         if others:
-            output = Sharded.of(layout.axis, layout.segments * times if isinstance(times, int) else ())
+            output = Sharded.of(placement.axis, placement.segments * times if isinstance(times, int) else ())
         else:
-            output = Sharded.of(layout.axis, [first._replace(outer=first.outer * times)])
-        return Plan.of(node, {0: layout}, output) if output.segments and not index else None
+            output = Sharded.of(placement.axis, [first._replace(outer=first.outer * times)])
+        return Plan.of(node, {0: placement}, output) if output.segments and not index else None
 
-    def from_output(self, node: Node, index: int, layout: Sharded) -> Plan | None:
-        length = node.inputs[0].dims[layout.axis]
+    def from_output(self, node: Node, index: int, placement: Sharded) -> Plan | None:
+        length = node.inputs[0].dims[placement.axis]
         if length == 1:
-            return Plan.of(node, {1: Dims.replacing(self.times, layout.axis, layout.length)}, layout)
-        plan = self.from_input(node, 0, layout if self.times[layout.axis] == 1 else layout.fitted_to(length))
-        return plan if plan and plan.outputs == [layout] else None
+            return Plan.of(node, {1: Dims.replacing(self.times, placement.axis, placement.length)}, placement)
+        plan = self.from_input(node, 0, placement if self.times[placement.axis] == 1 else placement.fitted_to(length))
+        return plan if plan and plan.outputs == [placement] else None
 
 
 @rule("Tile")
@@ -220,10 +221,10 @@ class _Batched(Rule):
         rows, *others = node.inputs[0].dims
         return [[quotient(rows, self.blocks) if self.is_inverse else rows * self.blocks, *[None] * len(others)]]
 
-    def from_input(self, node: Node, index: int, layout: Sharded) -> Plan | None:
-        if index or layout.axis or len(layout.segments) > 1:
+    def from_input(self, node: Node, index: int, placement: Sharded) -> Plan | None:
+        if index or placement.axis or len(placement.segments) > 1:
             return None
-        (segment,) = layout.segments
+        (segment,) = placement.segments
         outer = quotient(segment.outer, self.blocks) if self.is_inverse else segment.outer * self.blocks
         if outer is None:
             return None
@@ -234,7 +235,7 @@ class _Batched(Rule):
             (result,) = ops.run_op(node, [ops.pad_along(tensor, 0, 0, spare), blocks, edges])
             return result[:rows]
 
-        return Plan.of(node, {0: layout}, output, function=rearrange, lengths=[output.length])
+        return Plan.of(node, {0: placement}, output, function=rearrange, lengths=[output.length])
 
 
 @rule("SpaceToBatchND BatchToSpaceND")

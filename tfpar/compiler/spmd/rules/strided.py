@@ -32,17 +32,17 @@ class _Indexing(Rule):
     def dims(self, node: Node) -> Any:
         return [self.part_dims if node.type == "StridedSlice" else self.shape]
 
-    def from_input(self, node: Node, index: int, layout: Sharded) -> Plan | None:
+    def from_input(self, node: Node, index: int, placement: Sharded) -> Plan | None:
         if index == 4:
-            return self._from_part(node, layout)
-        return self._plan(node, layout) if index == 0 and node.type != "StridedSliceGrad" else None
+            return self._from_part(node, placement)
+        return self._plan(node, placement) if index == 0 and node.type != "StridedSliceGrad" else None
 
-    def from_output(self, node: Node, index: int, layout: Sharded) -> Plan | None:
+    def from_output(self, node: Node, index: int, placement: Sharded) -> Plan | None:
         if node.type != "StridedSlice":
-            return self._plan(node, layout)
-        plan = self._from_part(node, layout)
+            return self._plan(node, placement)
+        plan = self._from_part(node, placement)
         source = plan and plan.inputs[0]
-        return plan if isinstance(source, Sharded) and source.total == layout.total else None
+        return plan if isinstance(source, Sharded) and source.total == placement.total else None
 
     def _from_part(self, node: Node, part: Sharded) -> Plan | None:
         for axis, span in enumerate(self.spans):
@@ -51,24 +51,24 @@ class _Indexing(Rule):
                 return self._plan(node, joined([before, part, after]).on(axis))
         return None
 
-    def _plan(self, node: Node, layout: Sharded) -> Plan | None:
-        span = self.spans[layout.axis]
+    def _plan(self, node: Node, placement: Sharded) -> Plan | None:
+        span = self.spans[placement.axis]
         if span.output_axis is None or span.begin is None:
             return None
-        is_all = (span.begin, span.end) == (0, layout.total)
-        cut = (layout, 0) if is_all else layout.cut(span.begin, span.end)
+        is_all = (span.begin, span.end) == (0, placement.total)
+        cut = (placement, 0) if is_all else placement.cut(span.begin, span.end)
         if cut is None:
             return None
         part, start = cut[0].on(span.output_axis), cut[1]
-        inputs: dict[int, Any] = {0: layout, 4: part}
+        inputs: dict[int, Any] = {0: placement, 4: part}
         if span.position is not None:
             for index, bound in (1, start), (2, start + part.length):
                 inputs[index] = Dims.replacing(node.inputs[index].lengths(), span.position, bound)
         if node.type == "StridedSliceGrad":
-            inputs[0] = Dims.replacing(self.shape, layout.axis, layout.length)
+            inputs[0] = Dims.replacing(self.shape, placement.axis, placement.length)
         elif node.type == "TensorStridedSliceUpdate" and node.inputs[4].dims != tuple(self.part_dims):
             return None  # the update is broadcast
-        return Plan.of(node, inputs, part if node.type == "StridedSlice" else layout)
+        return Plan.of(node, inputs, part if node.type == "StridedSlice" else placement)
 
 
 @rule("StridedSlice StridedSliceGrad TensorStridedSliceUpdate")

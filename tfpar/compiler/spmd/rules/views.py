@@ -30,13 +30,13 @@ class Reshape(Rule):
             dims[dims.index(None)] = quotient(product(node.inputs[0].dims), others)
         return [dims]
 
-    def from_input(self, node: Node, index: int, layout: Sharded) -> Plan | None:
-        output = None if index else regrouped(layout, node.inputs[0].dims, node.output.dims or ())
-        return self._plan(layout, output) if output else None
+    def from_input(self, node: Node, index: int, placement: Sharded) -> Plan | None:
+        output = None if index else regrouped(placement, node.inputs[0].dims, node.output.dims or ())
+        return self._plan(placement, output) if output else None
 
-    def from_output(self, node: Node, index: int, layout: Sharded) -> Plan | None:
-        source = regrouped(layout, node.output.dims, node.inputs[0].dims)
-        return self._plan(source, layout) if source else None
+    def from_output(self, node: Node, index: int, placement: Sharded) -> Plan | None:
+        source = regrouped(placement, node.output.dims, node.inputs[0].dims)
+        return self._plan(source, placement) if source else None
 
     def _plan(self, source: Sharded, output: Sharded) -> Plan | None:
         shape, dims = self.node.inputs[1].lengths(), self.node.output.dims
@@ -50,13 +50,13 @@ class Reshape(Rule):
         return Plan([source, Dims.replacing(local, output.axis, output.length)], [output])
 
 
-def regrouped(layout: Sharded, old: Sequence[Length], new: Sequence[Length]) -> Sharded | None:
+def regrouped(placement: Sharded, old: Sequence[Length], new: Sequence[Length]) -> Sharded | None:
     """The same share after a reshape, if its rows end up within one axis."""
-    before, after = product(old[: layout.axis]), product(old[layout.axis + 1 :])
+    before, after = product(old[: placement.axis]), product(old[placement.axis + 1 :])
     for axis, length in enumerate(new):
         repeats, rest = product(new[:axis]), product(new[axis + 1 :])
-        if len(layout.segments) == 1:
-            outer, rows, inner = layout.segments[0]
+        if len(placement.segments) == 1:
+            outer, rows, inner = placement.segments[0]
             # The sizes are equal, so any two of the three factors prove the third.
             above, below = quotient(before * outer, repeats), quotient(inner * after, rest)
             choices: list[list[Any]] = [
@@ -64,7 +64,7 @@ def regrouped(layout: Sharded, old: Sequence[Length], new: Sequence[Length]) -> 
                 [(None if below is None else quotient(length, rows * below), rows, below)],
             ]
         else:
-            widened = [(outer, rows, quotient(inner * after, rest)) for outer, rows, inner in layout.segments]
+            widened = [(outer, rows, quotient(inner * after, rest)) for outer, rows, inner in placement.segments]
             choices = [widened] * (repeats == before)
         for segments in choices:
             if not any(None in segment for segment in segments):

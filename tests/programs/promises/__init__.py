@@ -1,0 +1,1 @@
+"""Checks that run inside jobs, a module for each topic."""
