@@ -6,6 +6,7 @@ from pathlib import Path
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("REAL_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))  # for on_gpus.py
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["TFPAR_VERIFY_PASSES"] = "1"  # in the jobs that tests start, too
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 os.environ["PYTHONPATH"] = os.pathsep.join(  # jobs import the packages that the tests do, such as an older Keras
     filter(None, [str(Path(__file__).parent / "quick_start"), os.environ.get("PYTHONPATH")])

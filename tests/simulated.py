@@ -3,6 +3,7 @@
 import tfpar  # isort: skip  # noqa: F401 - it sets up the process, and must come before TensorFlow
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 
@@ -11,11 +12,14 @@ import tensorflow as tf
 
 from tfpar import _private
 from tfpar.backends.collective_ops import local_collectives
-from tfpar.compiler import pipeline
 from tfpar.compiler.ir import ordering
-from tfpar.compiler.ir.graph import COLLECTIVES, communicates
+from tfpar.compiler.ir.graph import communicates
+from tfpar.compiler.ir.op_types import COLLECTIVES
 from tfpar.compiler.lowering import emit
+from tfpar.compiler.pipeline import PartitionedStep
+from tfpar.compiler.unit import Input, Result, Target, TracedStep
 from tfpar.compiler.weight_sharding.plan import ShardingSpec, Use
+from tfpar.options import Options
 
 MOST_REPLICAS = 3
 
@@ -28,8 +32,8 @@ def claim_devices():
 class Simulation:
     """`function` takes arrays. Those in `rows` are divided along their first axis, and have equally many rows.
 
-    `shapes` replaces their static shapes. `settings` are those of `pipeline.Settings`. With `use`, every trainable
-    variable is in parts for that use, along `axis` unless the use decides it, and an optimizer's variables follow.
+    `shapes` replaces their static shapes. `settings` are fields of `Target`, `Options` or `TracedStep`. With `use`,
+    every trainable variable is sharded for that use, along `axis` unless the use decides it, and an optimizer's follow.
     """
 
     def __init__(
@@ -57,10 +61,12 @@ class Simulation:
                 for v in floats
             }
         settings = {"shares_process": True, "generator": self._generator} | settings
+        target = Target(replicas, **_taken(settings, Target))
+        options = Options(**_taken(settings, Options), shard="all" if settings.pop("regathers", False) else "optimizer")
+        inputs = [Input(0 if index in self._rows else None, each.shape) for index, each in enumerate(arrays)]
         limits = self._limits.handle if micro_batch_rows else None
-        settings = pipeline.Settings(replicas, variables=self._variables, micro_batch_limits=limits, **settings)
-        inputs = [pipeline.Input(0 if index in self._rows else None, each.shape) for index, each in enumerate(arrays)]
-        self.partitioned = pipeline.compile_step(self.whole, inputs, settings)
+        step = TracedStep(self.whole, inputs, variables=self._variables, micro_batch_limits=limits, **settings)
+        self.partitioned = PartitionedStep(step, options, target)
 
     @property
     def collectives(self):
@@ -110,7 +116,7 @@ class Simulation:
         """For each result and each variable: what the replicas end with, and what one device does."""
         everyones = self(arrays, counts)
         results = zip(self.whole(*map(tf.constant, arrays)), self.partitioned.results, strict=True)
-        expected = [result for result, kind in results if kind is not pipeline.Result.DROPPED]
+        expected = [result for result, kind in results if kind is not Result.DROPPED]
         expected += [each.read_value() for each in self._variables.values()]
         return [
             ([got.numpy() for got in gots], wanted.numpy()) for wanted, *gots in zip(expected, *everyones, strict=True)
@@ -138,7 +144,7 @@ class Simulation:
 
     @functools.cached_property
     def _run(self):
-        graph, copies = self.partitioned.compiled(self._xla), self._copies
+        graph, copies = self.partitioned.lowered(self._xla), self._copies
 
         def on_replica(rank, peers, share):
             own = {key: each[rank].handle for key, each in copies.items()}
@@ -146,8 +152,8 @@ class Simulation:
             apart = _private.independent_of_other_replicas() if rank else contextlib.nullcontext()
             with tf.device(self._devices[rank]), apart:
                 found = {
-                    pipeline.Result.STEP: iter(emit.emit(graph, share, replica, "step")),
-                    pipeline.Result.READING: iter(emit.emit(self.partitioned.readings, share[-1:], replica, "read")),
+                    Result.STEP: iter(emit.emit(graph, share, replica, "step")),
+                    Result.READING: iter(emit.emit(self.partitioned.readings, share[-1:], replica, "read")),
                 }
             return [next(found[kind]) for kind in self.partitioned.results if kind in found]
 
@@ -156,6 +162,10 @@ class Simulation:
 
         shares = [tf.TensorSpec(value.shape, value.dtype) for value in graph.params]
         return tf.function(on_replicas, autograph=False).get_concrete_function([shares] * len(self._devices))
+
+
+def _taken(settings, owner):
+    return {each.name: settings.pop(each.name) for each in dataclasses.fields(owner) if each.name in settings}
 
 
 def _copy(value, device):

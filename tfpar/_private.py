@@ -1,6 +1,6 @@
 """Every private name of Keras and TensorFlow that tfpar uses, each with its reason.
 
-tests/test_private.py exercises each one, so an upgrade that moves a name fails there first.
+tests/unit/project/test_private.py exercises each one, so an upgrade that moves a name fails there first.
 """
 
 import collections
@@ -22,10 +22,11 @@ from keras.src.ops import node
 from keras.src.random import seed_generator
 from keras.src.saving import keras_saveable, saving_lib
 from keras.src.utils import rng_utils, tracking
+from tensorflow.core.framework import op_def_pb2
 from tensorflow.python.data.util import structure
 from tensorflow.python.distribute import collective_all_reduce_strategy, distribute_lib
 from tensorflow.python.eager import cancellation, context, record
-from tensorflow.python.framework import config, function_def_to_graph
+from tensorflow.python.framework import config, function_def_to_graph, op_def_registry
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.saved_model import save_context
 
@@ -160,6 +161,11 @@ def calls_by_type(op: tf.Operation) -> bool:
 def create_op(graph: tf.Graph, kind: str, inputs: list[Any], types: list[Any], attrs: Any, name: str | None) -> Any:
     """`Graph.create_op`, without the search for a deprecated argument that doubles its cost."""
     return graph._create_op_internal(kind, inputs, types, name=name, attrs=attrs)
+
+
+def op_definition(kind: str) -> op_def_pb2.OpDef | None:
+    """None for a type that TensorFlow does not have. The public way needs an op of that type."""
+    return op_def_registry.get(kind)
 
 
 def asks_for_xla(function: Any) -> bool:

@@ -1,25 +1,39 @@
-"""How a step is compiled and combined."""
+"""The options of `fit`, `evaluate`, `predict` and `Loop`, as one checked object that travels down to the compiler."""
 
 import dataclasses
-from collections.abc import Iterable
-from typing import Any
+import enum
+import math
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Literal, Protocol, TypeAlias, get_args, runtime_checkable
 
-import keras
-
-from tfpar.data import batch_shards
-from tfpar.data.source import require_count
-
+BatchNorm: TypeAlias = Literal["global", "local"]
+Compression: TypeAlias = Literal["float16", "bfloat16"]
+Xla: TypeAlias = Literal["auto", "model", "elementwise", "optimizer", "off"]
 _CHOICES = {
     "reduction": ("mean", "sum"),
-    "batch_norm": ("global", "local"),
-    "xla": ("auto", "model", "elementwise", "optimizer", "off"),
-    "compression": (None, "float16", "bfloat16"),
+    "batch_norm": get_args(BatchNorm),
+    "xla": get_args(Xla),
+    "compression": (None, *get_args(Compression)),
 }
+
+
+@runtime_checkable
+class Layer(Protocol):
+    """A Keras layer. The compiler reads the options, and imports no Keras."""
+
+    name: str
+
+    def compute_output_spec(self) -> object: ...
+
+
+class Shard(enum.Enum):
+    CHEAPEST = enum.auto()  # for `explain`: every large weight is sharded in the way that sends less
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """See `tfpar.Loop` for the meaning of each."""
+    """See `tfpar.fit` for the meaning of each."""
 
     reduction: str = "mean"  # has no effect: the traced step says how it combines its rows
     run_eagerly: bool = False
@@ -27,16 +41,16 @@ class Options:
     steps_per_call: int | None = None
     compression: str | None = None
     profile: bool = False
-    recompute: Any = False  # becomes a bool, or a tuple of layers' names
+    recompute: bool | Sequence[str] = False
     micro_batch_size: int | str | None = None
     batch_norm: str = "global"
-    shares: Any = None  # becomes None, "auto", or a tuple of weights
-    shard: Any = None  # becomes None, "optimizer", "all", or a tuple of layers' names
+    shares: str | Sequence[float] | None = None
+    shard: str | Sequence[str] | Shard | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "recompute", _recompute(self.recompute))
         object.__setattr__(self, "shard", _shard(self.shard))
-        object.__setattr__(self, "shares", batch_shards.read_option(self.shares))
+        object.__setattr__(self, "shares", _shares(self.shares))
         if self.profile not in (True, False):
             raise ValueError(f"profile is {self.profile!r}. Pass True, and then call `report.save(folder)`.")
         if self.micro_batch_size is True or (isinstance(self.micro_batch_size, str) and not self.sizes_micro_batches):
@@ -52,20 +66,38 @@ class Options:
         return self.micro_batch_size == "auto"
 
 
-def _recompute(value: Any) -> bool | tuple[str, ...]:
+def require_count(name: str, value: object, least: int = 1) -> None:
+    """Refuses anything but None or a whole number from `least` up."""
+    if value is not None and (not isinstance(value, numbers.Integral) or int(value) < least):
+        raise ValueError(f"{name} is {value!r}. Pass a whole number from {least} up.")
+
+
+def _recompute(value: object) -> bool | tuple[str, ...]:
     return bool(value) if value is None or isinstance(value, bool) else _layer_names("recompute", value, "True")
 
 
-def _shard(value: Any) -> str | tuple[str, ...] | None:
-    if value is None or value is False or (isinstance(value, str) and value in ("optimizer", "all")):
-        return value or None
+def _shard(value: object) -> str | tuple[str, ...] | Shard | None:
+    if value is None or value is False:
+        return None
+    if isinstance(value, Shard) or (isinstance(value, str) and value in ("optimizer", "all")):
+        return value
     if isinstance(value, str):
         raise ValueError(f'shard is {value!r}. Pass "optimizer" or "all"; or for a layer of that name, [{value!r}].')
     return _layer_names("shard", value, '"optimizer", "all"') or None
 
 
-def _layer_names(option: str, value: Any, others: str) -> tuple[str, ...]:
+def _shares(value: object) -> str | tuple[float, ...] | None:
+    if value is None or (isinstance(value, str) and value == "auto"):
+        return value
+    ratios = list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes | dict | set) else []
+    if not ratios or not all(isinstance(each, numbers.Real) and 0 < float(each) < math.inf for each in ratios):
+        raise ValueError(f'shares is {value!r}. Pass a positive number for each replica, such as [2, 1], or "auto".')
+    return tuple(map(float, ratios))
+
+
+def _layer_names(option: str, value: object, others: str) -> tuple[str, ...]:
     layers = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    if not all(isinstance(each, str | keras.Layer) for each in layers):
+    names = [each.name if isinstance(each, Layer) else each for each in layers]
+    if not all(isinstance(each, str) for each in names):
         raise ValueError(f"{option} is {value!r}. Pass {others}, or a list of layers or of their names.")
-    return tuple(each if isinstance(each, str) else each.name for each in layers)
+    return tuple(map(str, names))

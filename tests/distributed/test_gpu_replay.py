@@ -81,7 +81,7 @@ def test_a_wrong_cluster_and_a_wrong_collective_are_caught(exported, replay, tmp
 
 def test_an_op_outside_the_clusters_is_an_error():
     rows = np.ones([4, 3], np.float32)
-    graph = Simulation(tf.tanh, [rows], replicas=1, is_on_cpu=False).partitioned.compiled("off")
+    graph = Simulation(tf.tanh, [rows], replicas=1, is_on_cpu=False).partitioned.lowered("off")
     with pytest.raises(lowering.ExportError, match="Tanh"):
         lowering.Lowering(lowering.Modules({}), 1).instructions(graph, {"x": tf.TensorSpec([4, 3])}, np.int32([[4]]))
 

@@ -20,9 +20,10 @@ from tfpar.checkpoints.files import Folder, StoredArray
 from tfpar.checkpoints.holding import Hold
 from tfpar.checkpoints.rates import LearningRates
 from tfpar.data.digests.fingerprints import EXAMPLES, ORDER, Fingerprint
-from tfpar.data.source import ANOTHER_ORDER, require_count
+from tfpar.data.source import ANOTHER_ORDER
 from tfpar.data.stream import Position, Stream
 from tfpar.errors import Interrupted
+from tfpar.options import require_count
 from tfpar.runtime.observers import Observer
 from tfpar.runtime.results import Totals
 from tfpar.runtime.runner import Runner

@@ -1,20 +1,22 @@
-"""From the function that was traced for one device to the graph that each replica runs: all passes, in order."""
+"""From the function that was traced for one device to the graph that each replica runs. Start at `PASSES`."""
 
 import dataclasses
-import enum
 import functools
 import itertools
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import tensorflow as tf
 
+from tfpar.compiler import pass_manager
 from tfpar.compiler.ir import importer, shapes, tags
-from tfpar.compiler.ir.graph import Facts, Graph, Value
-from tfpar.compiler.ir.lengths import UNKNOWN_LENGTH, Symbol, length_of
+from tfpar.compiler.ir.graph import Facts, Graph
+from tfpar.compiler.ir.lengths import UNKNOWN_LENGTH, Length, Symbol, length_of
+from tfpar.compiler.ir.verifier import ALL, BUCKETED, LIVE, NONE, ONE_DEVICE, PER_REPLICA, PLACED, SHAPES
 from tfpar.compiler.lowering import xla_clusters
+from tfpar.compiler.pass_manager import Pass
 from tfpar.compiler.passes import (
     bucketing,
+    common_subexpressions,
     dead_code,
     invariants,
     micro_batches,
@@ -22,68 +24,203 @@ from tfpar.compiler.passes import (
     readings,
     recompute,
     reconcile,
-    speedups,
     thread_shards,
 )
+from tfpar.compiler.passes.speedups import convolutions, products, slices, sparse_updates
 from tfpar.compiler.spmd import batch_norm, canonicalize, empty_shards
 from tfpar.compiler.spmd.partial_sums import PartialSums, find_partial_sums
 from tfpar.compiler.spmd.partitioner import MEASURED, partition
+from tfpar.compiler.unit import Input, Result, Target, TracedStep, Unit
 from tfpar.compiler.weight_sharding import plan
 from tfpar.compiler.weight_sharding.op_plans import is_tensor_parallel
-from tfpar.compiler.weight_sharding.plan import ShardingSpec
+from tfpar.options import Options
 
 
-@dataclasses.dataclass(frozen=True)
-class Input:
-    """One argument of the traced function."""
-
-    group: int | None = None  # inputs of one group have the same rows; None for one that all replicas get whole
-    example: Sequence[int] = ()  # a typical shape, by which to choose among ways that are all exact
+def _on_cpu(unit: Unit) -> bool:
+    return unit.target.is_on_cpu
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    replicas: int = 1
-    thread_shards: int = 1  # on the only replica
-    is_on_cpu: bool = True
-    variables: Mapping[int, Any] = dataclasses.field(default_factory=dict)  # by the id of their handle
-    keeps_partial: bool = False  # whether variables may hold one term of a sum between steps
-    returns: str = "outputs"  # or "means", for what may be a scalar; or "logs", to take out the readings
-    generator: Callable[[int, int, int], tf.Tensor] | None = None  # see `rewrites.with_stateless_random_ops`
-    micro_batch_limits: tf.Tensor | None = None  # see `micro_batches.loop_over`
-    recompute: bool | Collection[str] = False
-    compression: tf.DType | None = None
-    can_overlap: bool = False
-    specs: Mapping[int, ShardingSpec] = dataclasses.field(
-        default_factory=dict
-    )  # for variables, by the id of their handle
-    regathers: bool = False  # whether the backward pass gathers the weights in parts again
-    shares_process: bool = False  # whether several replicas run in one
-    rank: int = 0
-    exchange: reconcile.Exchange | None = None  # with the other workers, if there are any
-    layer_name: reconcile.LayerName | None = None
+def _must_canonicalize(unit: Unit) -> bool:
+    """One GPU needs that too, so that XLA can have its random ops."""
+    return unit.splits_batch or not unit.target.is_on_cpu
 
 
-class Result(enum.Enum):
-    """Where one of the traced function's results is found."""
-
-    STEP = enum.auto()
-    READING = enum.auto()  # it only reads variables, as a metric's result does, and is computed when it is wanted
-    DROPPED = enum.auto()
+def _import(unit: Unit) -> None:
+    unit.graph = importer.read(unit.step.function)
 
 
-@dataclasses.dataclass
+def _reconcile(unit: Unit) -> None:
+    assert unit.target.exchange
+    reconcile.reconcile(unit.graph, unit.target.rank, unit.target.exchange, unit.step.layer_name)
+
+
+def _find_specs(unit: Unit) -> None:
+    specs = unit.step.specs
+    unit.specs = {handle: specs[id(handle.node.attrs["tensor"])] for handle in unit.handles(specs)}
+
+
+def _sort_results(unit: Unit) -> None:
+    """Leaves those in the graph that every step must give."""
+    graph, is_reading = unit.graph, [False] * len(unit.graph.results)
+    if unit.step.returns == "logs":  # by the time that logs are wanted, a sharded variable may have been gathered
+        unit.readings, is_reading = readings.split_readings(graph, set(unit.specs))
+    is_kept = [unit.step.returns != "means" or not value.shape.rank for value in graph.results]
+    if not all(is_kept):
+        graph.results = list(itertools.compress(graph.results, is_kept))
+        dead_code.prune(graph)
+    others = (Result.STEP if kept else Result.DROPPED for kept in is_kept)
+    unit.results = [Result.READING if each else next(others) for each in is_reading]
+
+
+def _stateless_random_ops(unit: Unit) -> None:
+    assert unit.step.generator
+    canonicalize.with_stateless_random_ops(unit.graph, unit.step.generator)
+
+
+def infer(graph: Graph, inputs: Sequence[Input]) -> None:
+    rows: dict[int | None, Length] = {}
+    for param, each in zip(graph.params, inputs, strict=True):
+        dims = None if param.shape.rank is None else param.shape.as_list()
+        for axis in (axis for axis, length in enumerate(dims or ()) if length is None):
+            example = each.example[axis] if axis < len(each.example) else UNKNOWN_LENGTH
+            dims[axis] = length_of(Symbol(param, axis, is_axis=True, example=example))  # type: ignore[index]
+        if dims and each.group not in (None, MEASURED):
+            dims[0] = rows.setdefault(each.group, dims[0])
+        shapes.settle(param, Facts(None if dims is None else tuple(dims)), 0)
+    shapes.infer(graph)
+
+
+def _dense_updates(unit: Unit) -> None:
+    variables = unit.step.variables
+    canonicalize.with_dense_updates(unit.graph, lambda handle: getattr(variables.get(id(handle)), "shape", None))
+
+
+def _plan_weight_shards(unit: Unit) -> None:
+    unit.sharding = plan.choose(unit.graph, unit.specs, unit.target.replicas)
+
+
+def _find_partial_sums(unit: Unit) -> None:
+    sharded, homes = (unit.sharding.variables, unit.sharding.homes) if unit.sharding else ({}, {})
+    keeps_partial = unit.step.keeps_partial and not unit.has_micro_batches and unit.target.thread_shards == 1
+    replicated = unit.handles(unit.step.variables) - set(sharded)
+    unit.partial_sums = find_partial_sums(unit.graph, replicated if keeps_partial else set(), homes)
+
+
+def _partition(unit: Unit) -> None:
+    count = unit.target.replicas * unit.target.thread_shards
+    unit.graph = partition(unit.graph, unit.groups, count, unit.has_micro_batches, unit.partial_sums, unit.sharding)
+
+
+def _fold_thread_shards(unit: Unit) -> None:
+    unit.graph = thread_shards.fold(unit.graph, unit.groups, unit.target.thread_shards)
+
+
+def _recompute(unit: Unit) -> None:
+    names = unit.options.recompute
+    unit.has_recomputed = recompute.recompute(
+        unit.graph, None if isinstance(names, bool) else unit.step.layer_tags(names)
+    )
+
+
+def _bucket(unit: Unit) -> None:
+    compression = tf.as_dtype(unit.options.compression) if unit.options.compression else None
+    regathers = unit.options.shard != "optimizer" and not unit.has_micro_batches
+    bucketing.schedule(unit.graph, compression, unit.target.can_overlap, regathers)
+
+
+def _drop_padding(unit: Unit) -> None:
+    for node, function in empty_shards.padded_for_the_batch(unit.graph).items():
+        node.function = function
+
+
+# fmt: off
+PASSES = (
+    # The graph of one device
+    Pass("import", _import, needs=NONE, keeps=NONE, gives=ONE_DEVICE),
+    Pass("invariant_lists", lambda u: invariants.without_lists_of_invariants(u.graph), needs=NONE, keeps=ONE_DEVICE),
+    Pass("dead_code", lambda u: dead_code.prune(u.graph), needs=NONE, keeps=ALL, gives=LIVE),
+    Pass("untag_strings", lambda u: tags.remove_from_texts(u.graph), needs=NONE, keeps=ALL),
+    Pass("reconcile_workers", _reconcile, needs=ONE_DEVICE | LIVE, keeps=ALL, when=lambda u: u.target.exchange),
+    Pass("find_sharding_specs", _find_specs, needs=ONE_DEVICE | LIVE, keeps=ALL, when=lambda u: u.step.specs),
+    Pass("sort_results", _sort_results, needs=ONE_DEVICE, keeps=ALL),
+    Pass("split_batch_norm", lambda u: u.graph.rewrite(lambda node: batch_norm.divisible(node, u.target.is_on_cpu)),
+         needs=ONE_DEVICE, keeps=ONE_DEVICE, when=lambda u: u.splits_batch),
+    Pass("small_checks", lambda u: u.graph.rewrite(canonicalize.with_small_checks),
+         needs=ONE_DEVICE, keeps=ONE_DEVICE, when=_must_canonicalize),
+    Pass("stateless_random_ops", _stateless_random_ops,
+         needs=ONE_DEVICE, keeps=ONE_DEVICE, when=lambda u: _must_canonicalize(u) and u.step.generator),
+    Pass("shared_tables", lambda u: canonicalize.with_one_user_of_changing_tables(u.graph),
+         needs=ONE_DEVICE, keeps=ALL, when=lambda u: _must_canonicalize(u) and u.target.shares_process),
+    Pass("dead_code", lambda u: dead_code.prune(u.graph), needs=NONE, keeps=ALL, gives=LIVE, when=_must_canonicalize),
+    Pass("plain_reads", lambda u: plan.with_plain_reads(u.graph, u.specs),
+         needs=ONE_DEVICE, keeps=ONE_DEVICE, when=lambda u: u.specs),
+    Pass("infer_shapes", lambda u: infer(u.graph, u.step.inputs), needs=ONE_DEVICE, keeps=ALL, gives=SHAPES),
+    Pass("known_broadcasts", lambda u: canonicalize.with_known_broadcasts(u.graph),
+         needs=SHAPES, keeps=ONE_DEVICE | SHAPES),
+    Pass("dense_updates", _dense_updates, needs=SHAPES, keeps=ONE_DEVICE | SHAPES, when=lambda u: u.splits_batch),
+    Pass("plan_weight_shards", _plan_weight_shards, needs=SHAPES, keeps=ALL, when=lambda u: u.splits_batch and u.specs),
+    Pass("find_partial_sums", _find_partial_sums, needs=SHAPES, keeps=ALL, when=lambda u: u.splits_batch),
+    # The graph of one replica
+    Pass("partition", _partition, needs=ONE_DEVICE | SHAPES, keeps=NONE, gives=PER_REPLICA | PLACED | LIVE),
+    Pass("thread_shards", _fold_thread_shards,
+         needs=PER_REPLICA, keeps=PER_REPLICA, when=lambda u: u.target.thread_shards > 1),
+    Pass("invariant_lists", lambda u: invariants.without_lists_of_invariants(u.graph),
+         needs=NONE, keeps=PER_REPLICA, when=lambda u: not _on_cpu(u)),
+    # Speed-ups. They were timed on CPUs, and apply only there.
+    Pass("hoist_invariants", lambda u: invariants.hoist(u.graph), needs=PER_REPLICA, keeps=PER_REPLICA, when=_on_cpu),
+    Pass("common_scalars", lambda u: common_subexpressions.compute_once(u.graph),
+         needs=PER_REPLICA, keeps=PER_REPLICA, when=_on_cpu),
+    Pass("flat_products", lambda u: products.with_flat_rows(u.graph),
+         needs=PER_REPLICA, keeps=PER_REPLICA, when=_on_cpu),
+    Pass("fold_transposes", lambda u: products.without_transposes(u.graph),
+         needs=PER_REPLICA, keeps=PER_REPLICA, when=_on_cpu),
+    Pass("slice_gradients", lambda u: slices.join_gradients(u.graph),
+         needs=PER_REPLICA, keeps=PER_REPLICA, when=_on_cpu),
+    Pass("pooled_gradients", lambda u: convolutions.with_pooled_gradients(u.graph),
+         needs=PER_REPLICA, keeps=PER_REPLICA, when=_on_cpu),
+    Pass("bias_gradients", lambda u: convolutions.with_separate_bias_gradients(u.graph),
+         needs=PER_REPLICA, keeps=PER_REPLICA, when=_on_cpu),
+    Pass("dead_code", lambda u: dead_code.prune(u.graph), needs=NONE, keeps=ALL, gives=LIVE, when=_on_cpu),
+    Pass("sparse_updates", lambda u: sparse_updates.without_dense_gradients(u.graph),
+         needs=PER_REPLICA | LIVE, keeps=PER_REPLICA, when=_on_cpu),
+    Pass("no_copy_on_read", lambda u: sparse_updates.without_copies_on_read(u.graph),
+         needs=PER_REPLICA, keeps=PER_REPLICA, when=_on_cpu),
+    Pass("dead_code", lambda u: dead_code.prune(u.graph), needs=NONE, keeps=ALL, gives=LIVE),
+    # Memory and communication
+    Pass("micro_batches", lambda u: micro_batches.loop_over(u.graph, u.step.micro_batch_limits),
+         needs=PER_REPLICA | LIVE, keeps=PER_REPLICA | LIVE, when=lambda u: u.has_micro_batches),
+    Pass("recompute", _recompute, needs=PER_REPLICA | LIVE, keeps=PER_REPLICA, when=lambda u: u.options.recompute),
+    Pass("bucketing", _bucket, needs=PER_REPLICA, keeps=NONE, gives=BUCKETED),
+    # Lowering. These run on a copy of the graph, once for each `CompileConfig` that is tried.
+    Pass("drop_padding", _drop_padding, needs=BUCKETED, keeps=ALL, when=lambda u: not u.allows_empty_shards),
+    Pass("xla_clusters", lambda u: xla_clusters.compile_stretches(u.graph, u.options.xla, u.target.is_on_cpu),
+         needs=BUCKETED, keeps=BUCKETED),
+    Pass("pacing", lambda u: pacing.keep_pace(u.graph),
+         needs=BUCKETED, keeps=ALL, when=lambda u: u.target.shares_process and _on_cpu(u)),
+)
+# fmt: on
+_LOWERING = next(index for index, each in enumerate(PASSES) if BUCKETED in each.needs)
+_FOR_READINGS = ("infer_shapes", "partition", "bucketing")
+
+
 class PartitionedStep:
-    """Both graphs take, last, a matrix of each group's rows on each replica. Their results are whole."""
+    """The graphs `step` and `readings` take, last, a matrix of each group's rows on each replica.
 
-    step: Graph
-    readings: Graph
-    results: list[Result]
-    partial: list[tf.Tensor]  # the handles of the variables of which each replica holds a term
-    axes: dict[int, int]  # along which variables are in parts, by the id of their handle
-    tensor_parallel: set[int]  # those of them on whose parts the ops work
-    has_recomputed: bool
-    settings: Settings
+    Their results are replicated.
+    """
+
+    def __init__(self, step: TracedStep, options: Options, target: Target) -> None:
+        unit = Unit(step, options, target)
+        pass_manager.run(PASSES[:_LOWERING], unit, NONE)
+        self._traced, self.options, self.target = step, options, target
+        self.step, self.results, self.has_recomputed = unit.graph, unit.results, unit.has_recomputed
+        # The handles of the variables that are partial sums between steps
+        self.partial = [handle.node.attrs["tensor"] for handle in unit.partial_sums.variables]
+        sharded = unit.sharding.variables if unit.sharding else {}
+        placements = {id(handle.node.attrs["tensor"]): each for handle, each in sharded.items()}
+        self.axes = {key: each.axis for key, each in placements.items()}  # by the id of a sharded variable's handle
+        self.tensor_parallel = {key for key, each in placements.items() if is_tensor_parallel(each)}
+        self.readings = self._partition_readings(unit.readings)
 
     @functools.cached_property
     def trains(self) -> bool:
@@ -93,114 +230,20 @@ class PartitionedStep:
     def pads_empty_shards(self) -> bool:
         return bool(empty_shards.padded_for_the_batch(self.step))
 
-    def compiled(self, mode: str, allows_empty_shards: bool = True) -> Graph:
-        graph = self.step.copy()
-        for node, function in {} if allows_empty_shards else empty_shards.padded_for_the_batch(graph).items():
-            node.function = function
-        xla_clusters.compile_stretches(graph, mode, self.settings.is_on_cpu)
-        if self.settings.shares_process and self.settings.is_on_cpu:
-            pacing.keep_pace(graph)
-        return graph
+    def lowered(self, xla: str, allows_empty_shards: bool = True) -> Graph:
+        """The step's graph, ready for `emit`."""
+        step = dataclasses.replace(self._traced, name=f"{self._traced.name}, xla {xla}")
+        options = dataclasses.replace(self.options, xla=xla)
+        unit = Unit(step, options, self.target, self.step.copy(), allows_empty_shards=allows_empty_shards)
+        pass_manager.run(PASSES[_LOWERING:], unit, BUCKETED)
+        return unit.graph
 
-
-def compile_step(function: Any, inputs: Sequence[Input], settings: Settings) -> PartitionedStep:
-    graph = importer.read(function)
-    invariants.without_lists_of_invariants(graph)
-    dead_code.prune(graph)
-    tags.remove_from_texts(graph)
-    if settings.exchange:
-        reconcile.reconcile(graph, settings.rank, settings.exchange, settings.layer_name or (lambda tags: None))
-    specs = {handle: settings.specs[id(handle.node.attrs["tensor"])] for handle in _handles(graph, settings.specs)}
-    later, results = _sort_results(graph, settings.returns, set(specs))
-    has_micro_batches = settings.micro_batch_limits is not None
-    is_divided = settings.replicas > 1 or has_micro_batches or settings.thread_shards > 1
-    if is_divided or not settings.is_on_cpu:
-        _prepare(graph, settings, is_divided)
-    if specs:
-        plan.with_plain_reads(graph, specs)
-    infer(graph, inputs)
-    canonicalize.with_known_broadcasts(graph)
-    partial_sums, sharding = PartialSums(set(), set()), None
-    if is_divided:
-        canonicalize.with_dense_updates(
-            graph, lambda handle: getattr(settings.variables.get(id(handle)), "shape", None)
+    def _partition_readings(self, graph: Graph) -> Graph:
+        step = dataclasses.replace(
+            self._traced, name=f"{self._traced.name}, readings", inputs=(), micro_batch_limits=None
         )
-        sharding = plan.choose(graph, specs, settings.replicas) if specs else None
-        keeps_partial = settings.keeps_partial and not has_micro_batches and settings.thread_shards == 1
-        whole = _handles(graph, settings.variables) - set(sharding.variables if sharding else ())
-        partial_sums = find_partial_sums(graph, whole if keeps_partial else set(), sharding.homes if sharding else ())
-    groups = [each.group if is_divided else None for each in inputs]
-    step = partition(
-        graph, groups, settings.replicas * settings.thread_shards, has_micro_batches, partial_sums, sharding
-    )
-    if settings.thread_shards > 1:
-        step = thread_shards.fold(step, groups, settings.thread_shards)
-    if settings.is_on_cpu:
-        speedups.speed_up(step)
-    else:
-        invariants.without_lists_of_invariants(step)
-        dead_code.prune(step)
-    if has_micro_batches:
-        micro_batches.loop_over(step, settings.micro_batch_limits)
-    blocks = None if isinstance(settings.recompute, bool) else settings.recompute
-    has_recomputed = bool(settings.recompute) and recompute.recompute(step, blocks)
-    bucketing.schedule(step, settings.compression, settings.can_overlap, settings.regathers and not has_micro_batches)
-    partial = [node.attrs["tensor"] for node in graph.nodes if node.outputs and node.output in partial_sums.variables]
-    later = _divide_readings(later, partial, settings.replicas)
-    placements = {
-        id(handle.node.attrs["tensor"]): each for handle, each in (sharding.variables if sharding else {}).items()
-    }
-    axes = {key: placement.axis for key, placement in placements.items()}
-    tensor_parallel = {key for key, placement in placements.items() if is_tensor_parallel(placement)}
-    return PartitionedStep(step, later, results, partial, axes, tensor_parallel, has_recomputed, settings)
-
-
-def _sort_results(graph: Graph, returns: str, in_parts: set[Value]) -> tuple[Graph, list[Result]]:
-    """Leaves those in `graph` that every step must give, and returns the graph of the readings."""
-    later, is_reading = Graph(), [False] * len(graph.results)
-    if returns == "logs":  # by the time that logs are wanted, a variable in parts may have been made whole
-        later, is_reading = readings.split_readings(graph, in_parts)
-    is_kept = [returns != "means" or not value.shape.rank for value in graph.results]
-    if not all(is_kept):
-        graph.results = list(itertools.compress(graph.results, is_kept))
-        dead_code.prune(graph)
-    others = (Result.STEP if kept else Result.DROPPED for kept in is_kept)
-    return later, [Result.READING if each else next(others) for each in is_reading]
-
-
-def _prepare(graph: Graph, settings: Settings, is_divided: bool) -> None:
-    """Makes ops divisible. One GPU needs that too, so that XLA can have its random ops."""
-    if is_divided:
-        graph.rewrite(lambda node: batch_norm.divisible(node, settings.is_on_cpu))
-    graph.rewrite(canonicalize.with_small_checks)
-    if settings.generator:
-        canonicalize.with_stateless_random_ops(graph, settings.generator)
-    if settings.shares_process:
-        canonicalize.with_one_user_of_changing_tables(graph)
-    dead_code.prune(graph)
-
-
-def infer(graph: Graph, inputs: Sequence[Input]) -> None:
-    rows: dict[int | None, Any] = {}
-    for param, each in zip(graph.params, inputs, strict=True):
-        dims: Any = None if param.shape.rank is None else param.shape.as_list()
-        for axis, length in enumerate(dims or ()):
-            if length is None:
-                example = each.example[axis] if axis < len(each.example) else UNKNOWN_LENGTH
-                dims[axis] = length_of(Symbol(param, axis, is_axis=True, example=example))
-        if dims and each.group not in (None, MEASURED):
-            dims[0] = rows.setdefault(each.group, dims[0])
-        shapes.settle(param, Facts(None if dims is None else tuple(dims)), 0)
-    shapes.infer(graph)
-
-
-def _handles(graph: Graph, ids: Collection[int]) -> set[Value]:
-    return {node.output for node in graph.nodes if node.type == "Captured" and id(node.attrs["tensor"]) in ids}
-
-
-def _divide_readings(graph: Graph, partial: list[tf.Tensor], replicas: int) -> Graph:
-    shapes.infer(graph)
-    everything = {value for node in graph.walk() for value in node.outputs}
-    local = partition(graph, [], replicas, False, PartialSums(everything, _handles(graph, set(map(id, partial)))))
-    bucketing.schedule(local, None, False)
-    return local
+        unit = Unit(step, Options(), Target(self.target.replicas, rank=self.target.rank), graph)
+        everything = {value for node in graph.walk() for value in node.outputs}
+        unit.partial_sums = PartialSums(everything, unit.handles(set(map(id, self.partial))))
+        pass_manager.run((each for each in PASSES if each.name in _FOR_READINGS), unit, ONE_DEVICE)
+        return unit.graph

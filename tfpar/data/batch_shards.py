@@ -2,10 +2,8 @@
 
 import dataclasses
 import functools
-import math
-import numbers
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,16 +13,6 @@ from tfpar.backends import devices
 from tfpar.backends.communicator import Communicator
 
 _PERIOD = 1024  # rows, after which the order in which they are dealt repeats
-
-
-def read_option(shares: Any) -> tuple[float, ...] | str | None:
-    if shares is None or (isinstance(shares, str) and shares == "auto"):
-        return shares
-    is_sequence = isinstance(shares, Iterable) and not isinstance(shares, str | bytes | dict | set)
-    weights = list(shares) if is_sequence else []
-    if not weights or not all(isinstance(each, numbers.Real) and 0 < float(each) < math.inf for each in weights):
-        raise ValueError(f'shares is {shares!r}. Pass a positive number for each replica, such as [2, 1], or "auto".')
-    return tuple(map(float, weights))
 
 
 class ShardRatios:

@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import numbers
 from collections.abc import Hashable
 from typing import Any, Protocol
 
@@ -155,9 +154,3 @@ def first_index() -> tf.Tensor:
 
 def spec_of_shards(shares: BatchShards, batch_spec: Any) -> BatchShards:
     return BatchShards((batch_spec,) * len(shares.batches), *spec_of((shares.rows, shares.leaf_rows)))
-
-
-def require_count(name: str, value: Any, least: int = 1) -> None:
-    """Refuses anything but None or a whole number from `least` up."""
-    if value is not None and (not isinstance(value, numbers.Integral) or int(value) < least):
-        raise ValueError(f"{name} is {value!r}. Pass a whole number from {least} up.")

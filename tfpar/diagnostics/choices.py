@@ -8,8 +8,9 @@ import tensorflow as tf
 
 from tfpar.compiler.analysis import costs
 from tfpar.diagnostics.explanation import Choice
+from tfpar.options import Shard
 from tfpar.runtime.step import Compilation
-from tfpar.runtime.variables import sharding, sharding_specs
+from tfpar.runtime.variables import sharding
 from tfpar.runtime.variables.inventory import Inventory, storage
 
 Divide = Callable[[Any], Compilation]  # takes a value of `shard`
@@ -17,7 +18,7 @@ Divide = Callable[[Any], Compilation]  # takes a value of `shard`
 
 def compare(divide: Divide, given: Any, replicas: int) -> tuple[Choice, ...]:
     """Model-parallel layers are offered where moving their activations sends less than moving their weights."""
-    layers = given if isinstance(given, tuple) else _staying_layers(divide(sharding_specs.CHEAPEST))
+    layers = given if isinstance(given, tuple) else _staying_layers(divide(Shard.CHEAPEST))
     return tuple(
         _choice(shard, divide(shard), replicas) for shard in (None, "optimizer", *filter(None, [layers]), "all")
     )

@@ -14,12 +14,14 @@ import keras
 
 from tfpar.backends import devices
 from tfpar.compiler.analysis import costs
-from tfpar.compiler.ir.graph import COLLECTIVES, Graph
+from tfpar.compiler.ir.graph import Graph
 from tfpar.compiler.ir.lengths import UNKNOWN_LENGTH
-from tfpar.data.source import require_count
+from tfpar.compiler.ir.op_types import COLLECTIVES
+from tfpar.compiler.unit import Target
 from tfpar.diagnostics import capacities, choices, doctor, scaling, subjects
 from tfpar.diagnostics.explanation import Entry, Explanation
 from tfpar.diagnostics.waiting import Waits
+from tfpar.options import Shard, require_count
 from tfpar.runtime import memory
 from tfpar.runtime.step import Compilation, MicroBatchSize
 from tfpar.runtime.tracing.components import Components
@@ -103,13 +105,15 @@ def explain(
 def _divider(
     step_spec: StepSpec, trace: Trace, components: Components, rows: int, replicas: int, is_on_gpu: bool
 ) -> choices.Divide:
-    inputs, job = components.inputs(rows)[1], {"is_on_cpu": not is_on_gpu, "can_overlap": is_on_gpu}
-    micro_batch_size = (
-        MicroBatchSize(1) if step_spec.options.micro_batch_size else None
-    )  # the graph is the same for any size
-    return functools.cache(
-        lambda shard: Compilation(step_spec, trace, inputs, micro_batch_size, replicas=replicas, shard=shard, **job)
-    )
+    inputs, target = components.inputs(rows)[1], Target(replicas, is_on_cpu=not is_on_gpu, can_overlap=is_on_gpu)
+    size = MicroBatchSize(1) if step_spec.options.micro_batch_size else None  # the graph is the same for any size
+
+    @functools.cache
+    def compiled(shard: str | tuple[str, ...] | Shard | None) -> Compilation:
+        options = dataclasses.replace(step_spec.options, shard=shard)
+        return Compilation(dataclasses.replace(step_spec, options=options), trace, inputs, size, target)
+
+    return compiled
 
 
 def _count_waits(step: Graph) -> int:

@@ -19,7 +19,7 @@ from tfpar.compiler.ir.graph import Effect, Node
 from tfpar.data.adapters.iterables import SingleBatch
 from tfpar.data.adapters.per_worker import PerWorker
 from tfpar.data.batch_shards import count_rows, join, row_leaves, spec_of
-from tfpar.data.source import NO_BATCHES, require_count
+from tfpar.data.source import NO_BATCHES
 from tfpar.data.stream import Position, Stream
 from tfpar.diagnostics import choices, comparing, quantities, subjects, verification
 from tfpar.diagnostics.comparing import Quantity, Run, Verdict
@@ -27,7 +27,7 @@ from tfpar.diagnostics.oracle import Oracle, UnfitError, named_scalars
 from tfpar.diagnostics.subjects import Subject
 from tfpar.diagnostics.verification import Verification
 from tfpar.errors import VerificationError
-from tfpar.options import Options
+from tfpar.options import Options, require_count
 from tfpar.runtime.observers import Observer
 from tfpar.runtime.runner import Runner
 from tfpar.runtime.sessions import open_passes, session

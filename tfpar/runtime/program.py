@@ -31,7 +31,7 @@ class Program:
         self._fewest_rows = (
             config.thread_shards if in_thread_shards else int(step.graphs.pads_empty_shards)
         )  # for the usual graph
-        self._usual = self._trace((in_thread_shards or step.graphs).compiled(config.xla, allows_empty_shards=False))
+        self._usual = self._trace((in_thread_shards or step.graphs).lowered(config.xla, allows_empty_shards=False))
         self.build_seconds = time.perf_counter() - started
         self._has_run_once = False
         self._loops: dict[Any, Callable[..., Any]] = {}
@@ -86,7 +86,7 @@ class Program:
 
     @functools.cached_property
     def _padded(self) -> Any:
-        return self._trace(self.step.graphs.compiled(self.config.xla, allows_empty_shards=True))
+        return self._trace(self.step.graphs.lowered(self.config.xla, allows_empty_shards=True))
 
     def _trace(self, graph: Graph) -> Any:
         return device_placement.concrete_function(lambda shares: self.step(shares, graph), self.spec)

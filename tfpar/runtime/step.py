@@ -14,12 +14,12 @@ import tensorflow as tf
 from tfpar import _private
 from tfpar.backends import devices
 from tfpar.backends.communicator import Communicator
-from tfpar.compiler import pipeline
 from tfpar.compiler.analysis import costs
 from tfpar.compiler.ir.graph import Graph
 from tfpar.compiler.lowering import emit
 from tfpar.compiler.passes import thread_shards
-from tfpar.compiler.pipeline import Result
+from tfpar.compiler.pipeline import PartitionedStep
+from tfpar.compiler.unit import Input, Result, Target, TracedStep
 from tfpar.data.batch_shards import BatchShards, Replicas, row_leaves
 from tfpar.runtime.results import as_vector, is_number
 from tfpar.runtime.stopwatch import CollectiveLog
@@ -53,31 +53,27 @@ class Compilation:
         self,
         step_spec: StepSpec,
         trace: Trace,
-        inputs: Sequence[pipeline.Input],
+        inputs: Sequence[Input],
         micro_batch_size: MicroBatchSize | None,
-        **job: Any,
+        target: Target,
     ) -> None:
-        options, self.trace = step_spec.options, trace
-        shard = job.pop("shard", options.shard)
-        self.variables = trace.variables
+        self.trace, self.variables = trace, trace.variables
         self._models = [each for each in step_spec.roots if isinstance(each, keras.Model)]
         self._generators: list[tf.Variable] = []
-        settings = pipeline.Settings(
+        step = TracedStep(
+            trace.function,
+            inputs,
+            getattr(step_spec.step, "__name__", "step"),
+            step_spec.returns,
             variables={id(each.handle): each for each in self.variables},
+            specs=sharding_specs.for_step(step_spec.options.shard, trace, target.replicas),
             keeps_partial=True,
-            returns=step_spec.returns,
-            generator=self._generator
-            if job.get("thread_shards", 1) == 1
-            else None,  # strands cannot move a kernel's state
+            generator=self._generator if target.thread_shards == 1 else None,  # threads cannot move a kernel's state
             micro_batch_limits=micro_batch_size and micro_batch_size.limits.handle,
-            recompute=options.recompute if isinstance(options.recompute, bool) else self._tags_of(options.recompute),
-            compression=options.compression and tf.as_dtype(options.compression),
             layer_name=self.layer_name,
-            specs=sharding_specs.for_step(shard, trace, job.get("replicas", 1)),
-            regathers=shard != "optimizer",
-            **job,
+            layer_tags=self._tags_of,
         )
-        self.partitioned = pipeline.compile_step(trace.function, inputs, settings)
+        self.partitioned = PartitionedStep(step, step_spec.options, target)
         handles = set(map(id, self.partitioned.partial))
         self.partial = [each for each in self.variables if id(each.handle) in handles]
         self.variables += self._generators
@@ -133,18 +129,15 @@ class DistributedStep:
     ) -> None:
         self._job, self._step_spec, self._components, self._replicas = job, step_spec, components, Replicas.of(job)
         backend, self.example_rows, self.first_device = job.backend, example_rows, job.backend.devices[0]
-        self.compilation = Compilation(
-            step_spec,
-            trace,
-            components.inputs(example_rows)[1],
-            micro_batch_size,
-            replicas=job.num_replicas,
+        target = Target(
+            job.num_replicas,
             is_on_cpu=backend.is_on_cpu,
             can_overlap=any(job.exchange("overlapping", backend.can_overlap)),
             shares_process=len(backend.devices) > 1,
             rank=job.rank,
             exchange=job.exchange if job.num_workers > 1 else None,
         )
+        self.compilation = Compilation(step_spec, trace, components.inputs(example_rows)[1], micro_batch_size, target)
         self.graphs = self.compilation.partitioned
         self._copies = {
             id(each.handle): sharding.local_variables(job, each, axis) for each, axis in self.compilation.axes
@@ -153,7 +146,7 @@ class DistributedStep:
         self.timings = [CollectiveLog() for _ in backend.devices if is_timed]
         self._read: Any = None
         self._latest = self._holders() if step_spec.returns != "outputs" else {}
-        self._in_thread_shards: dict[int, pipeline.PartitionedStep | None] = {}
+        self._in_thread_shards: dict[int, PartitionedStep | None] = {}
         if job.is_chief:
             self._warn()
 
@@ -187,7 +180,7 @@ class DistributedStep:
         is_plain = not (options.recompute or options.micro_batch_size) and options.batch_norm == "global"
         return is_plain and self._job.backend.is_on_cpu and self._job.num_replicas == 1 and self.has_fixed_shapes
 
-    def in_thread_shards(self, count: int) -> pipeline.PartitionedStep | None:
+    def in_thread_shards(self, count: int) -> PartitionedStep | None:
         """The same step with its batch in so many strands, if it can run that way."""
         if count not in self._in_thread_shards:
             self._in_thread_shards[count] = None
@@ -195,7 +188,7 @@ class DistributedStep:
                 inputs = self._components.inputs(self.example_rows)[1]
                 with contextlib.suppress(thread_shards.Unfoldable):
                     self._in_thread_shards[count] = Compilation(
-                        self._step_spec, self.compilation.trace, inputs, None, thread_shards=count
+                        self._step_spec, self.compilation.trace, inputs, None, Target(thread_shards=count)
                     ).partitioned
         return self._in_thread_shards[count]
 

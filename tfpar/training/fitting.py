@@ -12,9 +12,8 @@ import keras
 from tfpar.backends.job import communicator
 from tfpar.checkpoints.saving import Checkpoints, require_folder
 from tfpar.data.adapters.inputs import as_source
-from tfpar.data.source import require_count
 from tfpar.data.stream import Position
-from tfpar.options import Options
+from tfpar.options import Options, require_count
 from tfpar.runtime.sessions import session
 from tfpar.training import model_steps, models, overrides, porting, saving
 from tfpar.training.callbacks import Callbacks

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from replay import archive, cases, comparing, keras_models, lowering
 from replay.archive import Archive, Program, Summary, Variable
-from tfpar.compiler.pipeline import Result
+from tfpar.compiler.unit import Result, Target
 from tfpar.options import Options
 from tfpar.runtime.step import Compilation
 from tfpar.runtime.tracing import hooks
@@ -62,9 +62,9 @@ def _tfpar(case: cases.Case, model: keras.Model, modules: lowering.Modules, repl
     trace = Trace(step_spec, components, replicas, is_on_cpu=False)
     _, inputs = components.inputs(rows)
     divided = Compilation(
-        step_spec, trace, inputs, None, replicas=replicas, is_on_cpu=False, can_overlap=True
+        step_spec, trace, inputs, None, Target(replicas, is_on_cpu=False, can_overlap=True)
     ).partitioned
-    step, readings = divided.compiled("model", allows_empty_shards=False), lowering.in_clusters(divided.readings)
+    step, readings = divided.lowered("model", allows_empty_shards=False), lowering.in_clusters(divided.readings)
     lowered, counts = lowering.Lowering(modules, replicas), np.full([1, replicas], rows // replicas, np.int32)
     parts = (
         lowered.instructions(step, _specs(case, rows // replicas), counts),

@@ -10,7 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from replay.archive import Instruction
-from tfpar.compiler.ir.graph import COLLECTIVES, Graph, Node, Value
+from tfpar.compiler.ir.graph import Graph, Node, Value
+from tfpar.compiler.ir.op_types import COLLECTIVES
 from tfpar.compiler.lowering import emit
 
 _TYPES = {"i1": "bool", "bf16": "bfloat16"} | {

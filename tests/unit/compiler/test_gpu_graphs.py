@@ -19,7 +19,8 @@ from simulated import Simulation, assert_close
 from tensorflow.python.framework import kernels
 
 from tfpar.compiler.ir import ops, tags
-from tfpar.compiler.ir.graph import COLLECTIVES, compiled_nodes
+from tfpar.compiler.ir.graph import compiled_nodes
+from tfpar.compiler.ir.op_types import COLLECTIVES
 from tfpar.compiler.lowering import reserves, xla_clusters, xla_ops
 from tfpar.compiler.weight_sharding.plan import Use
 
@@ -33,7 +34,7 @@ def for_a_gpu(step, replicas=1):
 
 
 def outline(simulation):
-    graph = simulation.partitioned.compiled("model", allows_empty_shards=False)
+    graph = simulation.partitioned.lowered("model", allows_empty_shards=False)
     return [node for node in graph.nodes if node.type not in ON_THE_HOST]
 
 
@@ -138,7 +139,7 @@ def draws(x, seeds):
 def compiled_draws(replicas):
     arrays = [np.zeros((5, 3), "float32"), np.zeros((2, 2), "int64")]
     simulation = Simulation(draws, arrays, replicas, rows=[0], xla="model", is_on_cpu=False, autograph=False)
-    graph = simulation.partitioned.compiled("model")
+    graph = simulation.partitioned.lowered("model")
     assert {node for node in graph.walk() if "Random" in node.type} <= compiled_nodes(graph)
     return simulation
 
@@ -208,7 +209,7 @@ def test_an_op_and_its_gradient_are_on_the_same_side_of_xla(normalize, left_out)
         return gradient(lambda *inputs: normalize(*inputs)[0], x, w(3), w(3))
 
     def compiled_kernels():
-        graph = divided.compiled("model")
+        graph = divided.lowered("model")
         return graph, {node.type for node in compiled_nodes(graph) if "FusedBatchNorm" in node.type}
 
     divided = Simulation(function, [IMAGES], 1, autograph=False, is_on_cpu=False).partitioned

@@ -279,7 +279,7 @@ def test_weight_gradients_keep_pace_with_the_backward_pass():
         return tape.gradient(loss, weights)
 
     def products_in_a_row(simulation):
-        before = ordering.predecessors(simulation.partitioned.compiled("off").nodes)
+        before = ordering.predecessors(simulation.partitioned.lowered("off").nodes)
         of_weights = {node for node in before if node.type == "MatMul" and node.attr("transpose_a")}
         return max(ordering.heights(before, of_weights).values())
 

@@ -30,7 +30,7 @@ def test_xla_compiles_a_recurrent_layer_and_its_gradient(name):
     step = CASES[name]()
     simulation = step.partitioned(xla="model")
     assert simulation.gathers == []
-    compiled = [node for node in simulation.partitioned.compiled("model").walk() if node.type == "Compiled"]
+    compiled = [node for node in simulation.partitioned.lowered("model").walk() if node.type == "Compiled"]
     assert [each.type for node in compiled for each in node.walk()].count("While") == 2
     simulation.check(step.arrays, [ROWS - 2, 0, 2], 1e-4)
 
@@ -38,5 +38,5 @@ def test_xla_compiles_a_recurrent_layer_and_its_gradient(name):
 def test_a_convolution_is_padded_only_where_a_share_may_be_empty():
     divided = CASES["layers/Conv2D"]().partitioned().partitioned
     for allows_empty_shards in False, True:
-        (node,) = (each for each in divided.compiled("off", allows_empty_shards).nodes if each.type == "Conv2D")
+        (node,) = (each for each in divided.lowered("off", allows_empty_shards).nodes if each.type == "Conv2D")
         assert (node.function is not None) == allows_empty_shards

@@ -24,7 +24,7 @@ QUIET = {"batch_size": BATCH, "verbose": 0}
 
 class Blocks(keras.Model):
     def __init__(self):
-        super().__init__()
+        super().__init__(name="model")
         self.blocks = [keras.Sequential([layers.Dense(8, "tanh") for _ in range(3)]) for _ in range(3)]
         self.head = layers.Dense(1)
         self.compile("sgd", "mse")

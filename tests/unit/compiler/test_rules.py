@@ -46,8 +46,9 @@ class Cases:
             known = lengths.symbols(length for segment in placement.segments for length in segment)
             if builder.origin.op is not None or any(symbol.source.node for symbol in known):
                 return gather(builder, value, share, placement)
-            self._placements[share] = placement
-            return share
+            result = builder.call("Identity", tf.identity, [share], share)
+            result.placement, self._placements[result] = REPLICATED, placement  # or the verifier would object
+            return result
 
         with mock.patch.object(redistribute, "all_gather", leave_results_divided):
             self.simulation = Simulation(function, arrays, replicas, shapes=shapes, autograph=False)

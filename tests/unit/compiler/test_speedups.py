@@ -248,7 +248,7 @@ def test_small_gathers_travel_with_a_sum_and_keep_every_bit():
 def test_strands_give_the_result_of_one(name, xla):
     step = CASES[name]()
     simulation = step.partitioned(xla=xla, thread_shards=3, **ALONE)
-    assert simulation.collectives == [] and "Meet" in simulation.op_types
+    assert simulation.collectives == [] and "JoinThreads" in simulation.op_types
     simulation.check(step.arrays, [ROWS], 1e-4)
 
 
@@ -272,7 +272,7 @@ def test_elementwise_leaves_convolutions_and_large_products_to_their_libraries()
         return tf.nn.gelu(tf.reshape(images, [-1, 512]) @ weight, approximate=True)
 
     run = with_gradients(function, numbers(3, 3, 2, 8) / 4, numbers(512, 256) / 20)
-    graph = check(run, numbers(64, 8, 8, 2), xla="elementwise").partitioned.compiled("elementwise")
+    graph = check(run, numbers(64, 8, 8, 2), xla="elementwise").partitioned.lowered("elementwise")
     inside = {each.type for node in graph.nodes if node.type == "Compiled" for each in node.walk()}
     assert "Tanh" in inside and inside.isdisjoint({"Conv2D", "Conv2DBackpropFilter", "MatMul"})
 
@@ -282,7 +282,7 @@ def test_xla_leaves_out_what_the_data_gives_a_size():
         chosen = tf.boolean_mask(x, x[:, 0] > 0)
         return tf.reduce_sum(tf.nn.gelu(tf.nn.gelu(chosen, approximate=True), approximate=True))
 
-    graph = check(function, numbers(9, 4), xla="model").partitioned.compiled("model")
+    graph = check(function, numbers(9, 4), xla="model").partitioned.lowered("model")
     assert [node.type for node in graph.nodes].count("Tanh") == 2
 
 
@@ -297,7 +297,7 @@ def test_buckets_can_travel_during_the_backward_pass(xla):
         return run(x)[1][1:]
 
     run = with_gradients(function, *[numbers(400, 400) / 20] * 4)
-    graph = check(gradients, numbers(6, 400), [4, 2], can_overlap=True, xla=xla).partitioned.compiled(xla)
+    graph = check(gradients, numbers(6, 400), [4, 2], can_overlap=True, xla=xla).partitioned.lowered(xla)
     kinds = ({each.type for each in node.walk()} for node in graph.nodes)
     order = "".join("p" if "MatMul" in each else "s" * ("AllReduce" in each) for each in kinds)
     assert order.count("ps") >= 4, order  # products and sums take turns

@@ -17,6 +17,7 @@ from tfpar.compiler.ir import importer
 from tfpar.compiler.ir.graph import compiled_nodes
 from tfpar.compiler.lowering import emit, xla_clusters, xla_ops
 from tfpar.compiler.passes import dead_code, invariants
+from tfpar.compiler.unit import Input
 
 GRIDS = {tf.float32: 2e-5, tf.int32: 0}  # with their tolerances
 if os.environ.get("FULL"):
@@ -30,7 +31,7 @@ def differing(function, arrays, tolerance):
     graph = importer.read(traced)
     invariants.without_lists_of_invariants(graph)
     dead_code.prune(graph)
-    pipeline.infer(graph, [pipeline.Input()] * len(arrays))
+    pipeline.infer(graph, [Input()] * len(arrays))
     xla_clusters.compile_stretches(graph, "model", is_on_cpu=False)  # where no stretch is too short
     replica = emit.Replica(types.SimpleNamespace(rank=0, size=1))
     compiled = tf.function(lambda *inputs: emit.emit(graph, inputs, replica, "step"), autograph=False)
@@ -104,7 +105,7 @@ OTHERWISE_IN_XLA = {
 @pytest.mark.parametrize("name", OTHERWISE_IN_XLA)
 def test_a_step_keeps_its_result(name):
     simulation = Simulation(lambda x: OTHERWISE_IN_XLA[name](long_enough(x)), [X], 1, xla="model", autograph=False)
-    assert compiled_nodes(simulation.partitioned.compiled("model"))
+    assert compiled_nodes(simulation.partitioned.lowered("model"))
     simulation.check([X], [6])
 
 
@@ -136,4 +137,4 @@ def test_an_invalid_input_raises_before_any_update(name):
         simulation([X, IDS + 1], [6])
     np.testing.assert_array_equal(simulation._copies[id(weight.handle)][0], weight)
     if name in ("id", "label", "label of a step"):
-        assert [node.type for node in simulation.partitioned.compiled("model").nodes].count("Compiled") == 1
+        assert [node.type for node in simulation.partitioned.lowered("model").nodes].count("Compiled") == 1

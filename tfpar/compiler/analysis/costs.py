@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterator
 
 from tfpar.compiler.ir import effects, tags
-from tfpar.compiler.ir.graph import COLLECTIVES, Effect, Graph, Node, Origin, Value, descendants
+from tfpar.compiler.ir.graph import Effect, Graph, Node, Origin, Value, descendants
+from tfpar.compiler.ir.op_types import COLLECTIVES
 from tfpar.compiler.lowering.kernels.transfers import wire_type
 from tfpar.compiler.spmd.rules.pointwise import POINTWISE
 from tfpar.compiler.spmd.rules.random import RANDOM_OPS

@@ -6,6 +6,7 @@ values directly. Nodes are listed in an order in which they can run.
 
 import dataclasses
 import enum
+import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,9 +15,11 @@ import numpy as np
 import tensorflow as tf
 
 from tfpar.compiler.ir.lengths import UNKNOWN_LENGTH, Length, estimate
+from tfpar.compiler.ir.op_types import COLLECTIVES
+from tfpar.compiler.spmd.placements import REPLICATED, Placement, Sharded
 
 FRACTION_BITS = {tf.bfloat16: 7, tf.float16: 10, tf.float32: 23, tf.float64: 52}
-COLLECTIVES = frozenset({"AllReduce", "AllGather", "ReduceScatter", "Broadcast"})
+_logger = logging.getLogger(__name__)
 
 
 class Effect(enum.IntEnum):
@@ -69,7 +72,7 @@ def _thawed(value: Any) -> Any:
 class Value:
     """A tensor. In a replica's graph `shape` is that of the share, and `dims` are those of the whole."""
 
-    __slots__ = ("_content", "_element", "depth", "dims", "dtype", "is_sharded", "is_uniform", "node", "shape")
+    __slots__ = ("_content", "_element", "depth", "dims", "dtype", "is_uniform", "node", "placement", "shape")
 
     def __init__(self, dtype: tf.DType, shape: Any = None) -> None:
         self.dtype, self.shape = dtype, shape if isinstance(shape, tf.TensorShape) else tf.TensorShape(shape)
@@ -79,7 +82,11 @@ class Value:
         self._element: object = None
         self.depth = 0  # how many loops and branches are around its definition
         self.is_uniform = True  # whether all replicas hold the same
-        self.is_sharded = False  # whether each holds only some of its indices
+        self.placement: Placement = REPLICATED  # set by the partitioner
+
+    @property
+    def is_sharded(self) -> bool:
+        return isinstance(self.placement, Sharded)
 
     @property
     def content(self) -> Any:
@@ -130,12 +137,7 @@ class Value:
 
     def like(self) -> "Value":
         copy = Value(self.dtype, self.shape if self.dims is None or self.shape.rank is not None else [None] * self.rank)
-        copy.dims, copy.depth, copy.is_uniform, copy.is_sharded = (
-            self.dims,
-            self.depth,
-            self.is_uniform,
-            self.is_sharded,
-        )
+        copy.dims, copy.depth, copy.is_uniform, copy.placement = self.dims, self.depth, self.is_uniform, self.placement
         return copy
 
 
@@ -216,6 +218,16 @@ class Graph:
         """Puts `replace(node)` in each node's place, unless that is None. The new nodes take over its outputs."""
         for graph in self.graphs():
             graph.nodes = [each for node in graph.nodes for each in replace(node) or [node]]
+
+    def cut_control_inputs(self, why: str) -> None:
+        """For a pass that has moved ops apart: an op can only wait for an earlier one in its own graph."""
+        for graph in self.graphs():
+            earlier: set[Node] = set()
+            for node in graph.nodes:
+                if not earlier.issuperset(node.control_inputs):
+                    _logger.debug("%s no longer waits for some of its control inputs: %s", node.origin.name, why)
+                    node.control_inputs = tuple(each for each in node.control_inputs if each in earlier)
+                earlier.add(node)
 
     def copy(self, copies: dict[Any, Any] | None = None) -> "Graph":
         """`copies` maps outer values to what stands for them, and gains all that is copied."""

@@ -4,19 +4,22 @@ import collections
 import contextlib
 import dataclasses
 import itertools
+import logging
 import re
 import traceback
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tfpar.compiler.ir import effects, ops
-from tfpar.compiler.ir.graph import COLLECTIVES, Effect, Graph, Node, Value
+from tfpar.compiler.ir.graph import Effect, Graph, Node, Value
+from tfpar.compiler.ir.op_types import COLLECTIVES
 from tfpar.compiler.lowering import device_placement, reserves
 from tfpar.compiler.lowering.kernels import transfers
 from tfpar.compiler.lowering.kernels.transfers import Collectives
 
+_logger = logging.getLogger(__name__)
 Timer = Callable[[Sequence[tf.Tensor], Callable[[], list[tf.Tensor]]], list[tf.Tensor]]
 # TensorFlow names the op, and shows the stack at which it was emitted.
 _STACK = re.compile(
@@ -45,7 +48,8 @@ class _Emitter:
     def __init__(self, replica: Replica, name: str) -> None:
         self._replica, self._name = replica, name
         self._sites: dict[Node, int] = collections.defaultdict(itertools.count().__next__)
-        self._tensors: MutableMapping[Any, Any] = {}  # by value; and by node, what to wait for in its place
+        self._tensors: dict[Value, tf.Tensor] = {}
+        self._ops: dict[Node, list[tf.Operation]] = {}  # what to wait for in a node's place
         self._constants: dict[tuple[Value, tf.Graph], tf.Tensor] = {}
 
     def run(self, graph: Graph, arguments: Sequence[tf.Tensor] = ()) -> list[tf.Tensor]:
@@ -78,6 +82,7 @@ class _Emitter:
         return tensor
 
     def _emit(self, node: Node, is_private: bool = False) -> None:
+        self._ops[node] = []
         if node.type == "Const":
             return
         if node.type == "Captured":
@@ -86,8 +91,7 @@ class _Emitter:
         # Ops with side effects run in the order of their creation, which would make replicas wait for each other.
         if node.effect is Effect.CHECK and not self._replica.is_first_in_process:
             return
-        graph = tf.compat.v1.get_default_graph()
-        awaited = [op for check in node.control_inputs for op in self._tensors.get(check, ()) if op.graph is graph]
+        awaited = [op for each in node.control_inputs for op in self._ops_of(each, node)]
         with contextlib.ExitStack() as stack:
             if awaited:
                 stack.enter_context(tf.control_dependencies(awaited))
@@ -97,9 +101,16 @@ class _Emitter:
             if self._replica.timer and effects.is_python_call(node) and not is_private:
                 self._await_chief(node)
         self._tensors.update(zip(node.outputs, outputs, strict=False))
-        self._tensors[node] = [
+        self._ops[node] = [
             each if isinstance(each, tf.Operation) else each.op for each in outputs[:1] if _is_traced(each)
         ]
+
+    def _ops_of(self, awaited: Node, node: Node) -> list[tf.Operation]:
+        found = self._ops.get(awaited)
+        if found is not None and all(op.graph is tf.compat.v1.get_default_graph() for op in found):
+            return found
+        _logger.warning("A fault in tfpar: %s does not wait for %s, as it should.", _name(node), _name(awaited))
+        return []
 
     def _make(self, node: Node, is_private: bool) -> Sequence[Any]:
         """The outputs; or the op, if it has none."""

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from tfpar.compiler.ir import effects, ordering, tags
-from tfpar.compiler.ir.graph import COLLECTIVES, Graph, Node, Origin, Value, ancestors, compiled_nodes, descendants
+from tfpar.compiler.ir.graph import Graph, Node, Origin, Value, ancestors, compiled_nodes, descendants
+from tfpar.compiler.ir.op_types import COLLECTIVES
 from tfpar.compiler.lowering import reserves, xla_selection
 from tfpar.compiler.lowering.kernels import random_ops, xla_spellings
 
@@ -30,6 +31,7 @@ def compile_stretches(graph: Graph, mode: str, is_on_cpu: bool) -> None:
         kept_out |= split
         for each, nodes in uncompiled.items():
             each.nodes = nodes
+    graph.cut_control_inputs("a cluster is a graph of its own")
     for node in compiled_nodes(graph):
         if tags.COMPILED not in node.origin.tags:
             (random_ops.keep_numbers if random_ops.compiles_alike(node) else xla_spellings.keep_meaning)(node)

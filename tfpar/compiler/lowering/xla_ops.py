@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 import tensorflow as tf
 
 from tfpar.compiler.ir.graph import Node, Value
+from tfpar.compiler.ir.op_types import OWN
 from tfpar.compiler.ir.patterns import constant_of
 from tfpar.compiler.lowering.kernels import random_ops
 
@@ -68,14 +69,6 @@ TYPES = {
     **_taking(_PLAIN | _COMPLEX, "Complex ComplexAbs Conj FFT IFFT IRFFT Imag RFFT Real"),
 }
 
-# tfpar's own nodes, which are spelled in such ops.
-_OF_TFPAR = _taking(
-    _ANY,
-    """Advance BatchMoments BatchStatistics Identity LocalBatchNorm LocalBatchNormGrad Meet NonFiniteSum Normalize
-    NormalizeGrad NormalizeInputGrad Rearrange Renumber RowSums Share Stamp SumToShape TableRows Term
-    Unstamp""",
-)
-
 # The input for some of whose values a CPU's kernel raises, or gives what the processor does, while XLA carries on with
 # a value of its own choice. A GPU's kernel does not raise either.
 _UNCHECKED_INPUTS = {
@@ -90,7 +83,7 @@ _UNCHECKED_INPUTS = {
 
 def means_the_same(node: Node) -> bool:
     """For valid inputs, and once `xla_spellings` and `draws` have had their turn. Bodies are not looked at."""
-    if node.type in _OF_TFPAR or random_ops.compiles_alike(node):
+    if node.type == "Identity" or (node.type in OWN and OWN[node.type].suits_xla) or random_ops.compiles_alike(node):
         return True
     if node.type not in TYPES or any(value.dtype not in TYPES[node.type] for value in (*node.inputs, *node.outputs)):
         return False

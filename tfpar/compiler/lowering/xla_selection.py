@@ -7,7 +7,8 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from tfpar.compiler.ir import contents, effects, lengths, tags
-from tfpar.compiler.ir.graph import COLLECTIVES, Effect, Graph, Node, Value, ancestors, descendants
+from tfpar.compiler.ir.graph import Effect, Graph, Node, Value, ancestors, descendants
+from tfpar.compiler.ir.op_types import COLLECTIVES
 from tfpar.compiler.lowering import xla_ops
 from tfpar.compiler.lowering.kernels import id_checks, random_ops
 from tfpar.compiler.passes import invariants

@@ -7,12 +7,16 @@ from tfpar.compiler.ir.graph import Effect, Graph, Node, Value, joined_values
 
 
 def prune(graph: Graph) -> None:
-    nodes, values = needed(graph, graph.results, lambda node: node.effect >= Effect.WRITE)
+    nodes, values = needed(graph, graph.results, has_effect)
     for each in graph.graphs():
         each.nodes = [node for node in each.nodes if node in nodes]
         for node in each.nodes:
             if node.bodies:
                 _keep_outputs(node, [value in values for value in node.outputs])
+
+
+def has_effect(node: Node) -> bool:
+    return node.effect >= Effect.WRITE
 
 
 def needed(graph: Graph, results: Iterable[Value], is_root: Callable[[Node], bool]) -> tuple[set[Node], set[Value]]:

@@ -11,7 +11,8 @@ from typing import Any
 import tensorflow as tf
 
 from tfpar.compiler.ir import effects, ops, ordering
-from tfpar.compiler.ir.graph import COLLECTIVES, Effect, Graph, Node, Origin, Value, ancestors, communicates, copy_node
+from tfpar.compiler.ir.graph import Effect, Graph, Node, Origin, Value, ancestors, communicates, copy_node
+from tfpar.compiler.ir.op_types import COLLECTIVES
 from tfpar.compiler.passes import dead_code, functionalize
 
 _MOST_PASSES = 64
@@ -20,7 +21,7 @@ _INDEX = Value(tf.int32, [])
 
 def loop_over(graph: Graph, limits: tf.Tensor) -> None:
     """`limits` is the handle of two int32: the most rows in a piece, and how many pieces to run before giving up."""
-    marker = next((node for node in graph.nodes if node.type == "Piece"), None)
+    marker = next((node for node in graph.nodes if node.type == "MicroBatch"), None)
     if marker is None:
         return
     piece, number = marker.outputs
@@ -29,7 +30,11 @@ def loop_over(graph: Graph, limits: tf.Tensor) -> None:
     handle = Node("Captured", [], [Value(tf.resource, [])], {"tensor": limits})
     runs = _INDEX.like()
     count = Node(
-        "Pieces", [handle.output, graph.params[-1], replica], [number, runs], effect=Effect.READ, function=_count
+        "CountMicroBatches",
+        [handle.output, graph.params[-1], replica],
+        [number, runs],
+        effect=Effect.READ,
+        function=_count,
     )
     marker.outputs = [piece]
     position = graph.nodes.index(marker)
@@ -51,6 +56,7 @@ def loop_over(graph: Graph, limits: tf.Tensor) -> None:
     order = ordering.merged_order(before, merged)
     graph.nodes = [each for node in order if node not in inner for each in loops.get(node, [node])]
     dead_code.prune(graph)
+    graph.cut_control_inputs("the loop over micro-batches is a graph of its own")
 
 
 def joins_micro_batches(node: Node) -> bool:

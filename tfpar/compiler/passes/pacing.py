@@ -4,7 +4,8 @@ TensorFlow follows a chain of ops on one thread, and queues their siblings. When
 has a chain to follow, and the queue waits until the end.
 """
 
-from tfpar.compiler.ir.graph import COLLECTIVES, Effect, Graph, Node, Value
+from tfpar.compiler.ir.graph import Effect, Graph, Node, Value
+from tfpar.compiler.ir.op_types import COLLECTIVES
 
 _FEWEST_BYTES = 1 << 20  # that are worth a wait
 

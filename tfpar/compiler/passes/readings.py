@@ -28,6 +28,7 @@ def split_readings(graph: Graph, left_in: set[Value]) -> tuple[Graph, list[bool]
     results = [value for value in graph.results if value not in of_the_step]
     nodes, _ = dead_code.needed(graph, results, lambda _: False)
     readings = Graph([], [node for node in graph.nodes if node in nodes], results).copy()
+    readings.cut_control_inputs("the assertions stay in the step")
     graph.results = [value for value in graph.results if value in of_the_step]
     for each in readings, graph:
         dead_code.prune(each)

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tfpar.compiler.ir.graph import COLLECTIVES, Effect, Graph, Node, Value, copy_node
+from tfpar.compiler.ir.graph import Effect, Graph, Node, Value, copy_node
+from tfpar.compiler.ir.op_types import COLLECTIVES
 from tfpar.compiler.spmd.partial_sums import SHAPE_OPS
 
 _SMALL = 2048  # values, such as a layer's statistics, that are cheaper to keep

@@ -28,6 +28,7 @@ def reconcile(graph: Graph, rank: int, exchange: Exchange, layer_name: LayerName
     _require_same_tables(nodes, exchange, layer_name)
     _adopt_constants(nodes, exchange, rank)
     _share_demands(graph, nodes, rank, exchange)
+    graph.cut_control_inputs("only some workers have the assertion")
 
 
 def structure(graph: Graph) -> list[Any]:

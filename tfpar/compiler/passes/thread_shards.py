@@ -12,7 +12,8 @@ from typing import Any
 import tensorflow as tf
 
 from tfpar.compiler.ir import effects, ops
-from tfpar.compiler.ir.graph import COLLECTIVES, Effect, Graph, Node, Origin, Value, communicates, copy_node
+from tfpar.compiler.ir.graph import Effect, Graph, Node, Origin, Value, communicates, copy_node
+from tfpar.compiler.ir.op_types import COLLECTIVES
 
 _COMBINERS = {"max": (tf.maximum, tf.logical_or), "min": (tf.minimum, tf.logical_and)}
 
@@ -34,7 +35,7 @@ def fold(graph: Graph, groups: Sequence[int | None], thread_shards: int) -> Grap
                 own[share] = whole
             else:
                 cut = functools.partial(_rows_of_thread, thread_shards, thread_shard)
-                folded.nodes.append(ops.computed("Share", cut, [whole], share, Origin(thread_shard=thread_shard)))
+                folded.nodes.append(ops.computed("Shard", cut, [whole], share, Origin(thread_shard=thread_shard)))
                 own[share] = folded.nodes[-1].output
     for node in graph.nodes:
         folded.nodes += _folded(node, copies)
@@ -71,11 +72,11 @@ def _meeting(node: Node, copies: list[dict[Any, Any]]) -> list[Node]:
     terms = [own.get(node.inputs[0], node.inputs[0]) for own in copies]
     combine = _joined if node.type == "AllGather" else functools.partial(_combined, node.attr("op", "sum"))
     if node.type != "ReduceScatter":
-        return [Node("Meet", terms, node.outputs, origin=node.origin, function=combine)]
-    nodes = [Node("Meet", terms, [node.inputs[0].like()], origin=node.origin, function=combine)]
+        return [Node("JoinThreads", terms, node.outputs, origin=node.origin, function=combine)]
+    nodes = [Node("JoinThreads", terms, [node.inputs[0].like()], origin=node.origin, function=combine)]
     for thread_shard, own in enumerate(copies):
         inputs, origin = [nodes[0].output, own.get(node.inputs[1], node.inputs[1])], Origin(thread_shard=thread_shard)
-        nodes.append(ops.computed("Share", functools.partial(_counted_rows, thread_shard), inputs, node.output, origin))
+        nodes.append(ops.computed("Shard", functools.partial(_counted_rows, thread_shard), inputs, node.output, origin))
         own[node.output] = nodes[-1].output
     return nodes
 

@@ -33,7 +33,7 @@ class _Scope:
 class Builder:
     """The graph is the same for all replicas. It learns which one runs it from a "Replica" node.
 
-    With micro-batches, a replica's rows are divided again, and a "Piece" node tells which piece of how many is meant.
+    With micro-batches, a replica's rows are divided again, and a "MicroBatch" node tells which piece of how many is meant.
     """
 
     def __init__(self, replicas: int, has_micro_batches: bool, measure: Callable[[Symbol], Value]) -> None:
@@ -46,7 +46,7 @@ class Builder:
         self.replica = self.add(Node("Replica", [], [_INDEX.like()]), is_uniform=False).output
         self.pieces: list[Value] = []
         if has_micro_batches:
-            self.pieces = self.add(Node("Piece", [], [_INDEX.like(), _INDEX.like()]), is_uniform=False).outputs
+            self.pieces = self.add(Node("MicroBatch", [], [_INDEX.like(), _INDEX.like()]), is_uniform=False).outputs
 
     @property
     def depth(self) -> int:

@@ -7,7 +7,8 @@ from typing import Any
 import tensorflow as tf
 
 from tfpar.compiler.ir import lengths, ops
-from tfpar.compiler.ir.graph import COLLECTIVES, Effect, Graph, Node, Value, joined_values
+from tfpar.compiler.ir.graph import Effect, Graph, Node, Value, joined_values
+from tfpar.compiler.ir.op_types import COLLECTIVES
 from tfpar.compiler.passes import dead_code
 from tfpar.compiler.spmd import planning, redistribute
 from tfpar.compiler.spmd.partial_sums import SHAPE_OPS, PartialSums
@@ -133,7 +134,7 @@ class _Partitioner:
             if builder.has_micro_batches:
                 _, count, start = builder.span(rows)
                 share = builder.call(
-                    "Share", lambda tensor, *span: ops.slice_along(tensor, 0, *span), [local, start, count], local
+                    "Shard", lambda tensor, *span: ops.slice_along(tensor, 0, *span), [local, start, count], local
                 )
         self._held[param] = Placed(placement, share)
         return local
@@ -292,11 +293,7 @@ class _Partitioner:
 
     def _add_control(self, node: Node, inputs: list[Value], bodies: list[Graph], placements: list[Placement]) -> None:
         outputs = list(map(redistribute.local_like, node.outputs, placements))
-        control_inputs = tuple(
-            self._redistributor.control_inputs[check]
-            for check in node.control_inputs
-            if check in self._redistributor.control_inputs
-        )
+        control_inputs = self._redistributor.control_inputs_of(node)
         local = dataclasses.replace(node, inputs=inputs, outputs=outputs, bodies=bodies, control_inputs=control_inputs)
         self._redistributor.control_inputs[node] = self._builder.add(local)
         for value, placement, output in zip(node.outputs, placements, outputs, strict=True):

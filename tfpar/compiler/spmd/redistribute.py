@@ -26,7 +26,7 @@ def local_like(value: Value, placement: Placement) -> Value:
     """A new value for what a replica holds of `value`."""
     axis, own = (placement.axis, placement.length) if isinstance(placement, Sharded) else (None, None)
     local = Value(value.dtype, shapes.static_shape(value, axis, own if isinstance(own, int) and own else None))
-    local.dims, local.is_sharded = value.dims, axis is not None
+    local.dims, local.placement = value.dims, placement
     return local
 
 
@@ -44,7 +44,9 @@ def as_partial(builder: Builder, value: Value, whole: Value, placement: Partial)
 
     if placement.op != "sum":
         return whole
-    return builder.call("Term", keep_first, [whole, builder.replica, *builder.pieces[:1]], value)
+    partial = builder.call("AsPartial", keep_first, [whole, builder.replica, *builder.pieces[:1]], value)
+    partial.placement = placement
+    return partial
 
 
 def all_gather(builder: Builder, value: Value, share: Value, placement: Sharded) -> Value:
@@ -124,7 +126,7 @@ def take_shard(builder: Builder, value: Value, whole: Value, placement: Sharded)
     for segment in placement.segments:
         places.append(builder.dims([offset, *segment, segment.start, segment.own_rows, segment.length]))
         offset += segment.total
-    return builder.call("Share", take, [whole, builder.length(placement.total), *places], local_like(value, placement))
+    return builder.call("Shard", take, [whole, builder.length(placement.total), *places], local_like(value, placement))
 
 
 def with_matching_lengths(builder: Builder, share: Value, totals: Sequence[Length], broadcasts: bool) -> Value:
@@ -134,7 +136,7 @@ def with_matching_lengths(builder: Builder, share: Value, totals: Sequence[Lengt
         longest = tf.reduce_max(tf.where(tf.equal(totals, 1), 0, totals) if broadcasts else totals)
         return ops.requiring(tf.reduce_all(tf.equal(totals, longest) | (tf.equal(totals, 1) & broadcasts)), tensor)
 
-    return builder.call("Share", check, [share, builder.dims(totals)], share)
+    return builder.call("Shard", check, [share, builder.dims(totals)], share)
 
 
 def is_plain(placement: Sharded) -> bool:
@@ -210,9 +212,7 @@ class Redistributor:
         inputs += map(builder.length, plan.lengths)
         outputs = [local_like(*pair) for pair in zip(node.outputs, plan.outputs, strict=True)]
         function = empty_shards.function_for(node, plan, self.batch_rows)
-        control_inputs = tuple(
-            self.control_inputs[check] for check in node.control_inputs if check in self.control_inputs
-        )
+        control_inputs = self.control_inputs_of(node)
         local = dataclasses.replace(
             node, inputs=inputs, outputs=outputs, function=function, control_inputs=control_inputs
         )
@@ -220,6 +220,9 @@ class Redistributor:
         for value, placement in zip(outputs, plan.outputs, strict=True):
             value.is_uniform = isinstance(placement, Replicated)
         return outputs
+
+    def control_inputs_of(self, node: Node) -> tuple[Node, ...]:
+        return tuple(self.control_inputs.get(each, each) for each in node.control_inputs)
 
     def _input(self, value: Value, wanted: Placement | Dims | WithinShard) -> Value:
         builder = self.builder

@@ -9,13 +9,15 @@ import tensorflow as tf
 
 from tfpar.compiler import pipeline
 from tfpar.compiler.ir import importer
-from tfpar.compiler.ir.graph import COLLECTIVES, Graph
+from tfpar.compiler.ir.graph import Graph
+from tfpar.compiler.ir.op_types import COLLECTIVES
 from tfpar.compiler.lowering import emit
 from tfpar.compiler.passes import dead_code, reconcile
 from tfpar.compiler.spmd.partial_sums import PartialSums
 from tfpar.compiler.spmd.partitioner import partition
 from tfpar.compiler.spmd.placements import Sharded
 from tfpar.compiler.spmd.rules.random import RANDOM_OPS
+from tfpar.compiler.unit import Input
 
 # The rows before the wanted ones, those, and the rows after them are the shares of three replicas.
 _MIDDLE: Any = types.SimpleNamespace(rank=1, size=3)
@@ -57,7 +59,7 @@ def by_rows(
 def _divided(graph: Graph, shape: tf.TensorShape) -> Graph | None:
     if any(node.effect for node in graph.walk()):
         return None
-    pipeline.infer(graph, [pipeline.Input(0)])
+    pipeline.infer(graph, [Input(0)])
     local = partition(graph, [0], _MIDDLE.size, False, PartialSums(set(), set()), results=Sharded.rows(shape[0]))
     is_whole = (v.is_uniform and v.size >= shape.num_elements() for node in local.walk() for v in node.outputs)
     return None if any(is_whole) or any(node.type in COLLECTIVES for node in local.walk()) else local

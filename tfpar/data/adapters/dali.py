@@ -14,7 +14,8 @@ from tfpar.data.adapters.iterables import PythonBatches, as_tensors
 from tfpar.data.adapters.per_worker import JoinedBatches, alone
 from tfpar.data.batch_shards import Replicas
 from tfpar.data.digests.fingerprints import Fingerprint
-from tfpar.data.source import Source, require_count
+from tfpar.data.source import Source
+from tfpar.options import require_count
 
 
 def is_dali(source: Any) -> bool:

@@ -18,7 +18,8 @@ from tfpar.data.adapters.py_datasets import PyDatasetBatches
 from tfpar.data.batch_shards import Replicas
 from tfpar.data.pipelines.batches import PipelineBatches
 from tfpar.data.pipelines.pipeline import Pipeline
-from tfpar.data.source import Source, require_count
+from tfpar.data.source import Source
+from tfpar.options import require_count
 
 
 def are_arrays(data: Any) -> bool:

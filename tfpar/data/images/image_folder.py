@@ -19,7 +19,7 @@ from tfpar.data.digests.contents import Contents, Digests
 from tfpar.data.images import folders, pictures
 from tfpar.data.pipelines.pipeline import Cache, Pipeline
 from tfpar.data.pipelines.records import Rows
-from tfpar.data.source import require_count
+from tfpar.options import require_count
 from tfpar.storage import copies
 
 MAX_PIXELS = 150_000_000

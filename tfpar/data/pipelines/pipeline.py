@@ -25,7 +25,7 @@ from tfpar.data.pipelines.augmentation import Augmentation
 from tfpar.data.pipelines.lanes import Lanes
 from tfpar.data.pipelines.preprocessing import Preprocessing
 from tfpar.data.pipelines.records import Records, Rows, Streamed, as_records
-from tfpar.data.source import require_count
+from tfpar.options import require_count
 from tfpar.storage import paths
 
 _PROBED_ROWS = 4

@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfpar.compiler.pipeline import Input
 from tfpar.compiler.spmd.partitioner import MEASURED
+from tfpar.compiler.unit import Input
 from tfpar.data.batch_shards import cut, has_rows
 
 

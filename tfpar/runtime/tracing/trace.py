@@ -10,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from tfpar import _private
+from tfpar.compiler.unit import Returns
 from tfpar.options import Options
 from tfpar.runtime.results import Logs, template_of
 from tfpar.runtime.tracing import batch_norm, hooks
@@ -30,7 +31,7 @@ class StepSpec:
     step: Callable[[Any], Any]
     roots: tuple[Any, ...]
     options: Options
-    returns: str
+    returns: Returns
     batch_types: BatchTypes = dataclasses.field(default_factory=BatchTypes)
 
 

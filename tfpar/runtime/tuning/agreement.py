@@ -68,9 +68,11 @@ def give_same_result(job: Communicator, state: State, trusted: Program, other: P
 
 def _rounding(step: DistributedStep) -> float:
     """The relative error of the coarsest type in which the step computes or sends."""
-    settings = step.graphs.settings
-    types = {value.dtype for node in step.graphs.step.walk() for value in node.outputs} | {settings.compression}
-    has_tf32 = not settings.is_on_cpu and tf.config.experimental.tensor_float_32_execution_enabled()
+    compression = step.graphs.options.compression
+    types = {value.dtype for node in step.graphs.step.walk() for value in node.outputs} | {
+        compression and tf.as_dtype(compression)
+    }
+    has_tf32 = not step.graphs.target.is_on_cpu and tf.config.experimental.tensor_float_32_execution_enabled()
     return rounding.coarsest(types, has_tf32)[1]
 
 

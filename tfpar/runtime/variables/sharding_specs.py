@@ -5,12 +5,11 @@ from typing import Any
 import tensorflow as tf
 
 from tfpar.compiler.weight_sharding.plan import ShardingSpec, Use
+from tfpar.options import Shard
 from tfpar.runtime.tracing import hooks
 from tfpar.runtime.tracing.trace import Trace
 from tfpar.runtime.variables import derived, sharding
 from tfpar.runtime.variables.inventory import storage, variables_of
-
-CHEAPEST = object()  # as `shard`: every large weight is used in the way that sends less
 
 
 def for_step(shard: Any, trace: Trace, replicas: int) -> dict[int, ShardingSpec]:
@@ -28,7 +27,7 @@ def for_step(shard: Any, trace: Trace, replicas: int) -> dict[int, ShardingSpec]
         if not sharding.can_be_sharded(variable) or (key in needed_whole and not is_lasting):
             return None
         is_wanted = is_lasting or (
-            sharding.is_large(variable) and (isinstance(shard, str) or shard is CHEAPEST or key in named)
+            sharding.is_large(variable) and (isinstance(shard, str) or shard is Shard.CHEAPEST or key in named)
         )
         if key in of_optimizers:
             use = Use.FOLLOWS
