@@ -8,6 +8,7 @@ graph that is called. An op is known by its type, attributes, device, inputs and
 
 import argparse
 import collections
+import graphlib
 import hashlib
 import json
 import os
@@ -73,7 +74,10 @@ def ops_of(nodes, library, arguments=()):
         results = [function.ret[each.name].split(":", 1) for each in function.signature.output_arg]
         return sorted(inner), [(digests[source], port) for source, *port in results]
 
-    for node in nodes:  # TensorFlow lists an op after its inputs
+    by_name = {node.name: node for node in nodes}
+    places = {node.name: index for index, node in enumerate(node for node in nodes if node.op == "Placeholder")}
+    sources = {node.name: [each.lstrip("^").split(":")[0] for each in node.input] for node in nodes}
+    for node in filter(None, map(by_name.get, graphlib.TopologicalSorter(sources).static_order())):
         inputs = [(known[name], port) for name, *port in (each.split(":", 1) for each in node.input if each[0] != "^")]
         awaited = sorted(known[each[1:]] for each in node.input if each[0] == "^")
         attributes = {
@@ -82,9 +86,7 @@ def ops_of(nodes, library, arguments=()):
             for name, value in sorted(node.attr.items())
             if name not in NAMES
         }
-        known[node.name] = digest(
-            node.op, node.device, inputs, awaited, attributes, node.op == "Placeholder" and len(known)
-        )
+        known[node.name] = digest(node.op, node.device, inputs, awaited, attributes, places.get(node.name))
         found.append(f"{node.op} {known[node.name]}")
     return found, known
 
@@ -99,6 +101,7 @@ def record(path):
     called, call, graphs = {}, ConcreteFunction._call_flat, {}
     ConcreteFunction._call_flat = lambda self, *args, **more: call(called.setdefault(id(self), self), *args, **more)
     warnings.simplefilter("ignore")
+    assert Path(tfpar.__file__).is_relative_to(os.environ["PYTHONPATH"]), "another tfpar was imported"
     tfpar.init()
     for name, (make, x, optimizer, options) in steps().items():
         keras.utils.set_random_seed(1)
@@ -119,10 +122,12 @@ def record(path):
 
 def recorded(tree, replicas):
     with tempfile.TemporaryDirectory() as folder:
-        variables = {"PYTHONPATH": str(tree), "TFPAR_CACHE": folder, "CUDA_VISIBLE_DEVICES": ""}
+        variables = {"PYTHONPATH": str(tree), "TFPAR_CACHE": folder, "TF_CPP_MIN_LOG_LEVEL": "3"}
         launcher = ["-m", "tfpar", "launch", "-n", str(replicas), "--backend", "mirrored"] if replicas > 1 else []
         command = [sys.executable, *launcher, str(Path(__file__).resolve()), "--record", f"{folder}/graphs.json"]
-        subprocess.run(command, env=os.environ | variables, cwd=folder, check=True)
+        done = subprocess.run(command, env=os.environ | variables, cwd=folder, capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(done.stdout + done.stderr)
         return json.loads(Path(folder, "graphs.json").read_text())
 
 

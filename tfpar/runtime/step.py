@@ -63,7 +63,7 @@ class Compilation:
         step = TracedStep(
             trace.function,
             inputs,
-            getattr(step_spec.step, "__name__", "step"),
+            step_spec.name,
             step_spec.returns,
             variables={id(each.handle): each for each in self.variables},
             specs=sharding_specs.for_step(step_spec.options.shard, trace, target.replicas),

@@ -50,7 +50,7 @@ def step_spec_for(
     is_declared = mode != "predict" and (model.steps_per_execution > 1 or _private.STEPS_SEE_DECLARED_SHAPES)
     fresh = BatchTypes(relaxes=True, is_declared=is_declared)
     types = vars(keras_function(model, mode)).setdefault("tfpar_batch_types", fresh)
-    return StepSpec(step, (model,), options, "outputs" if mode == "predict" else "logs", types)
+    return StepSpec(step, (model,), options, "outputs" if mode == "predict" else "logs", types, f"{mode}_step")
 
 
 def keras_function(model: keras.Model, mode: str) -> Any:

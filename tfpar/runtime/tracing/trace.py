@@ -33,6 +33,7 @@ class StepSpec:
     options: Options
     returns: Returns
     batch_types: BatchTypes = dataclasses.field(default_factory=BatchTypes)
+    name: str = "step"  # in dumps and logs
 
 
 class Trace:
