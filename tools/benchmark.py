@@ -20,13 +20,13 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from contests.workloads import WORKLOADS
 from matplotlib.figure import Figure
 from PIL import Image
-from workloads import WORKLOADS
 
 from tfpar.cluster.launcher import probe
 
-CONTESTANT = str(Path(__file__).with_name("contestants.py"))
+CONTESTANT = str(Path(__file__).with_name("contests") / "contestants.py")
 BACKENDS = ("multiworker", "horovod")
 # A contest is a workload, and after a colon what is compared on it, if that is not one device.
 CONTESTS = (

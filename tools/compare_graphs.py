@@ -141,9 +141,8 @@ def compare(commit):
             for name in before:
                 old, new = collections.Counter(before[name]), collections.Counter(after[name])
                 kinds = ", ".join([*dict.fromkeys(op.split()[0] for op in (new - old) + (old - new))][:4])
-                print(
-                    f"{name}, on {replicas}: {old.total()} ops, then {new.total()}: {f'DIFFERENT from {kinds} on' if kinds else 'same'}"
-                )
+                verdict = f"DIFFERENT, from {kinds} on" if kinds else "the same"
+                print(f"{name}, on {replicas}: {old.total()} ops, then {new.total()}: {verdict}")
                 differing += old != new
     return differing
 

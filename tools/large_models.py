@@ -74,7 +74,7 @@ def head(options: argparse.Namespace, folder: str) -> None:
 
 def optimizer_job(_: Path, rounds: int) -> Any:
     import keras
-    import workloads
+    from contests import workloads
 
     import tfpar
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 import psutil
-from workloads import WORKLOADS, make_model
+from contests.workloads import WORKLOADS, make_model
 
 # Rows for which stock `fit` takes about five seconds on two cores.
 SHORT_JOBS = {"mlp": 80_000, "cnn": 32_000}

@@ -15,7 +15,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from workloads import WORKLOADS, make_model
+from contests.workloads import WORKLOADS, make_model
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from namespaces import Cluster

@@ -1,12 +1,12 @@
 """Each private name of Keras and TensorFlow still does what tfpar relies on."""
 
-import ast
 import contextlib
 import graphlib
 import re
 import zipfile
 from pathlib import Path
 
+import grimp
 import keras
 import numpy as np
 import pytest
@@ -17,22 +17,6 @@ import tfpar
 from tfpar import _private
 
 PACKAGE = Path(tfpar.__file__).parent
-LAYERS = [
-    "cli",
-    "sweeps",
-    "launching",
-    "diagnostics",
-    "training",
-    "checkpoints",
-    "runtime",
-    "data",
-    "compiler",
-    "backends",
-    "storage",
-    "cluster",
-]
-NEVER_IMPORTED = {"compiler": ["keras", "backends", "cluster"], "cluster": ["tensorflow", "keras"]}
-NEVER_IMPORTED["storage"] = NEVER_IMPORTED["cluster"]
 
 
 def test_private_imports_are_in_one_module():
@@ -40,35 +24,11 @@ def test_private_imports_are_in_one_module():
     assert [path.name for path in PACKAGE.rglob("*.py") if pattern.search(path.read_text())] == ["_private.py"]
 
 
-def imports_by_module():
-    """Those inside functions too."""
-    paths = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
-    paths = {name.removesuffix(".__init__"): path for name, path in paths.items()}
-    found = {name: set() for name in paths}
-    for name, path in paths.items():
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                found[name] |= {each.name for each in node.names}
-            elif isinstance(node, ast.ImportFrom):
-                members = (f"{node.module}.{each.name}" for each in node.names)
-                found[name] |= {each if each in paths else node.module for each in members}
-    return found
-
-
-def top_level(module):
-    return module.removeprefix("tfpar.").split(".")[0]
-
-
-def test_imports_point_down_the_layout():
-    for module, imported in imports_by_module().items():
-        if (layer := top_level(module)) in LAYERS:
-            forbidden = {*LAYERS[: LAYERS.index(layer)], *NEVER_IMPORTED.get(layer, ())}
-            assert not forbidden & set(map(top_level, imported)), module
-
-
 def test_imports_make_no_circle():
-    imports = imports_by_module()
-    assert set(imports) <= set(graphlib.TopologicalSorter(imports).static_order())
+    """`.importlinter` has the order of the packages."""
+    graph = grimp.build_graph("tfpar", cache_dir=None)
+    imports = {each: graph.find_modules_directly_imported_by(each) for each in graph.modules}
+    assert set(imports) == set(graphlib.TopologicalSorter(imports).static_order())
 
 
 def test_no_module_imports_anothers_underscore_members():

@@ -1,4 +1,4 @@
-"""The models of tools/workloads.py in plain PyTorch, and its usual training loop."""
+"""The models of workloads.py in plain PyTorch, and its usual training loop."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""The benchmark's models in Keras, and random data for them. tools/torch_workloads.py has their twins."""
+"""The benchmark's models in Keras, and random data for them. torch_workloads.py has their twins."""
 
 from typing import Any, NamedTuple
 
