@@ -348,8 +348,11 @@ def test_trying_augment_changes_no_state():
     assert not data._augments_rows_apart(Lanes(8, 4, 1, 0)) and float(counter) == 0
 
 
-def test_trying_augment_leaves_numpys_generator_alone():
+@pytest.mark.parametrize("in_parallel", [True, False])
+def test_trying_augment_leaves_numpys_generator_alone(in_parallel):
     def noisy(x):
+        if not in_parallel:  # with a random op, the batches are augmented one after the other, as on one core
+            x += 0 * tf.random.normal([])
         return tf.ensure_shape(tf.numpy_function(lambda x: x + np.float32(np.random.rand()), [x], tf.float32), [None])
 
     np.random.seed(0)

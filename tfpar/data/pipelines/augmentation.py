@@ -43,22 +43,24 @@ class Augmentation:
         leaves = tf.nest.flatten(batch)
         if not all(isinstance(leaf, tf.Tensor) and leaf.shape.rank and len(leaf) > 1 for leaf in leaves):
             return False
-        rows = np.arange(len(leaves[0]))
-        expected = self._tried_on(batch, rows)
+        # One scope for all trials: if each began from the same state, a Python call's random numbers would repeat.
+        with keeping_random_state():
+            return self._passes_trials(batch, np.arange(len(leaves[0])))
+
+    def _passes_trials(self, batch: Any, rows: np.ndarray) -> bool:
+        def results(chosen: np.ndarray) -> list[tf.Tensor]:
+            changed = tf.nest.map_structure(lambda leaf: tf.gather(leaf, chosen), batch)
+            trials = tf.data.Dataset.from_tensors(changed).repeat(_TRIALS)
+            return tf.nest.flatten(list(self.apply(trials, seed=1, first_step=0)))
+
+        expected = results(rows)
         if not all(isinstance(each, tf.Tensor) and each.shape[:1] == [len(rows)] for each in expected):
             return False
         for kept in rows[::2], rows[1::2]:
-            results = self._tried_on(batch, np.where(np.isin(rows, kept), rows, kept[0]))
-            pairs = zip(results, expected, strict=True)
+            pairs = zip(results(np.where(np.isin(rows, kept), rows, kept[0])), expected, strict=True)
             if not all(np.array_equal(tf.gather(got, kept), tf.gather(wanted, kept)) for got, wanted in pairs):
                 return False
         return True
-
-    def _tried_on(self, batch: Any, rows: np.ndarray) -> list[Any]:
-        chosen = tf.nest.map_structure(lambda leaf: tf.gather(leaf, rows), batch)
-        with keeping_random_state():  # a Python call may draw
-            results = list(self.apply(tf.data.Dataset.from_tensors(chosen).repeat(_TRIALS), 1, first_step=0))
-        return tf.nest.flatten(results)
 
     def _augment(self, batch: Any, seed: tf.Tensor) -> Any:
         with _SeededBy(seed):
