@@ -1,16 +1,19 @@
 """The interface between any kind of input and the compiled loop."""
 
 import abc
-import dataclasses
 from collections.abc import Hashable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import tensorflow as tf
 
 from tfpar.backends import devices
-from tfpar.data.batch_shards import BatchShards, Replicas, ShardRatios, spec_of
+from tfpar.backends.communicator import Communicator
+from tfpar.data.batch_shards import Batch, BatchShards, Replicas, ShardRatios, Spec, spec_of
 from tfpar.data.digests.fingerprints import THOROUGH, Fingerprint
 
+Fixed = TypeVar("Fixed", contravariant=True)
+Carry = TypeVar("Carry")
+INDEX_SPEC = tf.TensorSpec([], tf.int32)
 NO_BATCHES = "The data is empty: it has no batches. Check how it was loaded or filtered."
 ANOTHER_ORDER = (
     "The data's order is not the one before the checkpoint, so this pass may see some examples twice and others not "
@@ -18,17 +21,17 @@ ANOTHER_ORDER = (
 )
 
 
-class Reader(Hashable, Protocol):
+class Reader(Hashable, Protocol[Fixed, Carry]):
     """The part of a cursor that runs inside the graph. It holds no data, so equal readers share a trace.
 
     `fixed` stays the same during one graph call, and `carry` moves on with each step.
     """
 
-    def ready(self, fixed: Any, carry: Any) -> tf.Tensor: ...
+    def ready(self, fixed: Fixed, carry: Carry) -> tf.Tensor: ...
 
-    def read(self, fixed: Any, carry: Any) -> BatchShards: ...
+    def read(self, fixed: Fixed, carry: Carry) -> BatchShards: ...
 
-    def advance(self, fixed: Any, carry: Any) -> Any: ...
+    def advance(self, fixed: Fixed, carry: Carry) -> Carry: ...
 
 
 class Cursor(abc.ABC):
@@ -38,9 +41,9 @@ class Cursor(abc.ABC):
     """
 
     reader: Reader
-    fixed: Any
-    carry: Any
-    specs: tuple[Any, Any]  # of `fixed` and `carry`
+    fixed: Any = None
+    carry: Any = None
+    specs: tuple[Spec, Spec]  # of `fixed` and `carry`
     one_at_a_time = False  # whether `fill` must run before every step
 
     @abc.abstractmethod
@@ -58,8 +61,8 @@ class Cursor(abc.ABC):
     def allow(self, batches: int | None) -> None:  # noqa: B027 - matters only where reading uses data up
         """Says how many more batches will be asked for, so that none is read ahead and lost."""
 
-    def reweigh(self) -> None:  # noqa: B027 - matters only where batches are divided ahead
-        """The source's weights have changed."""
+    def reweigh(self) -> None:  # noqa: B027 - matters only where batches are sharded ahead
+        """The source's shard ratios have changed."""
 
     def close(self) -> None:  # noqa: B027
         """Stops any reading ahead."""
@@ -73,18 +76,23 @@ class Source(abc.ABC):
     endless = False
     caches = False  # whether the first pass may be slower than the later ones
     runs_python = False  # whether looking at a batch runs the user's Python code, or uses the batch up
-    weights: ShardRatios | None = None  # of the replicas' shares
+    ratios: ShardRatios | None = None
+    _job: Communicator
 
-    def weigh(self, weights: ShardRatios) -> None:
-        """Comes before any other call."""
-        self.weights = weights
+    @property
+    def replicas(self) -> Replicas:
+        return Replicas.of(self._job, self.ratios)
+
+    def weigh(self, ratios: ShardRatios) -> None:
+        """Sets the shards' relative sizes, before any other call."""
+        self.ratios = ratios
 
     @abc.abstractmethod
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> dict[str, object]:
         """What must be equal on every worker, by the name to use in an error."""
 
     @abc.abstractmethod
-    def sample(self) -> Any:
+    def sample(self) -> Batch:
         """A batch to build the model on, or None if there is none. It is not used up."""
 
     @abc.abstractmethod
@@ -106,7 +114,7 @@ class Source(abc.ABC):
     def go_on_in(self, order: dict[str, Any]) -> None:  # noqa: B027
         """Gives the next pass the `own_order` of one that was interrupted."""
 
-    def spec(self) -> Any:
+    def spec(self) -> Spec:
         """The type of a batch, or None if there is none."""
         sample = self.sample()
         return None if sample is None else spec_of(sample, any_rows=True)
@@ -115,7 +123,7 @@ class Source(abc.ABC):
         """Further checks and preparation that involve the other workers."""
 
     def skip_pass(self, batches: int) -> None:  # noqa: B027
-        """Has the effect on later passes that one of `batches` batches, made before a restart, has had."""
+        """Repeats the effect that a pass of `batches` batches, read before a restart, had on later passes."""
 
     def restart(self) -> None:  # noqa: B027
         """What Keras does once before `fit`, and before each evaluation."""
@@ -127,30 +135,6 @@ class Source(abc.ABC):
         pass
 
 
-@dataclasses.dataclass(frozen=True)
-class OneBatch:
-    """Divides the single global batch in `fixed`; or without `replicas`, `fixed` is its shares."""
-
-    replicas: Replicas | None = None
-    one_length: bool = True  # whether its leaves are equally long
-
-    def ready(self, fixed: Any, carry: Any) -> tf.Tensor:
-        return carry < 1
-
-    def read(self, fixed: Any, carry: Any) -> BatchShards:
-        return self.replicas.divide(fixed, self.one_length) if self.replicas else fixed
-
-    def advance(self, fixed: Any, carry: Any) -> Any:
-        return carry + 1
-
-
-INDEX_SPEC = tf.TensorSpec([], tf.int32)
-
-
 def first_index() -> tf.Tensor:
     with tf.device(devices.CPU):
         return tf.constant(0)
-
-
-def spec_of_shards(shares: BatchShards, batch_spec: Any) -> BatchShards:
-    return BatchShards((batch_spec,) * len(shares.batches), *spec_of((shares.rows, shares.leaf_rows)))

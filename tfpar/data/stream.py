@@ -33,12 +33,12 @@ class Stream:
         return self._steps or self.source.length
 
     def reopen_like_keras(self) -> None:
-        """After an epoch of known length Keras opens an iterator that it never reads; a shuffle notices."""
+        """After an epoch of known length Keras opens an iterator that it never reads, which moves a shuffle on."""
         if self._steps is None and self.source.length is not None:
             self.source.skip_pass(0)
 
     def resume(self, position: Position, first_pass: int, epochs: int) -> None:
-        """Moves on to where `epochs` epochs, the first of them pass `first_pass`, had got before a restart."""
+        """Catches up with `position`, which `epochs` epochs, from pass `first_pass` on, reached before a restart."""
         for _ in range(epochs):
             self.source.begin_epoch()
             self.source.end_epoch()
@@ -66,11 +66,8 @@ class Stream:
         short = self._steps is not None and done < self._steps and not stopped
         self.has_yielded |= done > 0
         if short and done:
-            warnings.warn(
-                f"The data ran out after {done} of {self._steps} steps. Call `.repeat()` on the dataset, or "
-                "ask for fewer steps.",
-                stacklevel=2,
-            )
+            advice = "Call `.repeat()` on the dataset, or ask for fewer steps."
+            warnings.warn(f"The data ran out after {done} of {self._steps} steps. {advice}", stacklevel=2)
         if short or self._steps is None or self.position.offset == self.source.length:
             self.close()
             self.position.passes += 1

@@ -1,4 +1,4 @@
-"""The replicas' shares are slices of the batches that one device gets, whatever the input does."""
+"""The replicas' shards are slices of the batches that one device gets, whatever the input does."""
 
 import functools
 import types
@@ -29,7 +29,7 @@ def worker(rank, workers):
 
 
 def read(source, skip=0):
-    """A pass, read in a graph as the engine reads it."""
+    """A pass, read in a graph as the runtime reads it."""
     source.sync()
     cursor, found, traced = source.open(number=1, seed=5, skip=skip), [], {}
     while cursor.fill():
@@ -44,12 +44,12 @@ def read(source, skip=0):
 
 
 def joined(make, workers, skip=0):
-    """The global batches that the shares of so many workers make up."""
+    """The global batches that the shards of so many workers make up."""
     passes = [read(as_source(worker(rank, workers), make(), None, None, False), skip) for rank in range(workers)]
     batches = []
-    for shares in zip(*passes, strict=True):
-        np.testing.assert_equal([each.leaf_rows.numpy() for each in shares], [shares[0].leaf_rows.numpy()] * workers)
-        batches.append(join([each.batches[0] for each in shares], shares[0].leaf_rows))
+    for shards in zip(*passes, strict=True):
+        np.testing.assert_equal([each.leaf_rows.numpy() for each in shards], [shards[0].leaf_rows.numpy()] * workers)
+        batches.append(join([each.batches[0] for each in shards], shards[0].leaf_rows))
     return batches
 
 
@@ -79,23 +79,23 @@ def mixed_batch(lengths):
 
 
 @functools.cache
-def compilation(count, traced):
+def sharding(count, traced):
     replicas = Replicas(count, tuple(range(count)))
     if not traced:
-        return replicas.divide
+        return replicas.shard
     spec = spec_of(mixed_batch([1] * 4), any_rows=True)
-    return tf.function(lambda batch: replicas.divide(batch), autograph=False).get_concrete_function(spec)
+    return tf.function(lambda batch: replicas.shard(batch), autograph=False).get_concrete_function(spec)
 
 
 @given(st.lists(st.integers(0, 7), min_size=4, max_size=4), st.integers(1, 4), st.booleans())
-def test_each_leaf_is_divided_by_its_own_length_and_joined_again(lengths, count, traced):
+def test_each_leaf_is_sharded_by_its_own_length_and_joined_again(lengths, count, traced):
     batch = mixed_batch(lengths)
-    shares = compilation(count, traced)(batch)
-    counts = shares.leaf_rows.numpy()
+    shards = sharding(count, traced)(batch)
+    counts = shards.leaf_rows.numpy()
     assert counts.dtype == np.int32 and np.ptp(counts, axis=1).max() <= 1
     assert counts.sum(1).tolist() == (lengths if traced or len(set(lengths)) > 1 else lengths[:1])
-    np.testing.assert_array_equal(shares.rows, counts[0])
-    assert_same(join(shares.batches, shares.leaf_rows), batch)
+    np.testing.assert_array_equal(shards.rows, counts[0])
+    assert_same(join(shards.batches, shards.leaf_rows), batch)
 
 
 X = np.random.default_rng(0).normal(size=(11, 3)).astype("float32")
@@ -106,7 +106,7 @@ def examples():
     return tf.data.Dataset.from_tensor_slices((X, IDS))
 
 
-def lengths_that_part():
+def lengths_that_diverge():
     """The second leaf runs short in the last batch only."""
     return tf.data.Dataset.zip(tf.data.Dataset.range(9).batch(3), tf.data.Dataset.range(7).batch(3))
 
@@ -121,23 +121,23 @@ def lengths_that_part():
         (lambda: examples().batch(5).map(lambda x, y: (tf.sort(x, 0), y)), [1, 1, 1]),
         (lambda: tfpar.data.pipeline((X, IDS), 5, augment=lambda x, y: (x[::-1], y)), [1, 1, 1]),
         (lambda: tf.data.Dataset.zip(examples().batch(5), examples().batch(2)), [4, 4, 4]),
-        (lengths_that_part, [1, 1, 2]),
+        (lengths_that_diverge, [1, 1, 2]),
         (lambda: ((X[:4], IDS[:rows]) for rows in (4, 3, 4)), [1, 2, 1]),
     ],
     ids=["arrays", "batch", "padded", "map after batch", "pipeline", "zip", "last batch", "generator"],
 )
 def test_leaves_of_one_length_have_one_list_of_row_counts(make, expected, workers):
-    shares = read(as_source(worker(0, workers), make(), None, None, False))
-    assert [tuple(each.leaf_rows.shape) for each in shares] == [(lists, workers) for lists in expected]
+    shards = read(as_source(worker(0, workers), make(), None, None, False))
+    assert [tuple(each.leaf_rows.shape) for each in shards] == [(lists, workers) for lists in expected]
 
 
-def test_a_loop_goes_on_when_the_leaves_lengths_part():
+def test_a_loop_goes_on_when_the_leaves_lengths_diverge():
     sums = tf.Variable([0, 0], dtype=tf.int64)
 
     def step(batch):
         sums.assign_add([tf.reduce_sum(leaf) for leaf in batch])
 
-    tfpar.Loop(step, [sums], steps_per_call=10).run(lengths_that_part())
+    tfpar.Loop(step, [sums], steps_per_call=10).run(lengths_that_diverge())
     assert sums.numpy().tolist() == [36, 21]
 
 
@@ -158,15 +158,15 @@ def noisy():
         (lambda: examples().batch(5, drop_remainder=True).map(lambda x, y: (x * X[:5], y)), False),
         (lambda: examples().batch(5).map(lambda x, y: (tf.concat([x, -x], 0), y)), False),
         (lambda: tf.data.Dataset.zip(examples().batch(5), examples().batch(2)), False),
-        (lengths_that_part, False),
+        (lengths_that_diverge, False),
     ],
 )
-def test_only_row_wise_maps_run_on_shares(make, on_shards, workers):
+def test_only_row_wise_maps_run_on_shards(make, on_shards, workers):
     expected = list(make())
     assert_same(joined(make, workers), expected)
     assert_same(joined(make, workers, skip=1), expected[1:])
-    shared = inspection.shared(make(), Replicas(workers, (0,)))
-    assert (shared is not None and isinstance(shared.element_spec[0], BatchShards)) == on_shards
+    sharded = inspection.sharded(make(), Replicas(workers, (0,)))
+    assert (sharded is not None and isinstance(sharded.element_spec[0], BatchShards)) == on_shards
 
 
 def numbers():

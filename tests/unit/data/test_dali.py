@@ -29,16 +29,16 @@ def numbers(batches):
     abandoned=st.integers(0, 2),
 )
 def test_each_pass_has_each_example_once(root, own_batch, batch_size, shards, reader, abandoned):
-    parts = [
+    readers = [
         tfpar.data.pipeline(reading(root, own_batch, shard_id=shard, num_shards=shards, **reader), batch_size)
         for shard in range(shards)
     ]
     for number in range(4):
         if number == abandoned:
-            [(next(iter(each)), each.first_batch()) for each in parts]
-        passes = [list(each) for each in parts]
+            [(next(iter(each)), each.first_batch()) for each in readers]
+        passes = [list(each) for each in readers]
         assert sorted(number for batches in passes for number in numbers(batches)) == list(range(COUNT))
-        assert all(each.length in (None, len(batches)) for each, batches in zip(parts, passes, strict=True))
+        assert all(each.length in (None, len(batches)) for each, batches in zip(readers, passes, strict=True))
 
 
 def test_training_and_prediction_equal_keras_on_the_same_images(root):

@@ -90,7 +90,7 @@ def test_a_pipeline_with_tables_is_cached_on_disk_by_their_entries(tmp_path):
     assert [read(6), read(6), read(7)] == [[5, 6], [5, 6], [5, 7]] and len([*tmp_path.glob("*/0.npy")]) == 2
 
 
-def test_a_table_that_a_map_fills_is_no_data_and_keeps_the_map_from_being_divided():
+def test_a_table_that_a_map_fills_is_no_data_and_keeps_the_map_from_being_sharded():
     seen = tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, -1)
 
     def number(key):
@@ -100,7 +100,7 @@ def test_a_table_that_a_map_fills_is_no_data_and_keeps_the_map_from_being_divide
     data = Dataset.range(4).map(number).batch(2)
     before = fingerprint(data)
     assert int(seen.size()) == 0 and len([*data]) == 2 and fingerprint(data) == before
-    assert inspection.shared(data, Replicas(2, (0,))) is None
+    assert inspection.sharded(data, Replicas(2, (0,))) is None
 
 
 @given(st.integers(0, 99), st.sampled_from(["arrays", "ragged", "sparse", "text"]))

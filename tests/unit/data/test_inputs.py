@@ -1,4 +1,4 @@
-"""Dividing batches, and refusing bad input."""
+"""Sharding batches, and refusing bad input."""
 
 import inspect
 import types
@@ -25,30 +25,30 @@ def real_rows(source, skip=0):
     """The rows of each batch that count on the source's worker."""
     cursor, batches = source.open(number=1, seed=5, skip=skip), []
     while cursor.fill():
-        shares = cursor.peek()
-        batches.append(shares.batches[0].numpy().tolist()[: shares.rows[source.replicas.local[0]]])
+        shards = cursor.peek()
+        batches.append(shards.batches[0].numpy().tolist()[: shards.rows[source.replicas.local[0]]])
         cursor.drop()
     return batches
 
 
 @given(st.integers(1, 40), st.integers(1, 12), st.integers(1, 5), st.integers(0, 3))
-def test_workers_shares_make_up_one_devices_batches(size, batch_size, workers, skip):
+def test_workers_shards_make_up_one_devices_batches(size, batch_size, workers, skip):
     def source(rank, count):
         return Arrays(worker(rank, count), np.arange(size), batch_size, None, shuffle=True)
 
-    whole = real_rows(source(0, 1))
-    assert sorted(row for batch in whole for row in batch) == list(range(size))
-    parts = [real_rows(source(rank, workers), skip) for rank in range(workers)]
-    assert [[row for part in batch for row in part] for batch in zip(*parts, strict=True)] == whole[skip:]
+    expected = real_rows(source(0, 1))
+    assert sorted(row for batch in expected for row in batch) == list(range(size))
+    by_worker = [real_rows(source(rank, workers), skip) for rank in range(workers)]
+    assert [[row for shard in batch for row in shard] for batch in zip(*by_worker, strict=True)] == expected[skip:]
 
 
 @given(st.integers(1, 20), st.integers(2, 6))
-def test_a_traced_division_is_even_and_never_empty(size, count):
+def test_traced_shards_are_even_and_never_empty(size, count):
     replicas = Replicas(count, tuple(range(count)))
-    shares = tf.function(replicas.divide, input_signature=[tf.TensorSpec([None], tf.int32)])(tf.range(size))
-    rows = shares.rows.numpy()
-    assert np.ptp(rows) <= 1 and all(len(batch) == max(1, n) for batch, n in zip(shares.batches, rows, strict=True))
-    assert [int(row) for batch, n in zip(shares.batches, rows, strict=True) for row in batch[:n]] == list(range(size))
+    shards = tf.function(replicas.shard, input_signature=[tf.TensorSpec([None], tf.int32)])(tf.range(size))
+    rows = shards.rows.numpy()
+    assert np.ptp(rows) <= 1 and all(len(batch) == max(1, n) for batch, n in zip(shards.batches, rows, strict=True))
+    assert [int(row) for batch, n in zip(shards.batches, rows, strict=True) for row in batch[:n]] == list(range(size))
 
 
 @pytest.mark.parametrize("name", ["fit", "evaluate", "predict"])

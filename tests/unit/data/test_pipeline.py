@@ -34,14 +34,14 @@ def test_lanes_give_the_same_batches_on_any_number_of_workers(size, batch_size, 
     def batches(count, rank):
         lanes = Lanes(size, batch_size, count, rank)
         order = lanes.members()[lanes.order(np.random.default_rng(1) if shuffle else None)]
-        parts = [order[start : start + lanes.width] for start in range(0, len(order), lanes.width)]
-        return [part[: rows[rank]].tolist() for part, rows in zip(parts, lanes.rows(), strict=True)]
+        shards = [order[start : start + lanes.width] for start in range(0, len(order), lanes.width)]
+        return [shard[: rows[rank]].tolist() for shard, rows in zip(shards, lanes.rows(), strict=True)]
 
-    whole = batches(1, 0)
-    flat = [index for batch in whole for index in batch]
+    expected = batches(1, 0)
+    flat = [index for batch in expected for index in batch]
     assert (sorted(flat) if shuffle else flat) == list(range(size))
-    shares = zip(*(batches(workers, rank) for rank in range(workers)), strict=True)
-    assert [[index for part in batch for index in part] for batch in shares] == whole
+    by_batch = zip(*(batches(workers, rank) for rank in range(workers)), strict=True)
+    assert [[index for shard in batch for index in shard] for batch in by_batch] == expected
 
 
 @pytest.mark.parametrize("cache", ["memory", "disk", None])
@@ -126,7 +126,7 @@ def test_a_changed_byte_in_the_cache_is_found(tmp_path):
     ],
     ids=["python", "source"],
 )
-def test_draws_outside_the_traced_preprocess_are_not_frozen(make):
+def test_randomness_outside_the_traced_preprocess_is_not_frozen(make):
     tf.random.set_seed(None)
     with pytest.warns(UserWarning, match="a cache would freeze"):
         data = make()

@@ -1,10 +1,10 @@
 """Arrays as input. Each worker copies only its own rows, a block of batches at a time."""
 
-import concurrent.futures
 import dataclasses
 import itertools
 import math
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -14,7 +14,7 @@ from tfpar.backends import devices
 from tfpar.backends.communicator import Communicator
 from tfpar.data.adapters import columns
 from tfpar.data.adapters.iterables import ChiefsBatches
-from tfpar.data.batch_shards import BatchShards, Replicas, cut, spec_of
+from tfpar.data.batch_shards import Batch, BatchShards, cut, spec_of
 from tfpar.data.digests import fingerprints
 from tfpar.data.digests.contents import Contents
 from tfpar.data.source import INDEX_SPEC, Cursor, Source, first_index
@@ -22,31 +22,28 @@ from tfpar.data.source import INDEX_SPEC, Cursor, Source, first_index
 # Large enough to hide the cost of a graph call, small enough for the allocator to reuse the memory.
 _BLOCK_BYTES = 16 * 2**20
 _BLOCK_BATCHES = 1024
+# Each local replica's rows for many batches, each shard's bounds in those rows, and each batch's row counts.
+_Block: TypeAlias = tuple[tuple[Batch, ...], tf.Tensor, tf.Tensor]
 
 
 class Arrays(Source):
-    def __init__(self, job: Communicator, data: Any, batch_size: int | None, steps: int | None, shuffle: bool) -> None:
+    def __init__(self, job: Communicator, x: object, batch_size: int | None, steps: int | None, shuffle: bool) -> None:
         self._job = job
-        self.columns = tf.nest.map_structure(columns.as_column, data)
+        self.columns = tf.nest.map_structure(columns.as_column, x)
         self.size = common_length(self.columns)
         self.batch_size: int = batch_size or (math.ceil(self.size / steps) if steps else 32)
         self.length: int = math.ceil(self.size / self.batch_size)
         self._shuffle = shuffle
         self._is_alike = True  # on all workers
 
-    @property
-    def replicas(self) -> Replicas:
-        return Replicas.of(self._job, self.weights)
-
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> dict[str, object]:
         shapes = tf.nest.map_structure(lambda c: None if c is None else str(tuple(c.shape)), self.columns)
         return {"the arrays' shapes": str(shapes), "batch size": self.batch_size, "shuffle": self._shuffle}
 
     def sync(self) -> None:
         if self._job.num_workers > 1:
-            self._is_alike = (
-                len(set(self._job.exchange("array contents", repr(self._sampled(fingerprints.QUICK))))) == 1
-            )
+            sampled = repr(self._sampled(fingerprints.QUICK))
+            self._is_alike = len(set(self._job.exchange("array contents", sampled))) == 1
 
     def fingerprint(self, budget: int = fingerprints.THOROUGH) -> fingerprints.Fingerprint:
         if not self._job.is_chief:
@@ -57,7 +54,7 @@ class Arrays(Source):
         found = fingerprints.of_columns(self.columns, budget)
         return found | fingerprints.Fingerprint(hints={fingerprints.ORDER: repr_digest((found.hints, self._shuffle))})
 
-    def sample(self) -> Any:
+    def sample(self) -> Batch:
         return self.take(np.arange(min(self.size, self.batch_size)))
 
     def open(self, number: int, seed: int, skip: int) -> Cursor:
@@ -68,12 +65,12 @@ class Arrays(Source):
         batches = (self.take(order[start : start + size]) for start in range(skip * size, self.size, size))
         return ChiefsBatches(self._job, self.replicas, batches)
 
-    def take(self, indices: np.ndarray) -> Any:
+    def take(self, indices: np.ndarray) -> Batch:
         with tf.device(devices.CPU):
             return tf.nest.map_structure(lambda column: columns.take(column, indices), self.columns)
 
 
-def common_length(data: Any) -> int:
+def common_length(data: object) -> int:
     """The number of rows that all of the columns have."""
     shapes = [tuple(column.shape) for column in tf.nest.flatten(data) if column is not None]
     if not shapes or not all(shapes):
@@ -91,21 +88,20 @@ def common_length(data: Any) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class _BlockReader:
-    """`fixed` holds each local replica's rows for many batches, their bounds, and the row counts."""
+    """`fixed` is a block, and `carry` the index of a batch in it."""
 
-    gpus: tuple[str, ...]  # that hold those rows
+    gpus: tuple[str, ...]  # that hold the block's rows
 
-    def ready(self, fixed: Any, carry: Any) -> tf.Tensor:
+    def ready(self, fixed: _Block, carry: tf.Tensor) -> tf.Tensor:
         return carry < tf.shape(fixed[2])[0]
 
-    def read(self, fixed: Any, carry: Any) -> BatchShards:
+    def read(self, fixed: _Block, carry: tf.Tensor) -> BatchShards:
         blocks, bounds, rows = fixed
         spans = [slice(*tf.unstack(pair)) for pair in tf.unstack(tf.gather(bounds, carry))]
-        return BatchShards.of_one_length(
-            tuple(map(cut, blocks, spans, self.gpus or itertools.repeat(None))), tf.gather(rows, carry)
-        )
+        batches = tuple(map(cut, blocks, spans, self.gpus or itertools.repeat(None)))
+        return BatchShards.of_one_length(batches, tf.gather(rows, carry))
 
-    def advance(self, fixed: Any, carry: Any) -> Any:
+    def advance(self, fixed: _Block, carry: tf.Tensor) -> tf.Tensor:
         return carry + 1
 
 
@@ -113,15 +109,14 @@ class _Blocks(Cursor):
     """Gathers the next block on a thread while the graph trains on this one."""
 
     def __init__(self, source: Arrays, order: np.ndarray, skip: int) -> None:
-        self.reader, self.fixed, self.carry = _BlockReader(source.replicas.gpus), None, None
-        self._source, self._order = source, order
         replicas = source.replicas
+        self.reader, self._source, self._order = _BlockReader(replicas.gpus), source, order
         row_bytes = sum(columns.bytes_per_row(c) for c in tf.nest.flatten(source.columns) if c is not None)
         local_rows = int(max(replicas.rows(source.batch_size))) * len(replicas.local)
         self._most = int(np.clip(_BLOCK_BYTES / max(1, row_bytes * local_rows), 1, _BLOCK_BATCHES))
         self._next, self._stop, self._filled = skip, source.length, 0
-        self._pool = concurrent.futures.ThreadPoolExecutor(1, "tfpar-arrays")
-        self._coming: concurrent.futures.Future[Any] | None = None
+        self._pool = ThreadPoolExecutor(1, "tfpar-arrays")
+        self._coming: Future[_Block] | None = None
         self._end = skip  # of the block in `fixed`
 
     def allow(self, batches: int | None) -> None:
@@ -131,7 +126,7 @@ class _Blocks(Cursor):
     def fill(self) -> bool:
         if self.fixed is not None and int(self.carry) < self._filled:
             return True
-        coming = self._coming or self._request(max(1, self._most // 8))  # nothing hides the first one's time
+        coming = self._coming or self._request(max(1, self._most // 8))  # the first is waited for, so is small
         if coming is None:
             return False
         first, self.fixed = self.fixed is None, coming.result()
@@ -149,20 +144,20 @@ class _Blocks(Cursor):
     def close(self) -> None:
         self._pool.shutdown(wait=False)
 
-    def _request(self, count: int) -> "concurrent.futures.Future[Any] | None":
+    def _request(self, count: int) -> Future[_Block] | None:
         batches = range(self._next, min(self._next + count, self._stop))
         self._next += len(batches)
         return self._pool.submit(self._gather, batches) if batches else None
 
-    def _gather(self, batches: range) -> Any:
+    def _gather(self, batches: range) -> _Block:
         size, replicas = self._source.batch_size, self._source.replicas
         members = [self._order[batch * size : (batch + 1) * size] for batch in batches]
         rows = np.array([replicas.rows(len(indices)) for indices in members], np.int32)
         blocks, bounds = [], []
         for replica in replicas.local:
-            parts = [indices[replicas.span(each, replica)] for indices, each in zip(members, rows, strict=True)]
-            edges = np.cumsum([0, *map(len, parts)], dtype=np.int32)
-            blocks.append(self._source.take(np.concatenate(parts)))
+            shards = [indices[replicas.span(each, replica)] for indices, each in zip(members, rows, strict=True)]
+            edges = np.cumsum([0, *map(len, shards)], dtype=np.int32)
+            blocks.append(self._source.take(np.concatenate(shards)))
             bounds.append(np.stack([edges[:-1], edges[1:]], 1))
         with tf.device(devices.CPU):
             return replicas.to_gpus(tuple(blocks)), tf.constant(np.stack(bounds, 1)), tf.constant(rows)

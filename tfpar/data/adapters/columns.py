@@ -1,19 +1,22 @@
 """Turns whatever Keras accepts as an array into something whose rows can be taken."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from tfpar import _buffers
+from tfpar.data.batch_shards import Leaf
+
+Column: TypeAlias = np.ndarray | Leaf
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> bool:
     return hasattr(value, "__array__") or hasattr(value, "tocoo") or tf.is_tensor(value)
 
 
-def as_column(value: Any) -> Any:
+def as_column(value: Any) -> Column | None:
     """A NumPy array, ragged tensor or sparse tensor, sharing the caller's memory where it can."""
     if value is None or isinstance(value, tf.RaggedTensor):
         return value
@@ -38,7 +41,7 @@ def as_column(value: Any) -> Any:
     return array
 
 
-def take(column: Any, indices: np.ndarray) -> Any:
+def take(column: Column | None, indices: np.ndarray) -> Leaf | None:
     """A column's rows as a tensor, with floats in Keras's default precision."""
     if column is None:
         return None
@@ -52,7 +55,7 @@ def take(column: Any, indices: np.ndarray) -> Any:
 
 
 def _is_native(column: np.ndarray) -> bool:
-    """`np.take` would copy all of any other."""
+    """Whether `np.take` can read the array in place. It would first copy all of any other."""
     return bool(column.size and column.flags.c_contiguous and column.flags.aligned and column.dtype.isnative)
 
 
@@ -61,10 +64,10 @@ def take_array(column: np.ndarray, indices: np.ndarray) -> np.ndarray:
     return rows.astype(keras.config.floatx(), copy=False) if rows.dtype.kind == "f" else rows
 
 
-def bytes_per_row(column: Any) -> float:
-    parts = [np.asarray(part) for part in tf.nest.flatten(column, expand_composites=True)]
+def bytes_per_row(column: Column) -> float:
+    leaves = [np.asarray(leaf) for leaf in tf.nest.flatten(column, expand_composites=True)]
     # Python objects are strings, whose own size the array does not count.
-    return sum(part.nbytes * (32 if part.dtype == object else 1) for part in parts) / column.shape[0]
+    return sum(leaf.nbytes * (32 if leaf.dtype == object else 1) for leaf in leaves) / column.shape[0]
 
 
 def _take_sparse(column: tf.SparseTensor, indices: np.ndarray) -> tf.SparseTensor:

@@ -12,13 +12,13 @@ import numpy as np
 from tfpar.backends.communicator import Communicator, by_rank
 from tfpar.data.adapters.iterables import PythonBatches, as_tensors
 from tfpar.data.adapters.per_worker import JoinedBatches, alone
-from tfpar.data.batch_shards import Replicas
+from tfpar.data.batch_shards import Batch, Replicas
 from tfpar.data.digests.fingerprints import Fingerprint
 from tfpar.data.source import Source
 from tfpar.options import require_count
 
 
-def is_dali(source: Any) -> bool:
+def is_dali(source: object) -> bool:
     library = sys.modules.get("nvidia.dali")
     return library is not None and isinstance(source, library.Pipeline)
 
@@ -36,7 +36,7 @@ class DaliPipeline:
         self._own_rows = int(Replicas(self.shards, ()).rows(self.batch_size)[self._examples.first_shard])
         self._fewest_rows = self._own_rows if drop_remainder else 1
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[np.ndarray | tuple[np.ndarray, ...]]:
         blocks = self._examples.next_pass(self._own_rows)
         return (_as_batch(block) for block in blocks if len(block[0]) >= self._fewest_rows)
 
@@ -52,7 +52,7 @@ class DaliPipeline:
         lengths = {None if size is None else (size - self._fewest_rows) // self._own_rows + 1 for size in sizes}
         return lengths.pop() if len(lengths) == 1 else None
 
-    def first_batch(self) -> Any:
+    def first_batch(self) -> Batch:
         block = self._examples.peek(self._own_rows)
         return as_tensors(_as_batch(block)) if block else None
 
@@ -73,7 +73,7 @@ class _DaliBatches(PythonBatches):
         super().__init__(job, iter(()))
         self._data, self.length = data, data.length
 
-    def sample(self) -> Any:
+    def sample(self) -> Batch:
         return self._data.first_batch()
 
     def skip_pass(self, batches: int) -> None:
@@ -87,7 +87,7 @@ class _DaliBatches(PythonBatches):
 
 
 class _Examples:
-    """A block has the same examples of each of the pipeline's outputs."""
+    """Reads a pipeline in blocks. A block has one array for each of the pipeline's outputs, with the same examples."""
 
     def __init__(self, pipeline: Any) -> None:
         pipeline.build()
@@ -103,7 +103,7 @@ class _Examples:
         self._lock = threading.Lock()  # the thread of an earlier pass may still be reading
 
     def count(self, number: int) -> int | None:
-        """The examples of that pass. Unless told to stick to its shard, a reader moves on to the next."""
+        """How many examples that pass has. Unless told to stick to its shard, a reader moves on to the next."""
         if not self._reader:
             return None
         shard = (self.first_shard + number * (not self._reader["stick_to_shard"])) % self.shards
@@ -124,9 +124,9 @@ class _Examples:
             number = self._passes
         for first in itertools.count(0, rows) if count is None else range(0, count, rows):
             with self._lock:
-                block = (
-                    self._take(rows if count is None else min(rows, count - first)) if number == self._passes else []
-                )
+                if number != self._passes:  # a later pass has begun
+                    return
+                block = self._take(rows if count is None else min(rows, count - first))
             if not block:
                 return
             yield block
@@ -156,7 +156,7 @@ class _Examples:
         return block if rows else []
 
     def _read(self, rows: int) -> int:
-        """Returns how many of so many are waiting."""
+        """Runs the pipeline until `rows` examples are waiting, or it ends. Returns how many of them there are."""
         while self._held < rows and not self._has_ended:
             try:
                 block = list(map(_as_array, self._pipeline.run()))
@@ -175,5 +175,5 @@ def _as_array(output: Any) -> np.ndarray:
     return np.array(output.as_array())  # DALI uses its buffer again
 
 
-def _as_batch(block: list[np.ndarray]) -> Any:
+def _as_batch(block: list[np.ndarray]) -> np.ndarray | tuple[np.ndarray, ...]:
     return tuple(block) if len(block) > 1 else block[0]

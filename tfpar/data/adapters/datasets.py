@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import functools
-from collections.abc import Callable
+import threading
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +12,9 @@ import tensorflow as tf
 from tfpar.backends import devices
 from tfpar.backends.communicator import Communicator
 from tfpar.cluster import cores
-from tfpar.data.adapters import inspection, read_ahead, seeding
-from tfpar.data.adapters.iterables import ChiefsBatches, require_same_end
-from tfpar.data.batch_shards import BatchShards, Replicas, has_one_length, is_for_gpu, spec_of
+from tfpar.data.adapters import inspection
+from tfpar.data.adapters.iterables import GRACE_SECONDS, ChiefsBatches, require_same_end
+from tfpar.data.batch_shards import Batch, BatchShards, Replicas, Spec, has_one_length, is_for_gpu, spec_of
 from tfpar.data.digests import dataset_contents, fingerprints
 from tfpar.data.digests.contents import Contents
 from tfpar.data.source import Cursor, Source
@@ -35,7 +35,7 @@ class DatasetBatches(Source):
         self.caches = any(inspection.kind(stage) == "Cache" for stage in inspection.stages(dataset))
         self._is_alike = True  # on all workers
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> dict[str, object]:
         return inspection.facts(self._dataset) | {"batches in a pass": self.length}
 
     def sync(self) -> None:
@@ -51,34 +51,32 @@ class DatasetBatches(Source):
         return fingerprints.completed(sample, dataset_contents.of_dataset(self._dataset, Contents()))
 
     def repeats_its_order(self) -> bool:
-        return not inspection.has_random_order(seeding.with_seeds(self._dataset, seed=1))
+        return not inspection.has_random_order(inspection.with_seeds(self._dataset, seed=1))
 
-    def spec(self) -> Any:
-        def leaf_spec(spec: Any) -> Any:
-            return spec if hasattr(spec, "shape") else None  # tf.data has a spec for None itself
+    def spec(self) -> Spec:
+        # tf.data has a spec for None itself, which has no shape.
+        spec = tf.nest.map_structure(lambda each: each if hasattr(each, "shape") else None, self._dataset.element_spec)
+        return None if self.length == 0 else spec
 
-        return None if self.length == 0 else tf.nest.map_structure(leaf_spec, self._dataset.element_spec)
-
-    def sample(self) -> Any:
-        return next(iter(seeding.with_seeds(self._dataset, seed=1, seeded_too=True)), None)
+    def sample(self) -> Batch:
+        return next(iter(inspection.with_seeds(self._dataset, seed=1, seeded_too=True)), None)
 
     def skip_pass(self, batches: int) -> None:
         iter(self._dataset)  # each new iterator moves a seeded shuffle on
 
     def open(self, number: int, seed: int, skip: int) -> Cursor:
-        job, replicas = self._job, Replicas.of(self._job, self.weights)
-        dataset = seeding.with_seeds(self._dataset, int(np.random.default_rng([seed, number]).integers(2**31)))
+        job, replicas = self._job, self.replicas
+        dataset = inspection.with_seeds(self._dataset, int(np.random.default_rng([seed, number]).integers(2**31)))
         lengths = Lengths.EQUAL if inspection.is_batched_together(dataset) else Lengths.CHECKED
         rest = dataset.skip(skip) if skip else dataset
         if job.num_workers == 1:
             return Prefetched(rest, DatasetReader(replicas, lengths, may_block=self._may_block))
-        shared = inspection.shared(dataset, replicas) if self._is_alike else None
-        if all(job.exchange("dataset plan", shared is not None)):
-            assert shared is not None
+        sharded = inspection.sharded(dataset, replicas) if self._is_alike else None
+        if all(job.exchange("dataset plan", sharded is not None)):
+            assert sharded is not None
             unsure = (self.length is None and not self.endless) or inspection.may_reorder(self._dataset)
-            lengths = Lengths.OWN_ROWS if isinstance(shared.element_spec[0], BatchShards) else lengths
-            reader = DatasetReader(replicas, lengths, paired=True)
-            cursor = _Compared(job, shared.skip(skip), reader, unsure)
+            lengths = Lengths.OWN_ROWS if isinstance(sharded.element_spec[0], BatchShards) else lengths
+            cursor = _Compared(job, sharded.skip(skip), DatasetReader(replicas, lengths, paired=True), unsure)
             if cursor.matches():
                 return cursor
         return ChiefsBatches(job, replicas, iter(rest))
@@ -94,15 +92,15 @@ class Lengths(enum.Enum):
     EQUAL = enum.auto()
     CHECKED = enum.auto()  # it reads batches whose leaves are equally long, and stops before any other
     ANY = enum.auto()
-    OWN_ROWS = enum.auto()  # they are equal, and an element is not the global batch but `Replicas.of_worker` of it
+    OWN_ROWS = enum.auto()  # they are equal, and an element is not the global batch but its `Replicas.worker_shard`
 
 
 class Fetched(NamedTuple):
     """The elements that have been taken from an iterator, as optionals."""
 
-    current: Any
-    following: tuple[Any, ...] = ()  # with GPUs, one more: it is copied to them during the step on `current`
-    on_gpus: tuple[Any, ...] = ()  # the leaves of the current shares that are there already
+    current: tf.experimental.Optional
+    following: tuple[tf.experimental.Optional, ...] = ()  # with GPUs, one more, which is copied during the step
+    on_gpus: tuple[tf.Tensor, ...] = ()  # the leaves of the current shards that are there already
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,34 +112,34 @@ class DatasetReader:
     paired: bool = False  # whether each element comes first in a pair with its checksum
     may_block: bool = False  # whether an element may never come, and so is fetched only when a step needs it
 
-    def ready(self, fixed: Any, carry: Fetched) -> tf.Tensor:
-        return self._can_divide(carry.current)
+    def ready(self, fixed: tf.data.Iterator, carry: Fetched) -> tf.Tensor:
+        return self._can_shard(carry.current)
 
-    def read(self, fixed: Any, carry: Fetched) -> BatchShards:
-        shares, copies = self._divide(carry.current), iter(carry.on_gpus)
-        batches = tf.nest.map_structure(lambda leaf: next(copies, leaf) if is_for_gpu(leaf) else leaf, shares.batches)
-        return shares._replace(batches=batches)
+    def read(self, fixed: tf.data.Iterator, carry: Fetched) -> BatchShards:
+        shards, copies = self._shard(carry.current), iter(carry.on_gpus)
+        batches = tf.nest.map_structure(lambda leaf: next(copies, leaf) if is_for_gpu(leaf) else leaf, shards.batches)
+        return shards._replace(batches=batches)
 
-    def advance(self, fixed: Any, carry: Fetched | None) -> Fetched:
+    def advance(self, fixed: tf.data.Iterator, carry: Fetched | None) -> Fetched:
         if carry is None or not carry.following:
             return Fetched(_on_host(fixed.get_next_as_optional()))
         following = _on_host(carry.following[0])
         with tf.control_dependencies(None):  # the copies need not wait for the step
-            # A batch that cannot be divided is never read, so any other may stand in for it.
-            source = tf.cond(self._can_divide(following), lambda: following, lambda: carry.current)
+            # A batch that cannot be sharded is never read, so any other may stand in for it.
+            source = tf.cond(self._can_shard(following), lambda: following, lambda: carry.current)
             on_gpus = self._copies(source)
         return Fetched(following, (_on_host(fixed.get_next_as_optional()),), on_gpus)
 
-    def prefetching(self, fixed: Any, carry: Fetched) -> Fetched:
+    def prefetching(self, fixed: tf.data.Iterator, carry: Fetched) -> Fetched:
         """The same place in the data, from which each batch will be copied to the GPUs one step ahead."""
         if self.may_block or not self.replicas.prefetches:
             return carry
         return Fetched(carry.current, carry.following or (fixed.get_next_as_optional(),), self._copies(carry.current))
 
-    def _copies(self, element: Any) -> tuple[Any, ...]:
-        return tuple(filter(is_for_gpu, tf.nest.flatten(self.replicas.to_gpus(self._divide(element).batches))))
+    def _copies(self, element: tf.experimental.Optional) -> tuple[tf.Tensor, ...]:
+        return tuple(filter(is_for_gpu, tf.nest.flatten(self.replicas.to_gpus(self._shard(element).batches))))
 
-    def _can_divide(self, element: Any) -> tf.Tensor:
+    def _can_shard(self, element: tf.experimental.Optional) -> tf.Tensor:
         element = _on_host(element)
         if self.lengths is not Lengths.CHECKED:
             return element.has_value()
@@ -151,17 +149,17 @@ class DatasetReader:
             lambda: tf.constant(False),
         )
 
-    def _divide(self, element: Any) -> BatchShards:
+    def _shard(self, element: tf.experimental.Optional) -> BatchShards:
         if self.lengths is Lengths.OWN_ROWS:
-            return self.replicas.among_local(self._value(element))
-        return self.replicas.divide(self._value(element), self.lengths is not Lengths.ANY)
+            return self.replicas.split_locally(self._value(element))
+        return self.replicas.shard(self._value(element), self.lengths is not Lengths.ANY)
 
-    def _value(self, element: Any) -> Any:
+    def _value(self, element: tf.experimental.Optional) -> Any:
         value = _on_host(element).get_value()
         return value[0] if self.paired else value
 
 
-def _on_host(optional: Any) -> Any:
+def _on_host(optional: tf.experimental.Optional) -> tf.experimental.Optional:
     """An optional's methods ignore the device scope, and run beside the op that made it."""
     with tf.device(devices.CPU):
         return tf.nest.map_structure(tf.identity, optional, expand_composites=True)
@@ -173,7 +171,7 @@ class Prefetched(Cursor):
     reader: DatasetReader
 
     def __init__(self, dataset: tf.data.Dataset, reader: DatasetReader) -> None:
-        self.reader, self.fixed, self.carry = reader, iter(dataset.prefetch(PREFETCH)), None
+        self.reader, self.fixed = reader, iter(dataset.prefetch(PREFETCH))
         self._element_spec = tf.OptionalSpec(dataset.element_spec)
         self.specs = tf.data.IteratorSpec(dataset.element_spec), Fetched(self._element_spec)
         self._prepared: DatasetReader | None = None  # the reader that `carry` and `specs` were made for
@@ -202,7 +200,9 @@ class Prefetched(Cursor):
     def close(self) -> None:
         last_reference, self.fixed, self.carry = [self.fixed], None, None
         if self.reader.may_block:  # deleting the iterator waits for its threads
-            read_ahead.without_waiting(last_reference.clear)
+            deleting = threading.Thread(target=last_reference.clear, name="tfpar-input", daemon=True)
+            deleting.start()
+            deleting.join(GRACE_SECONDS)
 
     def _prepare(self) -> None:
         self.carry, self._prepared = self.reader.prefetching(self.fixed, self.carry), self.reader
@@ -218,12 +218,11 @@ class _Compared(Prefetched):
 
     def __init__(self, job: Communicator, dataset: tf.data.Dataset, reader: DatasetReader, every_batch: bool) -> None:
         super().__init__(dataset, reader)
-        self._exchange: Callable[[str, Any], list[Any]] = job.exchange
-        self.one_at_a_time = every_batch
+        self._job, self.one_at_a_time = job, every_batch
 
     def matches(self) -> bool:
         digest = bytes(self.carry.current.get_value()[1].numpy()) if super().fill() else None
-        digests = self._exchange("next batch", digest)
+        digests = self._job.exchange("next batch", digest)
         require_same_end([each is None for each in digests])
         return len(set(digests)) == 1
 

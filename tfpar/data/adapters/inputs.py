@@ -16,13 +16,12 @@ from tfpar.data.adapters.iterables import PythonBatches
 from tfpar.data.adapters.per_worker import JoinedBatches, PerWorker, alone
 from tfpar.data.adapters.py_datasets import PyDatasetBatches
 from tfpar.data.batch_shards import Replicas
-from tfpar.data.pipelines.batches import PipelineBatches
-from tfpar.data.pipelines.pipeline import Pipeline
+from tfpar.data.pipelines.pipeline import Pipeline, PipelineBatches
 from tfpar.data.source import Source
 from tfpar.options import require_count
 
 
-def are_arrays(data: Any) -> bool:
+def are_arrays(data: object) -> bool:
     leaves = [leaf for leaf in tf.nest.flatten(data) if leaf is not None]
     return bool(leaves) and all(map(columns.is_array, leaves))
 
@@ -51,7 +50,7 @@ def as_source(
     if are_arrays(data):
         return Arrays(job, keras.tree.lists_to_tuples(data), batch_size, steps, shuffle)
     if isinstance(data, tf.distribute.DistributedDataset):
-        raise _porting.refusal("This dataset is distributed already. Pass the plain one; tfpar divides each batch.")
+        raise _porting.refusal("This dataset is distributed already. Pass the plain one; tfpar shards each batch.")
     if isinstance(data, Iterable) and not tf.nest.is_nested(data) and not isinstance(data, str | bytes):
         return PythonBatches(job, data)
     leaves = [leaf for leaf in tf.nest.flatten(data) if leaf is not None]
@@ -65,19 +64,15 @@ def as_source(
 
 
 def _joined(
-    job: Communicator, own: Any, batch_size: int | None, steps: int | None, shuffle: bool, ordered: bool
+    job: Communicator, own: object, batch_size: int | None, steps: int | None, shuffle: bool, ordered: bool
 ) -> Source:
-    if job.num_workers == 1:
+    if (workers := job.num_workers) == 1:
         return as_source(job, own, batch_size, steps, shuffle, ordered)
     if not are_arrays(own):
         return JoinedBatches(job, as_source(alone(job), own, None, steps, shuffle, ordered))
-    share = (
-        max(1, int(Replicas(job.num_workers, ()).rows(batch_size or 32)[job.rank])) if batch_size or not steps else None
-    )
-    if batch_size and batch_size < job.num_workers:
-        raise ValueError(
-            f"batch_size is {batch_size}. Pass at least one row for each of the {job.num_workers} workers."
-        )
+    if batch_size and batch_size < workers:
+        raise ValueError(f"batch_size is {batch_size}. Pass at least one row for each of the {workers} workers.")
+    rows = max(1, int(Replicas(workers, ()).rows(batch_size or 32)[job.rank])) if batch_size or not steps else None
     is_empty = not any(leaf.shape[0] for leaf in tf.nest.flatten(own) if leaf is not None)
-    source = PythonBatches(alone(job), ()) if is_empty else as_source(alone(job), own, share, steps, shuffle)
+    source = PythonBatches(alone(job), ()) if is_empty else as_source(alone(job), own, rows, steps, shuffle)
     return JoinedBatches(job, source)

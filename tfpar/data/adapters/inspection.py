@@ -1,8 +1,9 @@
-"""Reads what a tf.data pipeline does, and rearranges it where that cannot change its batches."""
+"""Reads what a tf.data pipeline does, and rebuilds it: with seeds for its shuffles, or for one worker's shard."""
 
+import itertools
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
@@ -10,28 +11,22 @@ from tfpar import _private
 from tfpar._private import dataset_argument as argument
 from tfpar._private import dataset_kind as kind
 from tfpar.compiler.analysis import function_digests, functions
-from tfpar.data.adapters import seeding
-from tfpar.data.batch_shards import BatchShards, Replicas
+from tfpar.data.batch_shards import Batch, BatchShards, Replicas, Spec
 
+Dataset: TypeAlias = tf.data.Dataset
 _MAPS = {"Map", "ParallelMap"}
 _BATCHES = {"Batch", "ParallelBatch"}
 _INERT = {"Prefetch", "Options"}
 _KEEP_ELEMENTS = _INERT | {"Cache", "Shuffle", "Repeat", "Take", "Skip", "Filter", "Shard", "AssertCardinality"}
 # Transformations that give every worker the same elements, given the same input, functions and seeds.
-_PREDICTABLE = (
-    _MAPS
-    | _BATCHES
-    | _INERT
-    | set(
-        """TensorSlice Tensor SparseTensorSlice Range TFRecord TextLine FixedLengthRecord Csv Zip Concatenate
-        Shuffle Repeat Take Skip TakeWhile Cache Filter FlatMap Interleave ParallelInterleave PaddedBatch
-        Unbatch Rebatch Window GroupByWindow Scan AssertCardinality Shard Restructured Load Name
-        Variant IgnoreErrors""".split()  # noqa: SIM905
-    )
+_PREDICTABLE = (_MAPS | _BATCHES | _KEEP_ELEMENTS).union(
+    """TensorSlice Tensor SparseTensorSlice Range TFRecord TextLine FixedLengthRecord Csv Zip Concatenate TakeWhile
+    FlatMap Interleave ParallelInterleave PaddedBatch Unbatch Rebatch Window GroupByWindow Scan Restructured Load Name
+    Variant IgnoreErrors""".split()  # noqa: SIM905
 )
 
 
-def stages(dataset: tf.data.Dataset, into_readers: bool = False) -> Iterator[tf.data.Dataset]:
+def stages(dataset: Dataset, into_readers: bool = False) -> Iterator[Dataset]:
     """The dataset and all that it is made from, last first; with `into_readers`, also a reader's list of files."""
     pending = [dataset]
     while pending:
@@ -41,11 +36,11 @@ def stages(dataset: tf.data.Dataset, into_readers: bool = False) -> Iterator[tf.
         pending.extend(_private.dataset_inputs(stage) if behind is None else [behind])
 
 
-def applied_functions(dataset: tf.data.Dataset) -> list[function_digests.Function]:
+def applied_functions(dataset: Dataset) -> list[function_digests.Function]:
     return [each for stage in stages(dataset, into_readers=True) for each in _private.dataset_functions(stage)]
 
 
-def facts(dataset: tf.data.Dataset) -> dict[str, Any]:
+def facts(dataset: Dataset) -> dict[str, Any]:
     """The settings in which workers' datasets must not differ."""
     found = list(stages(dataset))
     return {
@@ -54,76 +49,77 @@ def facts(dataset: tf.data.Dataset) -> dict[str, Any]:
     }
 
 
-def warn_of_frozen_randomness(dataset: tf.data.Dataset) -> None:
-    for cache in (stage for stage in stages(dataset) if kind(stage) == "Cache"):
-        if reshuffles(cache) or has_random_map(cache):
-            warnings.warn(
-                f"This dataset has cache() after a {'shuffle' if reshuffles(cache) else 'random map'}, so every "
-                "epoch repeats the first one's draws. Move cache() before it, or use tfpar.data.pipeline.",
-                stacklevel=2,
-            )
-            return
+def warn_of_frozen_randomness(dataset: Dataset) -> None:
+    caches = [stage for stage in stages(dataset) if kind(stage) == "Cache"]
+    if frozen := [cache for cache in caches if reshuffles(cache) or has_random_map(cache)]:
+        warnings.warn(
+            f"This dataset has cache() after a {'shuffle' if reshuffles(frozen[0]) else 'random map'}, so every "
+            "epoch repeats the first one's random numbers. Move cache() before it, or use tfpar.data.pipeline.",
+            stacklevel=2,
+        )
 
 
-def is_batched_together(dataset: tf.data.Dataset) -> bool:
+def is_batched_together(dataset: Dataset) -> bool:
     """Whether all leaves of an element come from one `batch`, and so are equally long."""
     while kind(dataset) in _KEEP_ELEMENTS:
         dataset = _private.dataset_inputs(dataset)[0]
     return kind(dataset) in _BATCHES | {"PaddedBatch"}
 
 
-def may_reorder(dataset: tf.data.Dataset) -> bool:
+def may_reorder(dataset: Dataset) -> bool:
     """Whether parallel reads might be unordered; an interleave does not keep its `deterministic` setting."""
     return any(kind(stage) == "ParallelInterleave" for stage in stages(dataset))
 
 
-def has_python_source(dataset: tf.data.Dataset) -> bool:
+def has_python_source(dataset: Dataset) -> bool:
     """Whether it comes from `from_generator`, whose examples cannot be seen, and may be long in coming."""
-    return any(
-        functions.starts_generator(each) for stage in stages(dataset) for each in _private.dataset_functions(stage)
-    )
+    return any(_applies(stage, functions.starts_generator) for stage in stages(dataset))
 
 
-def has_random_order(dataset: tf.data.Dataset) -> bool:
+def has_random_order(dataset: Dataset) -> bool:
     """Whether it has another order in each process, although the program is the same."""
 
-    def reorders(stage: tf.data.Dataset) -> bool:
-        inner = any(map(functions.shuffles_unseeded, _private.dataset_functions(stage)))
-        return inner or seeding.is_unseeded(stage) or argument(stage, "deterministic") == "false"
+    def reorders(stage: Dataset) -> bool:
+        inner = _applies(stage, functions.shuffles_unseeded)
+        return inner or _is_unseeded(stage) or argument(stage, "deterministic") == "false"
 
     return any(map(reorders, stages(dataset, into_readers=True)))
 
 
-def reshuffles(dataset: tf.data.Dataset) -> bool:
+def _is_unseeded(stage: Dataset) -> bool:
+    return kind(stage) in ("Shuffle", "Random") and not (argument(stage, "seed") or argument(stage, "seed2"))
+
+
+def reshuffles(dataset: Dataset) -> bool:
     """Whether its order depends on how often it has been read."""
     return any(kind(stage) == "Shuffle" and argument(stage, "reshuffle_each_iteration") for stage in stages(dataset))
 
 
-def has_random_map(dataset: tf.data.Dataset) -> bool:
-    return any(kind(stage) in _MAPS and _is_random(stage) for stage in stages(dataset))
+def has_random_map(dataset: Dataset) -> bool:
+    return any(kind(stage) in _MAPS and _applies(stage, functions.has_random_ops) for stage in stages(dataset))
 
 
-def shared(dataset: tf.data.Dataset, replicas: Replicas) -> tf.data.Dataset | None:
+def sharded(dataset: Dataset, replicas: Replicas) -> Dataset | None:
     """Pairs of a global batch and its checksum, or None if workers may read different batches.
 
     Where the maps next to the last `batch` can run on the worker's own rows only, the pairs hold those rows,
-    as `Replicas.of_worker` gives them.
+    as `Replicas.worker_shard` gives them.
     """
-    may_change = replicas.weights and replicas.weights.may_change  # so a batch cannot be divided ahead
-    before, size, after, head = ([], None, [], dataset) if may_change else _split_tail(dataset)
+    may_change = replicas.ratios and replicas.ratios.may_change  # so a batch cannot be sharded ahead
+    before, batching, after, head = ([], None, [], dataset) if may_change else _split_tail(dataset)
     if not all(map(_is_predictable, stages(head))):
         return None
 
-    def with_checksum(*element: Any) -> tuple[Any, tf.Tensor]:
-        batch = seeding.unwrap(element, head.element_spec)
-        return batch if size is None else replicas.of_worker(batch), _fingerprint(batch)
+    def with_checksum(*element: Batch) -> tuple[Batch | BatchShards, tf.Tensor]:
+        batch = _unwrap(element, head.element_spec)
+        return batch if batching is None else replicas.worker_shard(batch), summary(batch)
 
-    if size is None:
+    if batching is None:
         result = head.map(with_checksum)
     else:
-        result = head.batch(argument(size, "batch_size"), argument(size, "drop_remainder")).map(with_checksum)
-        rows = max(1, int(replicas.rows(argument(size, "batch_size"))[list(replicas.local)].sum()))
-        result = _map_rows(result, before, rows)
+        size = argument(batching, "batch_size")
+        result = head.batch(size, argument(batching, "drop_remainder")).map(with_checksum)
+        result = _map_rows(result, before, rows=max(1, int(replicas.rows(size)[list(replicas.local)].sum())))
         for stage in after:
             result = result.map(_on_shards(_private.mapped_function(stage)))
     options = tf.data.Options().merge(dataset.options())
@@ -131,36 +127,44 @@ def shared(dataset: tf.data.Dataset, replicas: Replicas) -> tf.data.Dataset | No
     return result.with_options(options)
 
 
-def _split_tail(dataset: tf.data.Dataset) -> tuple[list[Any], Any, list[Any], tf.data.Dataset]:
+def summary(*element: object) -> tf.Tensor:
+    """A checksum of an element that is computed in the graph. It has one shape, so that checksums can be batched."""
+    leaves = [each for each in tf.nest.flatten(element, expand_composites=True) if each is not None]
+    return tf.concat([tf.fingerprint(tf.reshape(each, [1, -1]))[0] for each in leaves], 0)
+
+
+def _split_tail(dataset: Dataset) -> tuple[list[Dataset], Dataset | None, list[Dataset], Dataset]:
     """The maps before the last batch, that batch, the maps after it, and the dataset that feeds them."""
     after, batch = _peel_maps(dataset)
     if kind(batch) in _BATCHES:
         before, head = _peel_maps(_private.dataset_inputs(batch)[0])
         while before and not _is_batchable(head):  # elements of varying shape cannot be cut in blocks
             head = before.pop(0)
-        if (before or after) and all(map(_is_row_wise, after)) and _is_batchable(head):
+        applied = (each for stage in after for each in _private.dataset_functions(stage))
+        if (before or after) and all(map(functions.is_row_wise, applied)) and _is_batchable(head):
             return before, batch, after, head
     return [], None, [], dataset
 
 
-def _peel_maps(dataset: tf.data.Dataset) -> tuple[list[Any], tf.data.Dataset]:
-    maps: list[Any] = []
-    while kind(dataset) in _MAPS | _INERT and not _keeps_count(dataset):
+def _peel_maps(dataset: Dataset) -> tuple[list[Dataset], Dataset]:
+    maps: list[Dataset] = []
+    # What a map that keeps count gives for an element may depend on which others it has seen.
+    while kind(dataset) in _MAPS | _INERT and not _applies(dataset, function_digests.keeps_count):
         if kind(dataset) in _MAPS:
             maps.insert(0, dataset)
         dataset = _private.dataset_inputs(dataset)[0]
     return maps, dataset
 
 
-def _map_rows(batches: tf.data.Dataset, maps: list[Any], rows: int) -> tf.data.Dataset:
-    """Applies element-wise maps to the shares in `batches`; all but the last have `rows` rows."""
+def _map_rows(batches: Dataset, maps: list[Dataset], rows: int) -> Dataset:
+    """Applies element-wise maps to the shards in `batches`; all but the last have `rows` rows."""
     if not maps:
         return batches
     elements = batches.flat_map(
-        lambda shares, digest: tf.data.Dataset.zip(
-            tf.data.Dataset.from_tensor_slices(shares.batches[0]),
-            tf.data.Dataset.from_tensors(shares.rows).repeat(),
-            tf.data.Dataset.from_tensors(digest).repeat(),
+        lambda shards, digest: Dataset.zip(
+            Dataset.from_tensor_slices(shards.batches[0]),
+            Dataset.from_tensors(shards.rows).repeat(),
+            Dataset.from_tensors(digest).repeat(),
         )
     )
     for stage in maps:
@@ -169,41 +173,100 @@ def _map_rows(batches: tf.data.Dataset, maps: list[Any], rows: int) -> tf.data.D
             lambda element, counts, digest, function=function: (function(element), counts, digest),
             num_parallel_calls=argument(stage, "num_parallel_calls"),
         )
-    return elements.batch(rows).map(
-        lambda batch, counts, digests: (BatchShards.of_one_length((batch,), counts[0]), digests[0])
-    )
+    batched = elements.batch(rows)
+    return batched.map(lambda batch, counts, digests: (BatchShards.of_one_length((batch,), counts[0]), digests[0]))
 
 
-def _on_shards(function: Callable[[Any], Any]) -> Callable[[BatchShards, tf.Tensor], tuple[BatchShards, tf.Tensor]]:
-    return lambda shares, digest: (shares._replace(batches=(function(shares.batches[0]),)), digest)
+def _on_shards(function: Callable[[Batch], Batch]) -> Callable[[BatchShards, tf.Tensor], tuple[BatchShards, tf.Tensor]]:
+    return lambda shards, digest: (shards._replace(batches=(function(shards.batches[0]),)), digest)
 
 
-def _is_predictable(stage: tf.data.Dataset) -> bool:
+def _is_predictable(stage: Dataset) -> bool:
     if kind(stage) == "Shuffle":
-        return not seeding.is_unseeded(stage)
-    opaque = any(functions.calls_python(function) for function in _private.dataset_functions(stage))
+        return not _is_unseeded(stage)
+    hazards = functions.calls_python, functions.has_random_ops, function_digests.keeps_count
     unordered = argument(stage, "deterministic") == "false"
-    return kind(stage) in _PREDICTABLE and not (opaque or unordered or _is_random(stage) or _keeps_count(stage))
+    return kind(stage) in _PREDICTABLE and not unordered and not any(_applies(stage, each) for each in hazards)
 
 
-def _keeps_count(stage: tf.data.Dataset) -> bool:
-    """Whether what it gives for an element may depend on which others it has seen."""
-    return any(map(function_digests.keeps_count, _private.dataset_functions(stage)))
+def _applies(stage: Dataset, is_such: Callable[[function_digests.Function], bool]) -> bool:
+    """Whether the stage applies such a function."""
+    return any(map(is_such, _private.dataset_functions(stage)))
 
 
-def _is_random(stage: tf.data.Dataset) -> bool:
-    return any(functions.has_random_ops(function) for function in _private.dataset_functions(stage))
-
-
-def _is_row_wise(stage: tf.data.Dataset) -> bool:
-    return all(functions.is_row_wise(function) for function in _private.dataset_functions(stage))
-
-
-def _is_batchable(dataset: tf.data.Dataset) -> bool:
+def _is_batchable(dataset: Dataset) -> bool:
     specs = tf.nest.flatten(dataset.element_spec)
     return all(isinstance(spec, tf.TensorSpec) and spec.shape.is_fully_defined() for spec in specs)
 
 
-def _fingerprint(batch: Any) -> tf.Tensor:
-    parts = [part for part in tf.nest.flatten(batch, expand_composites=True) if part is not None]
-    return tf.concat([tf.fingerprint(tf.reshape(part, [1, -1]))[0] for part in parts], 0)
+def with_seeds(dataset: Dataset, seed: int, seeded_too: bool = False) -> Dataset:
+    """Seeds each unseeded shuffle, so that all workers, and a resumed job, read the dataset in one order.
+
+    The stages after such a shuffle are rebuilt. Where one of them cannot be, the shuffle stays as it is.
+    With `seeded_too` all shuffles are replaced, so reading the result does not move the dataset's own on.
+    """
+    seeded = _seeded(dataset, itertools.count(seed), seeded_too)
+    return dataset if seeded is dataset else seeded.with_options(dataset.options())
+
+
+def _unwrap(arguments: tuple[Batch, ...], like: Spec) -> Batch:
+    """The element behind a mapped function's arguments: `map` unpacks a tuple, and passes anything else as it is."""
+    return tf.nest.pack_sequence_as(like, tf.nest.flatten(arguments))
+
+
+def _spread(stage: Dataset) -> Callable[..., Batch]:
+    """The stage's function, as `map` and its like call one."""
+    function, like = _private.mapped_function(stage), _private.dataset_inputs(stage)[0].element_spec
+    return lambda *element: function(_unwrap(element, like))
+
+
+def rebuilt(stage: Dataset, sources: list[Dataset]) -> Dataset | None:
+    """The same transformation of other inputs, if it is of a kind that can be rebuilt."""
+    return _REBUILD[kind(stage)](stage, *sources) if kind(stage) in _REBUILD else None
+
+
+def _seeded(stage: Dataset, seeds: Iterator[int], seeded_too: bool) -> Dataset:
+    name, inputs = kind(stage), _private.dataset_inputs(stage)
+    # A shuffle that is fixed once may define a train and validation split, and must stay as it is.
+    if name not in _REBUILD or (name == "Shuffle" and not argument(stage, "reshuffle_each_iteration")):
+        return stage
+    sources = [_seeded(each, seeds, seeded_too) for each in inputs]
+    is_new = any(new is not old for new, old in zip(sources, inputs, strict=True))
+    # With its own seed, a shuffle that is rebuilt would start each pass with its first order.
+    if name == "Shuffle" and (is_new or seeded_too or _is_unseeded(stage)):
+        return sources[0].shuffle(argument(stage, "buffer_size"), next(seeds))
+    return _REBUILD[name](stage, *sources) if is_new else stage
+
+
+def _arguments(stage: Dataset, *names: str) -> list[object]:
+    return [argument(stage, name) for name in names]
+
+
+def _interleave(stage: Dataset, source: Dataset) -> Dataset:
+    return source.interleave(_spread(stage), *_arguments(stage, "cycle_length", "block_length", "num_parallel_calls"))
+
+
+def _padded_batch(stage: Dataset, source: Dataset) -> Dataset:
+    size, drops = _arguments(stage, "batch_size", "drop_remainder")
+    return source.padded_batch(size, *_private.dataset_padding(stage), drops)
+
+
+_REBUILD: dict[str, Callable[..., Dataset]] = {
+    "Map": lambda stage, source: source.map(_spread(stage), argument(stage, "num_parallel_calls")),
+    "Interleave": _interleave,
+    "Batch": lambda stage, source: source.batch(*_arguments(stage, "batch_size", "drop_remainder")),
+    **dict.fromkeys(["Shuffle", "Options"], lambda stage, source: source),
+    "PaddedBatch": _padded_batch,
+    "Prefetch": lambda stage, source: source.prefetch(argument(stage, "buffer_size")),
+    "FlatMap": lambda stage, source: source.flat_map(_spread(stage)),
+    "Filter": lambda stage, source: source.filter(_spread(stage)),
+    "Unbatch": lambda stage, source: source.unbatch(),
+    "Restructured": _private.restructured_like,
+    "Repeat": lambda stage, source: source.repeat(argument(stage, "count")),
+    "Take": lambda stage, source: source.take(argument(stage, "count")),
+    "Skip": lambda stage, source: source.skip(argument(stage, "count")),
+    "Shard": lambda stage, source: source.shard(*_arguments(stage, "num_shards", "index")),
+    "Concatenate": lambda stage, first, second: first.concatenate(second),
+    "Zip": lambda stage, *sources: _private.zipped_like(stage, list(sources)),
+}
+_REBUILD |= {f"Parallel{name}": _REBUILD[name] for name in ("Map", "Interleave", "Batch")}

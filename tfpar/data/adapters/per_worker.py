@@ -1,9 +1,9 @@
-"""`per_worker`: data that is already divided among the workers."""
+"""`per_worker`: data that is already sharded among the workers."""
 
 import dataclasses
+import functools
 import types
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -11,45 +11,42 @@ import tensorflow as tf
 from tfpar._digests import repr_digest
 from tfpar.backends import devices
 from tfpar.backends.communicator import Communicator, by_rank
-from tfpar.data.adapters.iterables import widened
-from tfpar.data.batch_shards import (
-    BatchShards,
-    Replicas,
-    ShardRatios,
-    checksum,
-    count_rows,
-    cut,
-    has_rows,
-    row_leaves,
-    spec_of,
-    with_rows,
-)
-from tfpar.data.digests import fingerprints
-from tfpar.data.digests.fingerprints import Fingerprint
-from tfpar.data.source import INDEX_SPEC, Cursor, OneBatch, Source, first_index, spec_of_shards
+from tfpar.data import batch_shards
+from tfpar.data.adapters.iterables import OneAtATime, widened
+from tfpar.data.batch_shards import Batch, BatchShards, Leaf, Replicas, ShardRatios, Spec, has_rows, row_leaves
+from tfpar.data.digests.fingerprints import THOROUGH, Fingerprint
+from tfpar.data.source import Cursor, Source
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PerWorker:
-    """Input for `fit`, `evaluate`, `predict` and `Loop`, made by `per_worker`."""
+    """Data that is already sharded among the workers, for `fit`, `evaluate`, `predict` and `Loop`.
 
-    data: Any
+    Attributes:
+        data: This worker's shard, as it was passed to `per_worker`.
+    """
+
+    data: object
 
 
-def per_worker(data: Any) -> PerWorker:
-    """Data of which each worker has its own part. A global batch is the workers' batches, joined in rank order.
+def per_worker(data: object) -> PerWorker:
+    """Marks data as this worker's own shard, so that tfpar does not shard it again.
 
-    The parts may differ in length: a worker that has run out adds no rows, and the pass ends when all have.
+    A global batch is the workers' batches, joined in rank order. These may differ in their number of rows only.
+    The shards may differ in length: a worker that has run out adds no rows, and the pass ends when all have.
 
     Args:
         data: This worker's batches, as a dataset, pipeline, PyDataset or generator. Or its arrays, as a tuple
-            `(x, y)`; `batch_size` is then the global batch, of which each worker fills an even share.
+            `(x, y)`; `batch_size` is then the global batch, to which all workers add equally.
+
+    Returns:
+        What to pass in place of `data`.
     """
     return data if isinstance(data, PerWorker) else PerWorker(data)
 
 
 def alone(job: Communicator) -> Any:
-    """This worker as a job of one replica, which is how it reads its own part."""
+    """This worker as a job of one replica, which is how it reads its own shard."""
     place = {"rank": 0, "num_workers": 1, "num_replicas": 1, "is_chief": True, "backend": job.backend}
     return types.SimpleNamespace(**place, exchange=lambda topic, value: [value])
 
@@ -61,38 +58,37 @@ class JoinedBatches(Source):
         self.caches = any(job.exchange("the caches", own.caches))
         self.runs_python = any(job.exchange("the kinds of data", own.runs_python))
 
-    def weigh(self, weights: ShardRatios) -> None:
+    def weigh(self, ratios: ShardRatios) -> None:
         raise ValueError(
-            "shares cannot be used with per_worker data, where a worker's share is the batch that it brings. Remove "
+            "shares cannot be used with per_worker data, where a worker's shard is the batch that it brings. Remove "
             "shares, and give a slower worker smaller batches."
         )
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> dict[str, object]:
         return {"the kind of data": "per_worker"}
 
     def sync(self) -> None:
         self._own.sync()
 
-    def spec(self) -> Any:
-        specs = [each for each in self._job.exchange("the batches' type", self._own_spec()) if each is not None]
-        for each in specs[1:]:
-            specs[0] = widened(specs[0], each)
-        return specs[0] if specs else None
+    def spec(self) -> Spec:
+        own = self._own.spec() if self._own.length != 0 else None
+        # A worker's batches may have a fixed number of rows, but the joined ones do not.
+        own = tf.nest.map_structure(lambda each: batch_shards.with_rows(each, None) if has_rows(each) else each, own)
+        specs = [each for each in self._job.exchange("the batches' type", own) if each is not None]
+        return functools.reduce(widened, specs) if specs else None
 
-    def sample(self) -> Any:
+    def sample(self) -> Batch:
         own = self._own.sample() if self._own.length != 0 else None
         holders = np.flatnonzero(self._job.exchange("who has a batch", own is not None))
         return self._job.broadcast(own, int(holders[0])) if len(holders) else None
 
-    def fingerprint(self, budget: int = fingerprints.THOROUGH) -> Fingerprint:
-        parts = self._job.exchange("the fingerprints", self._own.fingerprint(budget))
-        everyones = [part.facts | part.hints for part in parts]
-        joined = {key: repr_digest([each.get(key) for each in everyones]) for keys in everyones for key in keys}
-        doubtful = {key for part in parts for key in part.hints}
-        facts = {key: value for key, value in joined.items() if key not in doubtful}
-        return Fingerprint(
-            facts | {"another number of workers": len(parts)}, {k: joined[k] for k in joined.keys() & doubtful}
-        )
+    def fingerprint(self, budget: int = THOROUGH) -> Fingerprint:
+        by_worker = self._job.exchange("the fingerprints", self._own.fingerprint(budget))
+        digests = [each.facts | each.hints for each in by_worker]
+        joined = {key: repr_digest([each.get(key) for each in digests]) for keys in digests for key in keys}
+        hints = {key: joined[key] for each in by_worker for key in each.hints}
+        facts = {key: value for key, value in joined.items() if key not in hints}
+        return Fingerprint(facts | {"another number of workers": len(by_worker)}, hints)
 
     def repeats_its_order(self) -> bool:
         return all(self._job.exchange("the order", self._own.repeats_its_order()))
@@ -113,97 +109,82 @@ class JoinedBatches(Source):
         self._own.skip_pass(batches)
 
     def restart(self) -> None:
-        self._after(self._own.restart)
+        self._own.restart()
+        self._note_lengths()
 
     def begin_epoch(self) -> None:
-        self._after(self._own.begin_epoch)
+        self._own.begin_epoch()
+        self._note_lengths()
 
     def end_epoch(self) -> None:
         self._own.end_epoch()
-
-    def _after(self, hook: Callable[[], None]) -> None:
-        hook()
-        self._note_lengths()
-
-    def _own_spec(self) -> Any:
-        """For any number of rows: its own batches may have a fixed one, but the joined ones do not."""
-        spec = self._own.spec() if self._own.length != 0 else None
-        return tf.nest.map_structure(lambda each: with_rows(each, None) if has_rows(each) else each, spec)
 
     def _note_lengths(self) -> None:
         lengths, endless = zip(*self._job.exchange("the lengths", (self._own.length, self._own.endless)), strict=True)
         self.length, self.endless = None if None in lengths else max(lengths), any(endless)
 
 
-class _Joining(Cursor):
+class _Outline(NamedTuple):
+    """What the workers tell each other about their next batch."""
+
+    rows: list[int]  # of each leaf
+    rest: str  # everything else, which must be equal on all workers
+
+
+class _Joining(OneAtATime):
     """No rows are sent. Before each step the workers tell each other how many they have."""
 
-    one_at_a_time = True
-
     def __init__(self, job: Communicator, own: Cursor | None) -> None:
-        self.reader, self.fixed, self.carry = OneBatch(), None, None
-        self._job, self._own, self._start = job, own, first_index()
-        self._spec: Any = None
+        each = len(Replicas.of(job).local)
+        super().__init__(job, Replicas(each, tuple(range(each))))
+        self._own = own
 
     def allow(self, batches: int | None) -> None:
         if self._own:
             self._own.allow(batches)
-
-    def fill(self) -> bool:
-        if self.fixed is not None and int(self.carry) == 0:
-            return True
-        with tf.device(devices.CPU):
-            batch = self._next_own()
-            outlines = self._job.exchange("next batch", None if batch is None else _outline(batch))
-            holders = [rank for rank, each in enumerate(outlines) if each]
-            if not holders:
-                return False
-            _require_joinable(outlines)
-            if len(holders) < len(outlines):  # the others need a row to stand in, which does not count
-                row = cut(batch, slice(0, 1)) if self._job.rank == holders[0] else None
-                row = self._job.broadcast(row, holders[0])
-                batch = row if batch is None else batch
-            self.fixed, self.carry = self._shares(batch, outlines), self._start
-        spec = spec_of(batch, any_rows=True)
-        self._spec = spec if self._spec in (None, spec) else widened(self._spec, spec)
-        self.specs = spec_of_shards(self.fixed, self._spec), INDEX_SPEC
-        return True
 
     def close(self) -> None:
         if self._own:
             self._own.close()
         self._own = None
 
-    def _next_own(self) -> Any:
+    def _next(self) -> tuple[Batch, BatchShards | None]:
+        with tf.device(devices.CPU):
+            batch = self._next_own()
+            outlines = self._job.exchange("next batch", None if batch is None else _outline(batch))
+            holders = [rank for rank, each in enumerate(outlines) if each]
+            if not holders:
+                return None, None
+            if len({each.rest for each in outlines if each}) > 1:
+                raise ValueError(
+                    f"The workers' batches cannot be joined: {by_rank(e.rest if e else 'none' for e in outlines)}. "
+                    "They may differ in their number of rows only, so pad them to one size."
+                )
+            if len(holders) < len(outlines):  # the others borrow a row, which does not count
+                row = batch_shards.cut(batch, slice(0, 1)) if self._job.rank == holders[0] else None
+                row = self._job.broadcast(row, holders[0])
+                batch = row if batch is None else batch
+            return batch, self._shards(batch, outlines)
+
+    def _next_own(self) -> Batch:
         if self._own and self.fixed is not None:
             self._own.drop()  # only now, since that may wait for a batch
         if self._own and not self._own.fill():
             self.close()
-        return self._own and self._own.peek().batches[0]
+        return self._own.peek().batches[0] if self._own else None
 
-    def _shares(self, batch: Any, outlines: list[Any]) -> BatchShards:
-        each = len(Replicas.of(self._job).local)
-        local = Replicas(each, tuple(range(each)))
-        lengths = np.array([outline[0] if outline else [0] * len(row_leaves(batch)) for outline in outlines]).T
-        leaf_rows = np.array([np.concatenate([*map(local.rows, leaf)]) for leaf in lengths], np.int32)
+    def _shards(self, batch: Batch, outlines: list[_Outline | None]) -> BatchShards:
+        lengths = np.array([each.rows if each else [0] * len(row_leaves(batch)) for each in outlines]).T
+        leaf_rows = np.array([np.concatenate([*map(self._replicas.rows, leaf)]) for leaf in lengths], np.int32)
         leaf_rows = leaf_rows[:1] if (leaf_rows == leaf_rows[0]).all() else leaf_rows
-        return BatchShards(local.divide(batch).batches, tf.constant(leaf_rows[0]), tf.constant(leaf_rows))
+        return BatchShards(self._replicas.shard(batch).batches, tf.constant(leaf_rows[0]), tf.constant(leaf_rows))
 
 
-def _outline(batch: Any) -> tuple[list[int], str]:
-    """Each leaf's rows, and all else that must be equal on all workers."""
-
-    def described(leaf: Any) -> str:
+def _outline(batch: Batch) -> _Outline:
+    def described(leaf: Leaf) -> str:
         if not has_rows(leaf):
-            return "None" if leaf is None else f"the scalar {leaf.numpy()!r:.20} ({checksum(leaf):x})"
+            return "None" if leaf is None else f"the scalar {leaf.numpy()!r:.20} ({batch_shards.checksum(leaf):x})"
         return f"{leaf.dtype.name}{['rows', *leaf.shape[1:]]}".replace("'", "")
 
-    return [int(count_rows(leaf)) for leaf in row_leaves(batch)], ", ".join(map(described, tf.nest.flatten(batch)))
-
-
-def _require_joinable(outlines: list[Any]) -> None:
-    if len({each[1] for each in outlines if each}) > 1:
-        raise ValueError(
-            f"The workers' batches cannot be joined: {by_rank(each[1] if each else 'none' for each in outlines)}. "
-            "They may differ in their number of rows only, so pad them to one size."
-        )
+    rows = [int(batch_shards.count_rows(leaf)) for leaf in row_leaves(batch)]
+    return _Outline(rows, ", ".join(map(described, tf.nest.flatten(batch))))

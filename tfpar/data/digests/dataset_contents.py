@@ -12,9 +12,10 @@ from tfpar._digests import hashed
 from tfpar.compiler.analysis import file_names, function_digests
 from tfpar.compiler.analysis.file_names import FileNames
 from tfpar.compiler.analysis.function_digests import Function
-from tfpar.data.adapters import inspection, seeding
-from tfpar.data.adapters.inspection import kind
-from tfpar.data.digests import contents, python_data
+from tfpar.data.adapters import inspection
+from tfpar.data.adapters.columns import Column
+from tfpar.data.adapters.inspection import kind, summary
+from tfpar.data.digests import python_data
 from tfpar.data.digests.contents import Contents, Digests
 
 _KEEP_ALL = {"Shuffle", "Prefetch", "Options", "Cache", "AssertCardinality", "Name", "Snapshot"}
@@ -68,19 +69,13 @@ def of_files_read(function: Function, elements: tf.data.Dataset | None, seen: Co
     is_dense = all(isinstance(each, tf.TensorSpec) for each in specs)
     if not names or elements is None or not is_dense or len(function.inputs) != len(specs + function.captured_inputs):
         return seen.of_files_read(names, None)
-    return seen.of_files_read(names, elements.map(lambda *parts: names(tf.nest.flatten(parts))))
+    return seen.of_files_read(names, elements.map(lambda *element: names(tf.nest.flatten(element))))
 
 
 def unshuffled(stage: tf.data.Dataset, seen: Contents) -> tf.data.Dataset | None:
-    """At least the elements of a dataset, for reading on the side. None if that may have an effect, or no end."""
+    """A dataset with at least the same elements, to read on the side. None if that may have an effect or never end."""
     found = _unshuffled(stage) if seen.is_complete else None  # a file that was not seen may be a pipe
     return found if found is not None and tf.data.INFINITE_CARDINALITY != found.cardinality() < _MOST_ELEMENTS else None
-
-
-def summary(*element: object) -> tf.Tensor:
-    """Small and of one shape, so that elements can be read in blocks."""
-    parts = [each for each in tf.nest.flatten(element, expand_composites=True) if each is not None]
-    return tf.concat([tf.fingerprint(tf.reshape(each, [1, -1]))[0] for each in parts], 0)
 
 
 def _unshuffled(stage: tf.data.Dataset) -> tf.data.Dataset | None:
@@ -89,7 +84,9 @@ def _unshuffled(stage: tf.data.Dataset) -> tf.data.Dataset | None:
         return _unshuffled(behind)
     inputs = _private.dataset_inputs(stage)
     sources = [each for each in map(_unshuffled, inputs) if each is not None]
-    if len(sources) < len(inputs) or not all(map(_can_run_again, _private.dataset_functions(stage))):
+    applied = _private.dataset_functions(stage)
+    can_run_again = (function_digests.is_repeatable(f) and not function_digests.may_never_end(f) for f in applied)
+    if len(sources) < len(inputs) or not all(can_run_again):
         return None
     if name == "Random":
         return tf.data.Dataset.range(1).repeat()
@@ -102,11 +99,7 @@ def _unshuffled(stage: tf.data.Dataset) -> tf.data.Dataset | None:
     if name == "Zip" and stage.cardinality() != tf.data.INFINITE_CARDINALITY:
         pairs = zip(sources, inputs, strict=True)
         sources = [new.repeat() if old.cardinality() == tf.data.INFINITE_CARDINALITY else new for new, old in pairs]
-    return seeding.made_again(stage, sources)
-
-
-def _can_run_again(function: Function) -> bool:
-    return function_digests.is_repeatable(function) and not function_digests.may_never_end(function)
+    return inspection.rebuilt(stage, sources)
 
 
 def _files_read(function: Function, stage: tf.data.Dataset, seen: Contents) -> str | None:
@@ -117,7 +110,7 @@ def _files_read(function: Function, stage: tf.data.Dataset, seen: Contents) -> s
 
 
 def _files_of(stage: tf.data.Dataset, seen: Contents) -> str | None:
-    """Those of a source that opens them by itself."""
+    """The digest of the files that a source such as TFRecordDataset opens by itself."""
     if _private.dataset_inputs(stage) or _private.dataset_behind(stage) is not None:
         return None
     seen.is_complete &= kind(stage) in _SOURCES | {"Range", "Random", "Csv", "Load"}
@@ -128,7 +121,7 @@ def _files_of(stage: tf.data.Dataset, seen: Contents) -> str | None:
     return hashed(seen.of_files(sorted(texts))) if texts else None
 
 
-def _held_by(stage: tf.data.Dataset, seen: Contents) -> list[contents.Column]:
+def _held_by(stage: tf.data.Dataset, seen: Contents) -> list[Column]:
     if kind(stage) not in _SOURCES:
         return []
     specs = tf.nest.flatten(stage.element_spec)
@@ -137,7 +130,6 @@ def _held_by(stage: tf.data.Dataset, seen: Contents) -> list[contents.Column]:
     if any(isinstance(each, tf.data.DatasetSpec) for each in specs):
         seen.is_complete = False
         return []
-
     return list(stage.map(summary).batch(max(1, len(stage))))  # ragged and sparse rows are held in opaque tensors
 
 

@@ -25,7 +25,7 @@ _SETTLED_NS = 2 * 10**9  # a file that has changed since may change again within
 _NO_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL, errno.EILSEQ)
 
 
-class _State(NamedTuple):
+class _State(NamedTuple):  # its `repr` goes into stored digests
     size: int
     modified: int
     changed: int = 0  # this time cannot be set back
@@ -37,7 +37,7 @@ def is_file(name: bytes) -> bool:
 
 
 def of_files(names: Sequence[bytes]) -> list[bytes | None]:
-    """None for what is no regular file: reading a pipe would use it up."""
+    """Each file's digest. It is None for what is no regular file: reading a pipe would use it up."""
     states = _for_each(_state, names, in_threads=any(map(_is_url, names[:1])))
     files = {name: state for name, state in zip(names, states, strict=True) if state}
     digests = dict(zip(sorted(files), _remembered(dict(sorted(files.items()))), strict=True))
@@ -105,5 +105,5 @@ def _for_each(function: Callable[[bytes], T], names: Sequence[bytes], in_threads
         return list(map(function, names))
     size = len(names) // (4 * _THREADS) + 1
     with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
-        parts = pool.map(lambda start: [*map(function, names[start : start + size])], range(0, len(names), size))
-        return [each for part in parts for each in part]
+        chunks = pool.map(lambda start: [*map(function, names[start : start + size])], range(0, len(names), size))
+        return [each for chunk in chunks for each in chunk]

@@ -20,8 +20,8 @@ from tfpar import _private
 from tfpar._digests import repr_digest
 from tfpar.compiler.analysis import function_digests
 from tfpar.data.adapters import columns, inspection
-from tfpar.data.batch_shards import checksum
-from tfpar.data.digests.contents import Digests
+from tfpar.data.batch_shards import Leaf, checksum
+from tfpar.data.digests.contents import Digests, by_length
 
 EXAMPLES, ORDER = "other data", "another order"
 CONTENTS = f"{EXAMPLES}/all rows and files"
@@ -34,9 +34,9 @@ _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, tf.ran
 
 @dataclasses.dataclass(frozen=True)
 class Fingerprint:
-    """Digests, each under the words for a difference in it, with any further detail after a slash.
+    """Digests by key. A key is the words that report a difference, with any further detail after a slash.
 
-    Other `facts` prove another run. Other `hints` only suggest one.
+    A difference in `facts` proves that this is another run. One in `hints` only suggests it.
     """
 
     facts: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -45,16 +45,16 @@ class Fingerprint:
     def __or__(self, other: "Fingerprint") -> "Fingerprint":
         return Fingerprint(self.facts | other.facts, self.hints | other.hints)
 
-    def differences(self, saved: Mapping[str, Any], hints: bool = False) -> list[str]:
+    def differences(self, saved: Mapping[str, object], hints: bool = False) -> list[str]:
         """What only one side knows is no difference."""
         own = self.hints if hints else self.facts
         return list(dict.fromkeys(key.partition("/")[0] for key in own if saved.get(key, own[key]) != own[key]))
 
 
 def completed(sample: Fingerprint, found: Digests) -> Fingerprint:
-    """Without the fact `EXAMPLES` if some of the data could not be seen.
+    """Adds the digests of all contents to a sample, and drops its fact `EXAMPLES` if some data could not be seen.
 
-    Training may change a variable, and Python code its own numbers, so those prove nothing.
+    Training may change a variable, and Python code its own numbers, so those are only hints.
     """
     facts = {name: each for name, each in sample.facts.items() if found.is_complete or name != EXAMPLES}
     facts |= {CONTENTS: found.examples} | ({FUNCTIONS: found.functions} if found.functions else {})
@@ -74,15 +74,11 @@ def of_function(function: function_digests.Function) -> int:
     return repr_digest(function_digests.describe(function, sampled))
 
 
-def of_columns(data: Any, budget: int) -> Fingerprint:
-    """The same rows in another order are the same data, as far as the arrays are small enough to be read whole."""
-    by_length: dict[int, list[Any]] = {}
-    for column in tf.nest.flatten(data):
-        if column is not None and column.shape[0]:
-            by_length.setdefault(column.shape[0], []).append(column)
-    contents: list[Any] = []
+def of_columns(data: object, budget: int) -> Fingerprint:
+    """The same rows in another order are the same data, as far as the arrays fit in `budget` bytes each."""
+    contents: list[object] = []
     order = 0
-    for length, group in by_length.items():
+    for length, group in by_length(tf.nest.flatten(data)).items():
         hashes = []
         for column in group:
             rows = min(length, max(16, int(budget / max(8, columns.bytes_per_row(column)))))
@@ -100,7 +96,7 @@ def of_columns(data: Any, budget: int) -> Fingerprint:
 
 
 def of_dataset(dataset: tf.data.Dataset, budget: int) -> Fingerprint:
-    """From how it is made, since reading it would move its shuffles on, and may give other draws each time."""
+    """Taken from the stages, since reading the dataset would move its shuffles on, and may give random values."""
     tensors, selection, shuffles = [], [], []
     for stage in inspection.stages(dataset, into_readers=True):
         kind = inspection.kind(stage)
@@ -116,35 +112,35 @@ def of_dataset(dataset: tf.data.Dataset, budget: int) -> Fingerprint:
 
 
 class RandomnessWatch:
-    """Looks for signs that Python code draws random numbers, and so need not give the same batches again."""
+    """Looks for signs that Python code uses random numbers, and so need not give the same batches again."""
 
-    has_drawn = False
+    has_used_generator = False
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         before = _global_random_state()
         yield
-        self.has_drawn |= _global_random_state() != before
+        self.has_used_generator |= _global_random_state() != before
 
-    def may_be_random(self, owner: Any) -> bool:
-        """Also if it is, or reads from, something that cannot be looked into, such as a data loader."""
+    def may_be_random(self, owner: object) -> bool:
+        """Also true if `owner` is, or reads from, something that cannot be looked into, such as a data loader."""
         if frame := getattr(owner, "gi_frame", None):
             held = [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
         else:
             held = [*vars(owner).values()] if isinstance(owner, keras.utils.PyDataset) else [owner]
-        return self.has_drawn or any(isinstance(each, _GENERATORS) or _is_opaque(each) for each in held)
+        return self.has_used_generator or any(isinstance(each, _GENERATORS) or _is_opaque(each) for each in held)
 
 
-def _global_random_state() -> Any:
+def _global_random_state() -> object:
     return random.getstate(), checksum(np.random.get_state(legacy=False)["state"])
 
 
-def _is_opaque(value: Any) -> bool:
+def _is_opaque(value: object) -> bool:
     is_plain = type(value).__module__ == "builtins" and not inspect.isgenerator(value)
     return isinstance(value, Iterable) and not is_plain and not columns.is_array(value)
 
 
-def _without_folder(rows: Any) -> tuple[Any, int]:
+def _without_folder(rows: Leaf) -> tuple[Leaf, int]:
     """Files may lie in another folder after a restart, so their names below it and their first bytes count."""
     if not isinstance(rows, tf.Tensor) or rows.dtype != tf.string or not rows.shape.num_elements():
         return rows, 0

@@ -18,34 +18,32 @@ import tensorflow as tf
 from tfpar.data.digests import contents
 
 _DEEPEST = 12
-_MOST_PARTS = 32  # a longer list is a column, and a larger dict an index or a cache
+_MOST_CHILDREN = 32  # a longer list is a column, and a larger dict an index or a cache
 _LIBRARIES = frozenset({"numpy", "tfpar", *sys.stdlib_module_names})
+_NO_DATA = (type, types.ModuleType, keras.Layer, keras.Optimizer, keras.callbacks.Callback)
 
 
 def columns_of(owner: object, more_rows_than: int = 1, without: Iterable[object] = ()) -> list[np.ndarray]:
-    """Its arrays and lists of files, and the lists of as many labels.
+    """The arrays and lists of files that `owner` leads to, and the lists that are as long as those, such as labels.
 
     Left out are other lists, in which a program collects things as it runs, and permutations, which are an order.
     """
     walked = _walk(owner, _DEEPEST, {id(each): each for each in without})
     found = [(is_list, each) for is_list, each in walked if len(each) > more_rows_than]
-    lengths = {len(each) for is_list, each in found if not is_list or _has_files(each)}
+    lengths = {len(each) for is_list, each in found if not is_list or contents.names_files(each)}
     return [each for _, each in found if len(each) in lengths and not _is_permutation(each)]
 
 
 def code_of(owner: object) -> list[object]:
-    """The program's own functions that it leads to, each with the numbers and texts that it refers to."""
+    """The user's functions that `owner` leads to: each one's bytecode, and the numbers and texts that it refers to."""
     seen: dict[int, object] = {}
     collections.deque(_walk(owner, _DEEPEST, seen), maxlen=0)
     own = [each for each in seen.values() if isinstance(each, types.FunctionType) and _is_own(each.__globals__)]
-    return [
-        (each.__code__.co_code, [part for part in (*each.__code__.co_consts, *_parts(each)) if _is_setting(part)])
-        for each in own
-    ]
+    return [(f.__code__.co_code, [*filter(_is_setting, (*f.__code__.co_consts, *_children(f)))]) for f in own]
 
 
 def global_names(code: types.CodeType) -> Iterator[str]:
-    """Those that the code reads, also in the functions inside it."""
+    """The global names that the code reads, also in the functions inside it."""
     yield from (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
@@ -72,13 +70,13 @@ def _walk(value: object, depth: int, seen: dict[int, object]) -> Iterator[tuple[
     elif isinstance(value, list | tuple) and (listed := _as_columns(value)):
         yield from ((not isinstance(value[0], np.ndarray), each) for each in listed)
     else:
-        for part in _parts(value):
-            yield from _walk(part, depth - 1, seen)
+        for child in _children(value):
+            yield from _walk(child, depth - 1, seen)
 
 
-def _parts(value: object) -> list[object]:
+def _children(value: object) -> list[object]:
     if isinstance(value, list | tuple | dict):
-        return [*(value.values() if isinstance(value, Mapping) else value)] if len(value) <= _MOST_PARTS else []
+        return [*(value.values() if isinstance(value, Mapping) else value)] if len(value) <= _MOST_CHILDREN else []
     if type(value).__module__.startswith("pandas") and hasattr(value, "to_numpy") and hasattr(value, "items"):
         return [each.to_numpy() for _, each in value.items()] if hasattr(value, "columns") else [value.to_numpy()]
     if isinstance(value, functools.partial):
@@ -90,13 +88,10 @@ def _parts(value: object) -> list[object]:
     if isinstance(value, types.FunctionType):
         cells = [cell.cell_contents for cell in value.__closure__ or () if _is_filled(cell)]
         return [*cells, *(value.__defaults__ or ()), *_globals(value.__code__, value.__globals__)]
-    is_apart = isinstance(value, type | types.ModuleType | keras.Layer | keras.Optimizer | keras.callbacks.Callback)
     home = type(value).__module__.partition(".")[0]
-    if (
-        is_apart
-        or home in _LIBRARIES
-        or (home == "tensorflow" and not re.search("Generator|Func$", type(value).__name__))
-    ):
+    if home in _LIBRARIES or isinstance(value, _NO_DATA):
+        return []
+    if home == "tensorflow" and not re.search("Generator|Func$", type(value).__name__):
         return []
     methods = [inspect.getattr_static(value, name, None) for name in ("__getitem__", "__iter__", "__call__")]
     return [*getattr(value, "__dict__", {}).values(), *methods]
@@ -114,17 +109,17 @@ def _globals(code: types.CodeType, values: dict[str, object]) -> list[object]:
 
 
 def _as_columns(items: Sequence[object]) -> list[np.ndarray]:
-    """Nothing unless all items are of one plain kind, or records of such."""
+    """A list as columns. There are none unless all items are of one plain kind, or are records of such items."""
     if texts := _all_of(items, (str, bytes, os.PathLike)):
         return [np.array([*map(_as_bytes, texts)], object)]
     if numbers := _all_of(items, (int, float, np.number, np.bool_)):
         return [np.array(numbers, np.float64)]
-    if len(items) <= _MOST_PARTS:
+    if len(items) <= _MOST_CHILDREN:
         return []
     if (arrays := _all_of(items, (np.ndarray,))) and all(each.dtype.kind in "biufc" for each in arrays):
         return [np.array([contents.of_array(each).encode() for each in arrays], object)]
     if (records := _all_of(items, (list, tuple))) and len(set(map(len, records))) == 1:
-        return [column for part in zip(*records, strict=True) for column in _as_columns(part)]
+        return [column for field in zip(*records, strict=True) for column in _as_columns(field)]
     return []
 
 
@@ -134,10 +129,6 @@ def _all_of(items: Sequence[object], kinds: tuple[type, ...]) -> Sequence[Any]:
 
 def _as_bytes(text: str | bytes | os.PathLike[str]) -> bytes:
     return text.encode(errors="surrogatepass") if isinstance(text, str) else os.fsencode(text)
-
-
-def _has_files(column: np.ndarray) -> bool:
-    return column.dtype == object and contents.names_files(column.tolist())
 
 
 def _is_permutation(column: np.ndarray) -> bool:

@@ -14,9 +14,10 @@ import PIL
 import tensorflow as tf
 
 from tfpar._digests import hashed
+from tfpar.data.batch_shards import Batch
 from tfpar.data.digests import file_digests
 from tfpar.data.digests.contents import Contents, Digests
-from tfpar.data.images import folders, pictures
+from tfpar.data.images import image_files
 from tfpar.data.pipelines.pipeline import Cache, Pipeline
 from tfpar.data.pipelines.records import Rows
 from tfpar.options import require_count
@@ -35,10 +36,14 @@ class _Listing:
 
 
 class ImageFolder(Pipeline):
-    """Batches of `(images, labels)`: float32 RGB from 0 to 255, and indices into `class_names`.
+    """A `Pipeline` of `(images, labels)`, made by `image_folder`. Images are float32 RGB from 0 to 255.
 
-    `paths` and `labels` list the images in unshuffled order, and `skipped` the files that cannot be read.
-    They are below `root`, which for a URL is the copy on this host.
+    Attributes:
+        class_names: The classes. A label is an index into this list.
+        paths: The images' files, in unshuffled order.
+        labels: The label of each of `paths`, as an int32 array.
+        skipped: The files that are left out because they cannot be read.
+        root: The folder that holds the files. For a URL, it is the copy on this host.
     """
 
     _block = 16  # a call into Python for each image would cost a third as much as decoding it
@@ -48,24 +53,37 @@ class ImageFolder(Pipeline):
         self.root, self.class_names, self.skipped = listing.root, listing.class_names, listing.skipped
         self._listing, self._shape = listing, (*_height_and_width(image_size), crop)
         self._options: dict[str, Any] = options | {"image_size": image_size, "crop": crop}
+        self._names = [os.fsencode(image_files.normal(path.as_posix())) for path in listing.paths]
         # The names' checksums are a column so that workers with different files are found out.
-        names = np.array([_checksum(path) for path in listing.paths], np.int64)
+        names = np.array([int.from_bytes(hashlib.sha256(name).digest()[:7]) for name in self._names], np.int64)
         super().__init__(Rows((np.arange(len(names)), self.labels, names)), preprocess=self._load, **options)
 
     def with_options(self, **options: Any) -> "ImageFolder":
-        """The same images with another image_size, batch_size, shuffle, augment, cache, seed or crop."""
+        """Returns a pipeline over the same images with other options, without reading the folder again.
+
+        Args:
+            **options: New values for `image_size`, `batch_size`, `shuffle`, `augment`, `cache`, `seed` or `crop`.
+        """
         return ImageFolder(self._listing, **self._options | options)
 
     def split(self, fraction: float, seed: int = 0) -> tuple["ImageFolder", "ImageFolder"]:
-        """The rest, and `fraction` of each class, which is neither shuffled nor augmented."""
+        """Holds out a fraction of each class, for validation or testing.
 
-        def part(chosen: np.ndarray, **options: Any) -> ImageFolder:
+        Args:
+            fraction: How much to hold out, between 0 and 1. Each class keeps at least one image for training.
+            seed: Decides which images are held out.
+
+        Returns:
+            The remaining images, and the held-out ones, which are neither shuffled nor augmented.
+        """
+
+        def subset(chosen: np.ndarray, **options: Any) -> ImageFolder:
             paths = list(itertools.compress(self._listing.paths, chosen))
             listing = dataclasses.replace(self._listing, paths=paths, labels=self.labels[chosen])
             return ImageFolder(listing, **self._options | options)
 
         held_out = _stratified(self.labels, fraction, seed)
-        return part(~held_out), part(held_out, shuffle=False, augment=None)
+        return subset(~held_out), subset(held_out, shuffle=False, augment=None)
 
     def _load(self, indices: tf.Tensor, labels: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         images = tf.numpy_function(lambda own: np.stack([*map(self._read, own)]), [indices], tf.uint8, stateful=False)
@@ -73,14 +91,13 @@ class ImageFolder(Pipeline):
 
     def _read(self, index: int) -> np.ndarray:
         try:
-            return pictures.read(Path(self.paths[index]), *self._shape)
+            return image_files.read(Path(self.paths[index]), *self._shape)
         except Exception as error:
             raise ValueError(f"{self.paths[index]!r} cannot be decoded ({error}). Replace or remove it.") from None
 
     def _of_examples(self, seen: Contents) -> Digests:
-        names = [os.fsencode(folders.normal(path.as_posix())) for path in self._listing.paths]
         files = file_digests.of_files([*map(os.fsencode, self.paths)])
-        return Digests(hashed((names, files, self.labels.tolist())), order="", functions=hashed(self._shape))
+        return Digests(hashed((self._names, files, self.labels.tolist())), order="", functions=hashed(self._shape))
 
     def _cache_key(self) -> str:
         return hashed((self._of_examples(Contents()), PIL.__version__))
@@ -92,7 +109,7 @@ def image_folder(
     batch_size: int = 32,
     shuffle: bool = True,
     *,
-    augment: Callable[..., Any] | None = None,
+    augment: Callable[..., Batch] | None = None,
     cache: Cache = "auto",
     seed: int | None = None,
     validation_split: float | None = None,
@@ -103,20 +120,32 @@ def image_folder(
     strict: bool = False,
     max_pixels: int = MAX_PIXELS,
 ) -> Any:
-    """The images under `root`, which has one folder for each class, as an `ImageFolder`.
+    """Builds an input pipeline over the images under `root`, which has one folder for each class.
 
     Args:
         root: A folder, or an s3:// or gs:// URL, whose images are copied to this host's disk.
-        image_size: One number, or height and width.
-        batch_size, shuffle, augment, cache, seed: As in `pipeline`.
+        image_size: The size that every image is resized to: one number, or height and width.
+        batch_size: The global batch.
+        shuffle: Gives each pass a new order. `predict` ignores it.
+        augment: Maps a batch's `(images, labels)`, anew in each pass. If it has a `seed` parameter, it gets a seed
+            for stateless random ops. A Keras layer is applied to the images.
+        cache: Where the resized images are kept: "memory", "disk" (the folder in `TFPAR_CACHE`), the path of
+            another folder, None for nowhere, or "auto" for memory if they fit and else the disk.
+        seed: Fixes order and augmentation. By default they follow from `keras.utils.set_random_seed`.
         validation_split: The fraction of each class to hold out, chosen by `seed` (0 if none is given).
-            The result is then a pair, (training, validation); the second is not shuffled or augmented.
         subset: With `validation_split`, "training" or "validation" returns only that one.
         class_names: The classes in the order of their labels. By default, the folders' names, sorted.
         labelled: False reads every image under `root`, in folders or not, with the label -1.
         crop: Cuts the centre out of each image instead of stretching it.
         strict: Refuses unreadable images instead of leaving them out.
         max_pixels: A larger image counts as unreadable.
+
+    Returns:
+        An `ImageFolder`, or with `validation_split` the pair (training, validation). The validation images are
+        neither shuffled nor augmented.
+
+    Raises:
+        ValueError: If `root` has no class folders or no readable images, or an option is invalid.
     """
     _height_and_width(image_size)
     if subset not in ("both", "training", "validation") or (subset != "both" and not validation_split):
@@ -125,8 +154,8 @@ def image_folder(
     if not root.is_dir():
         raise ValueError(f"{given} is not a folder. Pass the folder that holds one folder for each class.")
 
-    found = folders.by_class(root) if labelled else {"": list(folders.files_under(root))}
-    usable, skipped = folders.sort_out([path for files in found.values() for path in files], max_pixels, strict)
+    found = image_files.by_class(root) if labelled else {"": list(image_files.files_under(root))}
+    usable, skipped = image_files.sort_out([path for files in found.values() for path in files], max_pixels, strict)
     if not usable:
         cause = "".join(f" ({path}: {problem})" for path, problem in list(skipped.items())[:1])
         raise ValueError(f"{root} has no readable images{cause}. Check the path.")
@@ -135,19 +164,12 @@ def image_folder(
     labels = {path: label_of.get(name, -1) for name, files in found.items() for path in files if path in usable}
     paths = [path.relative_to(root) for path in labels]
     listing = _Listing(root, paths, np.array([*labels.values()], np.int32), names, [*map(str, skipped)])
-    whole = ImageFolder(
-        listing,
-        image_size,
-        crop,
-        batch_size=batch_size,
-        shuffle=shuffle,
-        augment=augment,
-        cache=cache,
-        seed=seed,
+    images = ImageFolder(
+        listing, image_size, crop, batch_size=batch_size, shuffle=shuffle, augment=augment, cache=cache, seed=seed
     )
     if not validation_split:
-        return whole
-    training, validation = whole.split(validation_split, seed or 0)
+        return images
+    training, validation = images.split(validation_split, seed or 0)
     return {"training": training, "validation": validation, "both": (training, validation)}[subset]
 
 
@@ -179,11 +201,7 @@ def _class_names(root: Path, found: dict[str, list[Path]], images: set[Path], gi
         if empty := sorted(found.keys() - set(names)):
             warnings.warn(f"These folders in {root} have no images, and are no classes: {empty}", stacklevel=3)
         return names
-    given = [folders.normal(name) for name in given]
+    given = [image_files.normal(name) for name in given]
     if unknown := [name for name in names if name not in given]:
         raise ValueError(f"{root} has classes that are not among {given}: {unknown}. Rename or remove those folders.")
     return given
-
-
-def _checksum(path: Path) -> int:
-    return int.from_bytes(hashlib.sha256(os.fsencode(folders.normal(path.as_posix()))).digest()[:7])

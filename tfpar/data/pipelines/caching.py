@@ -1,7 +1,6 @@
 """Keeps a worker's preprocessed examples in arrays: in memory, or in files mapped into it."""
 
 import contextlib
-import functools
 import json
 import os
 import re
@@ -11,7 +10,7 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeAlias, cast
 
 import numpy as np
 import tensorflow as tf
@@ -19,8 +18,9 @@ import tensorflow as tf
 from tfpar.cluster import memory
 from tfpar.storage import locks, paths
 
-FORMAT = 2  # part of every key, so files of another layout are never opened
-_MEMORY_SHARE = 0.5  # the rest is for the model and its activations
+_Sink: TypeAlias = np.ndarray | IO[bytes]
+FORMAT = 2  # part of every key, so files of another format are never opened
+_MEMORY_FRACTION = 0.5  # the rest is for the model and its activations
 _BLOCK = 64
 _CHECKSUMS = "checksums.json"
 _ENTRY = re.compile("[0-9a-f]{32}")
@@ -28,7 +28,7 @@ _PATIENCE = 0.05  # seconds
 
 
 def fits_in_memory(size: int, workers_on_host: int) -> bool:
-    return size * workers_on_host <= _MEMORY_SHARE * memory.available()
+    return size * workers_on_host <= _MEMORY_FRACTION * memory.available()
 
 
 def fits_on_disk(size: int, workers_on_host: int, folder: Path) -> bool:
@@ -37,16 +37,11 @@ def fits_on_disk(size: int, workers_on_host: int, folder: Path) -> bool:
 
 
 def bytes_of(example: list[np.ndarray]) -> int:
-    return sum(sum(map(len, part.flat)) + 64 * part.size if part.dtype == object else part.nbytes for part in example)
+    return sum(sum(map(len, leaf.flat)) + 64 * leaf.size if leaf.dtype == object else leaf.nbytes for leaf in example)
 
 
 def in_memory(examples: tf.data.Dataset, count: int) -> list[np.ndarray]:
-    arrays: list[np.ndarray] = []
-    for first, parts in _blocks(examples, count):
-        arrays = arrays or [np.empty((count, *part.shape[1:]), part.dtype) for part in parts]
-        for array, part in zip(arrays, parts, strict=True):
-            array[first : first + len(part)] = part
-    return arrays
+    return cast(list[np.ndarray], _write(examples, count, create=None))
 
 
 def in_private_files(examples: tf.data.Dataset, count: int, folder: Path) -> list[np.ndarray]:
@@ -61,7 +56,7 @@ def stored(entry: Path) -> list[np.ndarray] | None:
     """The arrays of a finished cache entry; None if there is none, or it is damaged."""
     try:
         listed = json.loads((entry / _CHECKSUMS).read_bytes())
-        return _open_all(entry, listed) if listed == _checksums(entry) else None
+        return [*_open(entry, len(listed))] if listed == _checksums(entry) else None
     except (FileNotFoundError, ValueError):
         return None
 
@@ -86,11 +81,11 @@ def in_named_files(examples: tf.data.Dataset, count: int, entry: Path) -> list[n
         except BaseException:
             shutil.rmtree(entry, ignore_errors=True)
             raise
-        return _open_all(entry, listed)
+        return [*_open(entry, len(listed))]
 
 
 def remove_unfinished(folder: Path) -> None:
-    """The entries whose writers were killed. A later run has another key once anything has changed."""
+    """Removes the entries whose writers were killed. No later run would refill one whose key has changed since."""
     for name in filter(_ENTRY.fullmatch, paths.names_in(folder)):
         entry, lock = folder / name, folder / f"{name}.lock"
         if lock.exists() and os.access(entry, os.W_OK) and not (entry / _CHECKSUMS).exists():
@@ -99,25 +94,34 @@ def remove_unfinished(folder: Path) -> None:
                     shutil.rmtree(entry, ignore_errors=True)
 
 
-def _write(examples: tf.data.Dataset, count: int, create: Callable[[int], IO[bytes]]) -> list[np.ndarray | IO[bytes]]:
-    """Writes each part to an .npy file, without a seek. Strings cannot be mapped from a file, and stay in memory."""
+def _write(examples: tf.data.Dataset, count: int, create: Callable[[int], IO[bytes]] | None) -> list[_Sink]:
+    """Writes each leaf to the .npy file that `create` opens, without a seek, or else to an array in memory."""
 
-    def start(index: int, part: np.ndarray) -> np.ndarray | IO[bytes]:
-        shape = (count, *part.shape[1:])
-        if part.dtype == object:
-            return np.empty(shape, object)
-        header = {"descr": np.lib.format.dtype_to_descr(part.dtype), "fortran_order": False, "shape": shape}
+    def start(index: int, leaf: np.ndarray) -> _Sink:
+        shape = (count, *leaf.shape[1:])
+        if create is None or leaf.dtype == object:  # strings cannot be mapped from a file
+            return np.empty(shape, leaf.dtype)
+        header = {"descr": np.lib.format.dtype_to_descr(leaf.dtype), "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file := create(index), header)
         return file
 
-    sinks: list[np.ndarray | IO[bytes]] = []
-    for first, parts in _blocks(examples, count):
-        sinks = sinks or [start(*each) for each in enumerate(parts)]
-        for sink, part in zip(sinks, parts, strict=True):
+    sinks: list[_Sink] = []
+    filled = 0
+    for block in examples.batch(_BLOCK).prefetch(2):
+        leaves = [np.asarray(leaf) for leaf in block]
+        if not sinks:
+            sinks, shapes = [start(*each) for each in enumerate(leaves)], [leaf.shape[1:] for leaf in leaves]
+        for sink, shape, leaf in zip(sinks, shapes, leaves, strict=True):
+            if (other := leaf.shape[1:]) != shape:
+                raise ValueError(f"Examples have shapes {shape} and {other}. Resize or pad them in `preprocess`.")
+            rows = leaf[: max(0, count - filled)]
             if isinstance(sink, np.ndarray):
-                sink[first : first + len(part)] = part
+                sink[filled : filled + len(rows)] = rows
             else:
-                sink.write(part.tobytes())
+                sink.write(rows.tobytes())
+        filled += len(leaves[0])
+    if filled != count:
+        raise ValueError(f"The source gave {filled} examples where it had {count}. It must always give the same ones.")
     return sinks
 
 
@@ -129,40 +133,17 @@ def _mapped(file: IO[bytes]) -> np.ndarray:
 
 
 def _checksums(entry: Path) -> dict[str, int]:
-    found = {}
-    for path in (entry / name for name in os.listdir(entry) if name[0].isdigit()):
-        with open(path, "rb") as file:
-            found[path.name] = functools.reduce(
-                lambda crc, block: zlib.crc32(block, crc), iter(functools.partial(file.read, 2**22), b""), 0
-            )
+    found = dict.fromkeys((name for name in os.listdir(entry) if name[0].isdigit()), 0)
+    for name in found:
+        with open(entry / name, "rb") as file:
+            while block := file.read(2**22):
+                found[name] = zlib.crc32(block, found[name])
     return found
 
 
-def _open_all(entry: Path, listed: dict[str, int]) -> list[np.ndarray]:
-    return [_open(entry, index) for index in range(len(listed))]
-
-
-def _open(entry: Path, index: int) -> np.ndarray:
-    if (strings := entry / f"{index}.tensor").exists():
-        return tf.io.parse_tensor(strings.read_bytes(), tf.string).numpy()
-    return np.load(entry / f"{index}.npy", mmap_mode="r")
-
-
-def _blocks(examples: tf.data.Dataset, count: int) -> Iterator[tuple[int, list[np.ndarray]]]:
-    """The index of a block's first example, and its parts."""
-    shapes: list[tuple[int, ...]] = []
-    filled = 0
-    for block in examples.batch(_BLOCK).prefetch(2):
-        parts = [np.asarray(part) for part in block]
-        shapes = shapes or [part.shape[1:] for part in parts]
-        for shape, part in zip(shapes, parts, strict=True):
-            if part.shape[1:] != shape:
-                raise ValueError(
-                    f"Examples have shapes {shape} and {part.shape[1:]}. Resize or pad them in `preprocess`."
-                )
-        yield filled, [part[: max(0, count - filled)] for part in parts]
-        filled += len(parts[0])
-    if filled != count:
-        raise ValueError(
-            f"The source gave {filled} examples where it had {count}. It must give the same ones each time."
-        )
+def _open(entry: Path, count: int) -> Iterator[np.ndarray]:
+    for index in range(count):
+        if (strings := entry / f"{index}.tensor").exists():
+            yield tf.io.parse_tensor(strings.read_bytes(), tf.string).numpy()
+        else:
+            yield np.load(entry / f"{index}.npy", mmap_mode="r")

@@ -1,6 +1,6 @@
 """The order of a pipeline: shuffled, the same for any number of workers, and each example on one worker.
 
-Place j of every global batch is a *lane*, and draws from the examples whose index is j modulo the batch
+Place j of every global batch is a *lane*, and takes the examples whose index is j modulo the batch
 size. A worker owns some lanes, so it reads and caches only their examples. Each lane is shuffled on its
 own for each pass.
 """
@@ -15,12 +15,13 @@ from tfpar.data.batch_shards import Replicas, ShardRatios
 
 
 @dataclasses.dataclass(frozen=True)
-class Lanes:
+class Lanes:  # its `repr` goes into the key of a cache
     size: int  # examples in all
     batch_size: int
     workers: int
     rank: int
-    weights: tuple[float, ...] = dataclasses.field(default=(), repr=False)  # of the workers' shares, if unequal
+    ratios: tuple[float, ...] = dataclasses.field(default=(), repr=False)  # of the workers' shards, if unequal
+    neighbours: int = dataclasses.field(default=1, repr=False, compare=False)  # workers whose caches share this host
 
     @property
     def steps(self) -> int:
@@ -33,11 +34,11 @@ class Lanes:
 
     @functools.cached_property
     def _widths(self) -> np.ndarray:
-        weights = ShardRatios(self.weights) if self.weights else None
-        return Replicas(self.workers, (), weights).rows(min(self.batch_size, self.size))
+        ratios = ShardRatios(self.ratios) if self.ratios else None
+        return Replicas(self.workers, (), ratios).rows(min(self.batch_size, self.size))
 
     def on_one_worker(self) -> "Lanes":
-        return Lanes(self.size, self.batch_size, workers=1, rank=0)
+        return dataclasses.replace(self, workers=1, rank=0, ratios=())
 
     @property
     def width(self) -> int:
@@ -55,7 +56,7 @@ class Lanes:
         return indices[indices < self.size]
 
     def order(self, generator: np.random.Generator | None) -> np.ndarray:
-        """Places in `members` for one pass, `width` to a batch. A last batch with no rows borrows one."""
+        """Indices into `members` for one pass, `width` to a batch. A last batch with no rows borrows one."""
         keys = np.zeros((self.steps, min(self.batch_size, self.size)))
         if generator is not None:
             keys = generator.random(keys.shape)

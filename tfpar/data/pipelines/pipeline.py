@@ -1,6 +1,7 @@
 """`pipeline`: shard, preprocess, cache, shuffle, augment and prefetch, in that order."""
 
 import copy
+import dataclasses
 import functools
 import math
 import os
@@ -13,28 +14,35 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfpar._digests import hashed
+from tfpar._digests import hashed, repr_digest
+from tfpar.backends.communicator import Communicator
 from tfpar.cluster import cache as cache_folders
 from tfpar.data.adapters import dali
-from tfpar.data.adapters.datasets import PREFETCH
-from tfpar.data.batch_shards import checksum
-from tfpar.data.digests import dataset_contents
+from tfpar.data.adapters.datasets import PREFETCH, DatasetReader, Lengths, Prefetched
+from tfpar.data.batch_shards import Batch, BatchShards, Replicas, ShardRatios, Spec, checksum
+from tfpar.data.digests import dataset_contents, fingerprints
 from tfpar.data.digests.contents import Contents, Digests
 from tfpar.data.pipelines import caching
-from tfpar.data.pipelines.augmentation import Augmentation
 from tfpar.data.pipelines.lanes import Lanes
-from tfpar.data.pipelines.preprocessing import Preprocessing
 from tfpar.data.pipelines.records import Records, Rows, Streamed, as_records
+from tfpar.data.pipelines.transforms import Augmentation, Preprocessing
+from tfpar.data.source import Cursor, Source
 from tfpar.options import require_count
 from tfpar.storage import paths
 
 _PROBED_ROWS = 4
-_FREEZES = "draws random numbers, which a cache would freeze: move them to `augment`"
+_FREEZES = "uses random numbers, which a cache would freeze: move them to `augment`"
 Cache = str | bool | os.PathLike[str] | None
 
 
 class Pipeline:
-    """Batches for `fit` and `Loop`, made by `pipeline`. Iterating over it gives one pass of global batches."""
+    """Batches for `fit` and `Loop`, made by `pipeline`.
+
+    Iterating over it gives one pass of global batches, and `len` tells how many there are.
+
+    Attributes:
+        batch_size: The number of examples in a global batch.
+    """
 
     _block: int | None = None  # how many examples `preprocess` takes at once, if not one
 
@@ -42,8 +50,8 @@ class Pipeline:
         self,
         records: Records,
         batch_size: int,
-        preprocess: Callable[..., Any] | None,
-        augment: Callable[..., Any] | None,
+        preprocess: Callable[..., Batch] | None,
+        augment: Callable[..., Batch] | None,
         cache: Cache,
         shuffle: bool,
         seed: int | None,
@@ -54,9 +62,8 @@ class Pipeline:
         self.batch_size, self._records, self._augment = batch_size, records, augment
         self._shuffle, self._seed, self._drop_remainder = shuffle, seed, drop_remainder
         self._cache, self._folder = _read_cache_option(cache)
-        self._preprocessing = Preprocessing(
-            preprocess or (lambda *x: x if type(records.spec) is tuple else x[0]), records.spec, self._block
-        )
+        function = preprocess or (lambda *x: x if type(records.spec) is tuple else x[0])
+        self._preprocessing = Preprocessing(function, records.spec, self._block)
         self._is_ready = preprocess is None and isinstance(records, Rows)
         if self._preprocessing.is_random or records.is_random:
             self._do_without_cache(f"{'its source' if records.is_random else '`preprocess`'} {_FREEZES}")
@@ -71,7 +78,7 @@ class Pipeline:
         """The number of batches in a pass."""
         return (math.floor if self._drop_remainder else math.ceil)(self._records.size / self.batch_size)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Batch]:
         if not self._iterations:
             self._own_seed = random.getrandbits(31)
         self._iterations += 1
@@ -79,7 +86,7 @@ class Pipeline:
         return iter(self._batches(lanes, self._iterations - 1, self._own_seed).prefetch(PREFETCH) if len(self) else ())
 
     def digest(self) -> str:
-        """Changes with the source's examples, their order and their files' contents, and not with their folder."""
+        """Returns a hash of the examples, their order and their files' contents. Moving the files keeps it."""
         found = self._of_examples(Contents())
         return hashed((found.examples, found.order))
 
@@ -106,28 +113,25 @@ class Pipeline:
         files = self._preprocessing.of_files_read(lambda: records.owned(Lanes(records.size, 1, 1, 0)), seen)
         return hashed((function, records.cache_key(), files)) if seen.is_complete else None
 
-    def _batches(
-        self, lanes: Lanes, number: int, seed: int, skip: int = 0, ordered: bool = False, neighbours: int = 1
-    ) -> tf.data.Dataset:
-        """One worker's batches of pass `number`, from step `skip`. `neighbours` is its host's worker count."""
+    def _batches(self, lanes: Lanes, number: int, seed: int, skip: int = 0, ordered: bool = False) -> tf.data.Dataset:
+        """One worker's batches of pass `number`, from step `skip`."""
         seed = seed if self._seed is None else self._seed
-        self._fill(lanes, neighbours)
-        shuffled = functools.partial(
-            self._plain_batches, lanes, [seed, number] if self._shuffle and not ordered else None
-        )
+        self._fill(lanes)
+        seeds = [seed, number] if self._shuffle and not ordered else None
+        shuffled = functools.partial(self._plain_batches, lanes, seeds)
         if self._augment is None:
             return shuffled(skip).take(len(self) - skip)
         self._augmentation = self._augmentation or Augmentation(self._augment, shuffled(0).element_spec)
         first = skip if self._augmentation.can_skip else 0
-        draws = int(np.random.default_rng([seed, number, 1 + lanes.rank]).integers(1, 2**31))
-        return self._augmentation.apply(shuffled(first), draws, first).skip(skip - first).take(len(self) - skip)
+        own_seed = int(np.random.default_rng([seed, number, 1 + lanes.rank]).integers(1, 2**31))
+        return self._augmentation.apply(shuffled(first), own_seed, first).skip(skip - first).take(len(self) - skip)
 
-    def _fill(self, lanes: Lanes, neighbours: int) -> None:
+    def _fill(self, lanes: Lanes) -> None:
         if lanes not in self._stores:
-            self._stores[lanes] = self._store(lanes, neighbours)
+            self._stores[lanes] = self._store(lanes)
 
-    def _augments_rows_apart(self, lanes: Lanes, neighbours: int = 1) -> bool:
-        self._fill(lanes, neighbours)
+    def _augments_rows_apart(self, lanes: Lanes) -> bool:
+        self._fill(lanes)
         if self._augment is not None and self._keeps_rows_apart is None:
             batches = self._plain_batches(lanes, None, 0)
             self._augmentation = self._augmentation or Augmentation(self._augment, batches.element_spec)
@@ -150,15 +154,15 @@ class Pipeline:
         examples = examples.concatenate(records.owned(lanes).take(1)).skip(skip * lanes.width).take(len(order))
         return self._preprocessing.apply(examples).batch(lanes.width)
 
-    def _store(self, lanes: Lanes, neighbours: int) -> Rows | None:
+    def _store(self, lanes: Lanes) -> Rows | None:
         if not self._cache or self._is_ready:
             return None
         self._preprocessing.choose_what_to_round(self._records.owned(lanes.on_one_worker()))
         owned, count = self._records.owned(lanes), len(lanes.members())
         (example,) = self._preprocessing.apply(owned.take(1), packed=True)
-        first = [np.asarray(part, part.dtype.as_numpy_dtype) for part in example]
+        first = [np.asarray(leaf, leaf.dtype.as_numpy_dtype) for leaf in example]
         examples = self._preprocessing.apply(owned, packed=True)
-        arrays = self._cached(examples, count, count * caching.bytes_of(first), lanes, neighbours)
+        arrays = self._cached(examples, count, count * caching.bytes_of(first), lanes)
         if arrays is None:
             return None
         # NumPy's files do not keep a type such as bfloat16.
@@ -169,35 +173,121 @@ class Pipeline:
             return None
         return Rows(tuple(arrays), exact_types=True)
 
-    def _cached(
-        self, examples: tf.data.Dataset, count: int, size: int, lanes: Lanes, neighbours: int
-    ) -> list[np.ndarray] | None:
-        if self._cache == "memory" or (self._cache == "auto" and caching.fits_in_memory(size, neighbours)):
+    def _cached(self, examples: tf.data.Dataset, count: int, size: int, lanes: Lanes) -> list[np.ndarray] | None:
+        if self._cache == "memory" or (self._cache == "auto" and caching.fits_in_memory(size, lanes.neighbours)):
             return caching.in_memory(examples, count)
         contents = self._cache_key()
-        entry = self._folder / hashed((caching.FORMAT, contents, lanes, *lanes.weights))
-        arrays = caching.stored(entry) if contents else None
-        if arrays is None:
-            caching.remove_unfinished(self._folder)
-        if arrays is None and not caching.fits_on_disk(size, neighbours, self._folder):
-            problem = f"The cache needs {size * neighbours / 1e9:.1f} GB, more than is free in {self._folder}"
+        entry = self._folder / hashed((caching.FORMAT, contents, lanes, *lanes.ratios))
+        if contents and (arrays := caching.stored(entry)):
+            return arrays
+        caching.remove_unfinished(self._folder)
+        if not caching.fits_on_disk(size, lanes.neighbours, self._folder):
+            problem = f"The cache needs {size * lanes.neighbours / 1e9:.1f} GB, more than is free in {self._folder}"
             if self._cache == "disk":
                 raise OSError(f"{problem}. Pass another folder as `cache`, or cache=None.")
+            advice = "Set TFPAR_CACHE to a larger disk."
+            warnings.warn(f"{problem}, so every epoch will preprocess again. {advice}", stacklevel=2)
+            return None
+        if contents:
+            return caching.in_named_files(examples, count, entry)
+        return caching.in_private_files(examples, count, self._folder)
+
+
+class PipelineBatches(Source):
+    """A pipeline as one worker of a job reads it."""
+
+    def __init__(self, job: Communicator, data: Pipeline, ordered: bool) -> None:
+        self._job, self._data, self._ordered = job, data, ordered
+        self.length, self.batch_size, on_host = len(data), data.batch_size, job.backend.place.local_size
+        self._lanes = Lanes(data._records.size, data.batch_size, job.num_workers, job.rank, neighbours=on_host)
+
+    def weigh(self, ratios: ShardRatios) -> None:
+        """A worker's examples are fixed. If the ratios may change, every worker prepares global batches."""
+        super().weigh(ratios)
+        if ratios.may_change:
+            self._lanes = self._lanes.on_one_worker()
+        elif self._job.num_workers > 1:
+            by_worker = np.reshape(ratios.values, (self._job.num_workers, -1)).sum(1)
+            self._lanes = dataclasses.replace(self._lanes, ratios=tuple(by_worker.tolist()))
+
+    def facts(self) -> dict[str, object]:
+        data, records = self._data, self._data._records
+        facts: dict[str, object] = {"examples": records.size, "batch size": self.batch_size}
+        facts["shuffle and seed"] = data._shuffle, data._seed
+        if self._job.num_workers > 1 and self._lanes not in data._stores:
+            facts["the examples or their order (is the source shuffled?)"] = records.digest()[:8]
+            computed = fingerprints.of_function(data._preprocessing.traced)
+            facts["what `preprocess` computes (its constants or vocabulary?)"] = computed
+        return facts
+
+    def sync(self) -> None:
+        """All workers must read in the same way, or their shards would not make up the batches."""
+        job, data = self._job, self._data
+        if job.num_workers == 1:
+            return
+        data._fill(self._lanes)
+        is_apart = self._lanes.workers == 1 or data._augments_rows_apart(self._lanes)
+        if not all(job.exchange("the augmentation", is_apart)):
             warnings.warn(
-                f"{problem}, so every epoch will preprocess again. Set TFPAR_CACHE to a larger disk.",
+                "`augment` may mix a batch's rows, so every worker prepares global batches and keeps its shard. To "
+                "spread that work, mix rows in the training step.",
                 stacklevel=2,
             )
-            return None
-        if arrays is None and contents:
-            arrays = caching.in_named_files(examples, count, entry)
-        return arrays or caching.in_private_files(examples, count, self._folder)
+            data._keeps_rows_apart, data._stores[self._lanes] = False, None
+            self._lanes = self._lanes.on_one_worker()
+            data._fill(self._lanes)
+        is_cached = all(job.exchange("the cache", data._stores[self._lanes] is not None))
+        if isinstance(data._records, Streamed) and not is_cached:  # it is then shuffled in another way
+            data._stores[self._lanes] = None
+
+    def fingerprint(self, budget: int = fingerprints.THOROUGH) -> fingerprints.Fingerprint:
+        data = self._data
+        is_streamed = isinstance(data._records, Streamed) and data._stores.get(self._lanes) is None
+        if data._augment is not None:
+            self.spec()  # which traces it
+        if not self._job.is_chief:
+            return fingerprints.Fingerprint()
+        found = data._records.fingerprint(budget)
+        order = repr_digest((found.hints, data._shuffle, data._seed, data._shuffle and is_streamed))
+        sample = fingerprints.Fingerprint(found.facts, {fingerprints.ORDER: order})
+        return fingerprints.completed(sample, data._digests())
+
+    def repeats_its_order(self) -> bool:
+        return not self._data._records.has_random_order
+
+    def spec(self) -> Spec:
+        return self._batches(0, 0, 0).element_spec if self.length else None
+
+    def sample(self) -> Batch:
+        return next(iter(self._batches(0, 0, 0))) if self.length else None
+
+    def open(self, number: int, seed: int, skip: int) -> Cursor:
+        batches, replicas = self._batches(number, seed, skip), self.replicas
+        if self._lanes.workers == 1:
+            lengths = Lengths.EQUAL if self._data._augment is None else Lengths.CHECKED
+            return Prefetched(batches, DatasetReader(replicas, lengths))
+        rows = tf.data.Dataset.from_tensor_slices(self._rows_by_replica()[skip:])
+        shards = tf.data.Dataset.zip(batches, rows).map(lambda own, counts: BatchShards.of_one_length((own,), counts))
+        return Prefetched(shards, DatasetReader(replicas, Lengths.OWN_ROWS))
+
+    def _rows_by_replica(self) -> np.ndarray:
+        """Each replica's row count in each batch."""
+        each, by_worker = self._job.num_replicas // self._job.num_workers, []
+        for worker, totals in enumerate(self._lanes.rows().T):
+            ratios = self.ratios and ShardRatios(self.ratios.values[worker * each : (worker + 1) * each])
+            counts = {total: Replicas(each, (), ratios).rows(total) for total in set(totals.tolist())}
+            by_worker.append([counts[total] for total in totals.tolist()])
+        return np.concatenate(by_worker, axis=1, dtype=np.int32)
+
+    def _batches(self, number: int, seed: int, skip: int) -> tf.data.Dataset:
+        return self._data._batches(self._lanes, number, seed, skip, self._ordered)
 
 
 def pipeline(
-    source: Any,
+    source: object,
     batch_size: int | None = None,
-    preprocess: Callable[..., Any] | None = None,
-    augment: Callable[..., Any] | None = None,
+    preprocess: Callable[..., Batch] | None = None,
+    augment: Callable[..., Batch] | None = None,
     cache: Cache = "auto",
     *,
     shuffle: bool = True,
@@ -205,21 +295,30 @@ def pipeline(
     drop_remainder: bool = False,
     split: str = "train",
 ) -> Any:
-    """Input that each worker preprocesses only its share of, and only once, as a `Pipeline`.
+    """Builds an input pipeline in which each worker preprocesses only its own shard of the data, and only once.
+
+    The stages are always: shard, `preprocess`, cache, shuffle, `augment`, prefetch.
 
     Args:
         source: Arrays (several as a tuple or dict), a dataset of single examples, TFRecord files (a path,
-            pattern or list), the name of a TFDS data set, or an NVIDIA DALI pipeline. That one does its own
+            pattern or list), the name of a TFDS data set, or an NVIDIA DALI pipeline. DALI does its own
             preprocessing, shuffling and seeding.
-        batch_size: The global batch. By default 32, or that of all shards of a DALI pipeline.
+        batch_size: The global batch. By default 32, or that of all shards of a DALI pipeline together.
         preprocess: Maps one example, as in `Dataset.map`. Its result is cached, so it must not be random.
         augment: Maps one batch, anew in each pass. If it has a `seed` parameter, it gets a seed for
-            stateless random ops. A Keras layer is applied to the first part of the batch.
-        cache: "memory", "disk", a folder, None, or "auto": memory where it fits, else disk.
+            stateless random ops. A Keras layer is applied to the batch's first item.
+        cache: Where the preprocessed examples are kept: "memory", "disk" (the folder in `TFPAR_CACHE`), the path of
+            another folder, None for nowhere, or "auto" for memory if they fit and else the disk.
         shuffle: Gives each pass a new order. `predict` ignores it.
         seed: Fixes order and augmentation. By default they follow from `keras.utils.set_random_seed`.
         drop_remainder: Leaves out a short last batch.
-        split: The split of a TFDS data set.
+        split: The split of a TFDS data set, such as "test" or "train[:80%]".
+
+    Returns:
+        A `Pipeline`, to pass to `fit`, `evaluate`, `predict` or `Loop`. For DALI, an iterable that they take too.
+
+    Raises:
+        ValueError: If the source is of another kind, is not found or never ends, or an option is invalid.
     """
     if dali.is_dali(source):
         if preprocess or augment or cache not in ("auto", None, False):
@@ -241,14 +340,7 @@ def _read_cache_option(cache: Cache) -> tuple[str | None, Path]:
         raise ValueError(f"cache is {cache!r}. A cache is mapped into memory, so pass a folder on a disk.")
     if isinstance(cache, os.PathLike) or (isinstance(cache, str) and os.sep in cache):
         return "disk", paths.as_path(cache)
-    modes: dict[Any, str | None] = {
-        True: "auto",
-        False: None,
-        None: None,
-        "auto": "auto",
-        "memory": "memory",
-        "disk": "disk",
-    }
+    modes = {True: "auto", False: None, None: None, "auto": "auto", "memory": "memory", "disk": "disk"}
     if cache not in modes:
         raise ValueError(f'cache is {cache!r}. Pass "auto", "memory", "disk", None, or a path such as "./cache".')
     return modes[cache], cache_folders.folder("data")

@@ -4,7 +4,8 @@ import abc
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -15,7 +16,7 @@ from upath import UPath
 from tfpar._digests import hashed, repr_digest
 from tfpar.data.adapters import columns, inspection
 from tfpar.data.adapters.arrays import common_length
-from tfpar.data.batch_shards import spec_of
+from tfpar.data.batch_shards import Batch, Spec, spec_of
 from tfpar.data.digests import dataset_contents, fingerprints
 from tfpar.data.digests.contents import Contents, Digests
 from tfpar.data.pipelines import tfds
@@ -27,17 +28,14 @@ _SHUFFLE_BUFFER = 10_000  # examples
 
 
 class Records(abc.ABC):
-    spec: Any  # of one example
+    size: int
+    spec: Spec  # of one example
     is_random = False  # whether each pass gives other values
     has_random_order = False
 
-    @property
-    @abc.abstractmethod
-    def size(self) -> int: ...
-
     @abc.abstractmethod
     def digest(self) -> str:
-        """Of the examples as they are read, in their order."""
+        """The digest of the examples as they are read, in their order."""
 
     def cache_key(self) -> str:
         return self.digest()
@@ -60,19 +58,15 @@ class Records(abc.ABC):
 class Rows(Records):
     """Arrays, whose examples can be read in any order."""
 
-    def __init__(self, data: Any, exact_types: bool = False) -> None:
+    def __init__(self, data: object, exact_types: bool = False) -> None:
         """Without `exact_types`, floats are read in Keras's default precision."""
         self._exact_types = exact_types
         self._columns = tf.nest.map_structure(columns.as_column, keras.tree.lists_to_tuples(data))
         if not all(isinstance(column, np.ndarray) for column in tf.nest.flatten(self._columns)):
             raise ValueError("A pipeline reads dense arrays. Wrap others in tf.data.Dataset.from_tensor_slices.")
-        self._size = common_length(self._columns)
+        self.size = common_length(self._columns)
         self._batch_spec = spec_of(self._take(np.arange(1)), any_rows=True)
         self.spec = tf.nest.map_structure(lambda spec: tf.TensorSpec(spec.shape[1:], spec.dtype), self._batch_spec)
-
-    @property
-    def size(self) -> int:
-        return self._size
 
     def digest(self) -> str:
         return _digest(self._take(np.arange(i, min(i + _BLOCK, self.size))) for i in range(0, self.size, _BLOCK))[0]
@@ -92,16 +86,14 @@ class Rows(Records):
     def batches(self, indices: np.ndarray, size: int) -> tf.data.Dataset:
         specs = tf.nest.flatten(self._batch_spec)
 
-        def load(batch: tf.Tensor) -> Any:
-            parts = tf.numpy_function(self._take_flat, [batch], [spec.dtype for spec in specs], stateful=False)
-            shaped = [
-                tf.ensure_shape(part, spec.shape) for part, spec in zip(tf.nest.flatten(parts), specs, strict=True)
-            ]
+        def load(batch: tf.Tensor) -> Batch:
+            leaves = tf.numpy_function(self._take_flat, [batch], [spec.dtype for spec in specs], stateful=False)
+            shaped = [*map(tf.ensure_shape, tf.nest.flatten(leaves), (spec.shape for spec in specs))]
             return tf.nest.pack_sequence_as(self._batch_spec, shaped)
 
         return tf.data.Dataset.from_tensor_slices(indices).batch(size).map(load)
 
-    def _take(self, indices: np.ndarray) -> Any:
+    def _take(self, indices: np.ndarray) -> Batch:
         return tf.nest.pack_sequence_as(self._columns, [*map(tf.convert_to_tensor, self._take_flat(indices))])
 
     def _take_flat(self, indices: np.ndarray) -> list[np.ndarray]:
@@ -122,7 +114,7 @@ class Streamed(Records):
         self.has_random_order = inspection.has_random_order(dataset) or inspection.reshuffles(dataset)
 
     @functools.cached_property
-    def size(self) -> int:
+    def size(self) -> int:  # type: ignore[override]
         known = int(self._dataset.cardinality())
         return known if known >= 0 else self._scan[1]
 
@@ -144,7 +136,7 @@ class Streamed(Records):
         if lanes.workers == 1:
             return examples
 
-        def mine(index: tf.Tensor, _: Any) -> tf.Tensor:
+        def mine(index: tf.Tensor, _: Batch) -> tf.Tensor:
             lane = index % lanes.batch_size
             return (lanes.span.start <= lane) & (lane < lanes.span.stop)
 
@@ -152,18 +144,30 @@ class Streamed(Records):
 
     @functools.cached_property
     def _scan(self) -> tuple[str, int]:
-        return _digest(self._dataset.map(dataset_contents.summary).batch(_BLOCK))
+        return _digest(self._dataset.map(inspection.summary).batch(_BLOCK))
 
 
 class _FromTfds(Streamed):
     """Known by its name and its files, so never scanned, and decoded only where it is owned."""
 
-    def __init__(
-        self, encoded: tf.data.Dataset, decode: Callable[[Any], Any], name: str, split: str, files: list[bytes]
-    ) -> None:
+    def __init__(self, name: str, split: str) -> None:
+        builder, library = tfds.prepare_tfds(name), sys.modules["tensorflow_datasets"]
+        info = builder.info
+        self._images = {key: each for key, each in info.features.items() if isinstance(each, library.features.Image)}
+        try:
+            decoders = {key: library.decode.SkipDecoding() for key in self._images}
+            encoded = builder.as_dataset(split, decoders=decoders or None)
+        except (AssertionError, KeyError) as error:
+            raise ValueError(f"{name} has no split {split!r} ({error}). It has {list(info.splits)}.") from None
         super().__init__(encoded)
-        self._decode, self._name, self._split, self._files = decode, name, split, files
-        self.spec = encoded.map(decode).element_spec
+        self._name = f"{info.full_name} {split} {info.dataset_size} {info.splits}"
+        self._files = sorted(os.fsencode(path) for each in info.splits.values() for path in each.filepaths)
+        self._split, self._keys = split, info.supervised_keys
+        self.spec = encoded.map(self._decode).element_spec
+
+    def _decode(self, example: dict[str, Batch]) -> Batch:
+        decoded = example | {key: feature.decode_example(example[key]) for key, feature in self._images.items()}
+        return decoded if self._keys is None else tf.nest.map_structure(decoded.__getitem__, self._keys)
 
     def digest(self) -> str:
         return hashlib.sha256(self._name.encode()).hexdigest()
@@ -195,7 +199,7 @@ def as_records(source: Any, split: str) -> Records:
             raise ValueError("A pipeline's source is arrays, a dataset of examples, TFRecord files or a TFDS name.")
         return Rows(source)
     if isinstance(source, str) and not paths.is_url(source) and tfds.is_name(source) and not os.path.isfile(source):
-        return _FromTfds(*tfds.load(source, split))
+        return _FromTfds(source, split)
     files = [file for name in names for file in _record_files(paths.as_text(name))]
     with tf.io.gfile.GFile(files[0], "rb") as first:
         compression = "GZIP" if first.read(3) == b"\x1f\x8b\x08" else ""
@@ -206,9 +210,8 @@ def _record_files(pattern: str) -> list[str]:
     files = _copied_files(pattern) if paths.is_url(pattern) else None
     if files is None:
         if tf.io.gfile.isdir(pattern):
-            raise ValueError(
-                f"{pattern} is a folder. Name its TFRecord files, or use tfpar.data.image_folder for images."
-            )
+            advice = "Name its TFRecord files, or use tfpar.data.image_folder for images."
+            raise ValueError(f"{pattern} is a folder. {advice}")
         if paths.is_url(pattern):
             files = [pattern] if tf.io.gfile.exists(pattern) else sorted(tf.io.gfile.glob(pattern))
         else:
@@ -219,7 +222,7 @@ def _record_files(pattern: str) -> list[str]:
 
 
 def _copied_files(url: str) -> list[str] | None:
-    """None if they cannot be copied, and TensorFlow can stream them itself."""
+    """Copies of the files on this host. None if they cannot be copied, but TensorFlow can stream them itself."""
     can_stream = url.partition("://")[0] in tf.io.gfile.get_registered_schemes()
     try:
         return None if can_stream and not paths.has_client(url) else [*map(str, copies.matching(url))]
@@ -229,10 +232,10 @@ def _copied_files(url: str) -> list[str] | None:
         raise
 
 
-def _digest(blocks: Iterable[Any]) -> tuple[str, int]:
+def _digest(blocks: Iterable[Batch]) -> tuple[str, int]:
     digest, count = hashlib.sha256(), 0
     for block in blocks:
-        arrays = [np.asarray(part) for part in tf.nest.flatten(block)]
+        arrays = [np.asarray(leaf) for leaf in tf.nest.flatten(block)]
         count += len(arrays[0])
         for array in arrays:
             digest.update(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())

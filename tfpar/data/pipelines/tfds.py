@@ -1,19 +1,17 @@
 """TensorFlow Datasets by name, prepared once for all workers that share a file system."""
 
 import difflib
-import os
 import re
 import socket
-import sys
 import urllib.parse
 import urllib.request
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-
-import tensorflow as tf
+from typing import TYPE_CHECKING
 
 from tfpar.storage import locks
+
+if TYPE_CHECKING:
+    from tensorflow_datasets.core import DatasetBuilder
 
 _PROBE_SECONDS = 5
 
@@ -23,33 +21,20 @@ def is_name(text: str) -> bool:
     return bool(re.fullmatch(r"[a-z]\w*(/[\w.=-]+)?(:[\d.*]+)?", text, re.IGNORECASE)) and "tfrec" not in text.lower()
 
 
-def load(name: str, split: str) -> tuple[tf.data.Dataset, Callable[[Any], Any], str, str, list[bytes]]:
-    """A split's examples with their images still encoded, what finishes one, their name, split and files."""
-    found = prepare_tfds(name)
-    features, keys = found.info.features, found.info.supervised_keys
-    library = sys.modules["tensorflow_datasets"]
-    images = [key for key, feature in features.items() if isinstance(feature, library.features.Image)]
-    try:
-        dataset = found.as_dataset(split, decoders={key: library.decode.SkipDecoding() for key in images} or None)
-    except (AssertionError, KeyError) as error:
-        raise ValueError(f"{name} has no split {split!r} ({error}). It has {list(found.info.splits)}.") from None
+def prepare_tfds(name: str) -> "DatasetBuilder":
+    """Downloads and prepares a TensorFlow Datasets (TFDS) data set, unless its files are there already.
 
-    def decode(example: dict[str, Any]) -> Any:
-        decoded = example | {key: features[key].decode_example(example[key]) for key in images}
-        return decoded if keys is None else tf.nest.map_structure(decoded.__getitem__, keys)
+    Of the workers on one file system, one does the work while the others wait. The files go to `TFDS_DATA_DIR`.
 
-    files = sorted(os.fsencode(path) for each in found.info.splits.values() for path in each.filepaths)
-    return (
-        dataset,
-        decode,
-        f"{found.info.full_name} {split} {found.info.dataset_size} {found.info.splits}",
-        split,
-        files,
-    )
+    Args:
+        name: The data set, as `name[/config][:version]`, such as "mnist".
 
+    Returns:
+        Its TFDS builder, whose `info` lists the splits and features.
 
-def prepare_tfds(name: str) -> Any:
-    """The TFDS builder for `name`, with its files ready. Of the workers on a file system, one prepares them."""
+    Raises:
+        ValueError: If the `tfds` extra is not installed, TFDS has no such name, or the download cannot be reached.
+    """
     try:
         import tensorflow_datasets as library
     except ImportError as error:
@@ -74,24 +59,20 @@ def prepare_tfds(name: str) -> Any:
     return found
 
 
-def _require_network(found: Any, root: Path) -> None:
+def _require_network(found: "DatasetBuilder", root: Path) -> None:
     """TFDS retries a download for minutes before it gives up."""
     listed = (found.url_infos if found.code_path else None) or {}  # None without a file of checksums
-    wanted = [url for url, info in listed.items() if not _is_downloaded(root, info)]
+    manual = root / "downloads" / "manual"
+    wanted = [url for url, info in listed.items() if not (info.filename and (manual / info.filename).exists())]
     if not wanted:
         return
     url = urllib.parse.urlsplit(wanted[0])
     url = urllib.parse.urlsplit(urllib.request.getproxies().get(url.scheme) or wanted[0])
+    port = url.port or (80 if url.scheme == "http" else 443)
     try:
-        socket.create_connection(
-            (url.hostname, url.port or (80 if url.scheme == "http" else 443)), _PROBE_SECONDS
-        ).close()
+        socket.create_connection((url.hostname, port), _PROBE_SECONDS).close()
     except OSError as error:
         raise ValueError(
             f"The TFDS data set {found.name!r} is not in {root}, and {url.hostname} cannot be reached to download it "
             f"({error}). Prepare it on a machine with a network and copy it there, or set TFDS_DATA_DIR to a copy."
         ) from None
-
-
-def _is_downloaded(root: Path, info: Any) -> bool:
-    return bool(info.filename) and (root / "downloads" / "manual" / info.filename).exists()
