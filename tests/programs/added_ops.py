@@ -1,4 +1,4 @@
-"""Fails any test in which tfpar adds a type of op that docs/gpu-ops.md does not list."""
+"""Fails any test in which tfpar adds a type of op that docs/contributing/gpu-ops.md does not list."""
 
 import tfpar  # isort: skip  # it sets up the process, and must come before TensorFlow
 
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-PAGE = Path(__file__).parents[2] / "docs" / "gpu-ops.md"
+PAGE = Path(__file__).parents[2] / "docs" / "contributing" / "gpu-ops.md"
 _PACKAGE, _LIBRARIES = str(Path(tfpar.__file__).parent), (str(Path(tf.__file__).parent), functools.__file__)
 
 

@@ -1,4 +1,4 @@
-"""The scripts of docs/moving-over.md. As a program, it runs those of the named sections in one job."""
+"""The scripts of docs/guides/moving-over.md. As a program, it runs those of the named sections in one job."""
 
 import json
 import re
@@ -13,7 +13,7 @@ import numpy as np
 
 import tfpar
 
-PAGE = Path(__file__).parents[2] / "docs" / "moving-over.md"
+PAGE = Path(__file__).parents[2] / "docs" / "guides" / "moving-over.md"
 DIFFS = dict(re.findall(r"^## (\w+)\n[^#]*?```diff\n(.*?)```", PAGE.read_text(), re.DOTALL | re.MULTILINE))
 X = np.random.default_rng(0).normal(size=(48, 4)).astype("float32")
 
