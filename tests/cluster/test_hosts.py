@@ -131,6 +131,11 @@ def test_slurm_host_lists(ranges, width):
     assert slurm.expand_hosts(f"login,gpu-[{text}]x") == ["login", *(f"gpu-{n}x" for n in numbers)]
 
 
+def test_a_slurm_host_list_keeps_its_order_its_repeats_and_its_padding():
+    assert slurm.expand_hosts("n[5,1-2],a,n5,r[1-2]n[01]") == ["n5", "n1", "n2", "a", "n5", "r1n01", "r2n01"]
+    assert slurm.expand_hosts("n[08-100]") == [f"n{number:02}" for number in range(8, 101)]
+
+
 def test_srun_and_mpirun_are_detected_and_a_batch_script_is_not():
     batch = {"SLURM_PROCID": "0", "SLURM_NTASKS": "5", "SLURM_JOB_NODELIST": "n[1-3]"}
     assert detect(batch) == Placement()

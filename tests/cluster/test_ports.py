@@ -33,7 +33,8 @@ QUICK = f"""
 import os, socket, sys; sys.argv[0] = "tfpar"; sys.path.append({str(PROGRAMS)!r})
 import closed
 from tfpar.backends import rendezvous
-from tfpar.cluster import detection, firewall, listeners, peers
+from tfpar.cluster.environments import detection
+from tfpar.cluster.network import firewall, listeners, peers
 """
 WITHOUT_PRIVILEGES = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"]
 LOOPBACK = st.integers(1, 2**24 - 2).map(lambda number: ipaddress.ip_address("127.0.0.0") + number)
@@ -209,6 +210,15 @@ def test_a_child_that_is_forked_during_a_launch_ends_on_sigterm():
         child = multiprocessing.get_context("fork").Process(target=signal.raise_signal, args=(signal.SIGTERM,))
         child.start()
     assert wait_until(lambda: child.exitcode is not None, 20) and child.exitcode == -signal.SIGTERM
+
+
+def test_the_cache_is_where_linux_keeps_a_users_caches(tmp_path, monkeypatch):
+    for name in "TFPAR_CACHE", "XDG_CACHE_HOME":
+        monkeypatch.delenv(name, raising=False)
+    for name, below in ("HOME", ".cache/tfpar"), ("XDG_CACHE_HOME", "tfpar"), ("TFPAR_CACHE", ""):
+        (tmp_path / name).mkdir()
+        monkeypatch.setenv(name, str(tmp_path / name))
+        assert cache.folder("data") == tmp_path / name / below / "data"
 
 
 @pytest.mark.parametrize("home", ["missing", "/proc", None])

@@ -34,7 +34,7 @@ from resumable import Crash, at_step, crash
 
 import tfpar
 from tfpar.checkpoints import files
-from tfpar.storage import copies, locks, outputs, paths, scratch
+from tfpar.storage import copies, locks, outputs, paths
 from tfpar.training.saving import _atomically
 
 
@@ -282,9 +282,9 @@ def test_a_disk_that_fails_is_not_a_damaged_file(tmp_path, monkeypatch, number, 
 
 def test_any_wrong_byte_is_damage_and_no_error_of_the_disk(tmp_path):
     files.write(path := tmp_path / "file.zip", {"values": np.arange(3)})
-    whole = path.read_bytes()
-    for index, byte in itertools.product(range(len(whole)), (12, 14, 255)):  # two are kinds of compression
-        path.write_bytes(whole[:index] + bytes([byte]) + whole[index + 1 :])
+    intact = path.read_bytes()
+    for index, byte in itertools.product(range(len(intact)), (12, 14, 255)):  # two are kinds of compression
+        path.write_bytes(intact[:index] + bytes([byte]) + intact[index + 1 :])
         with contextlib.suppress(files.Damaged):
             assert np.asarray(files.read(path)["values"]).tolist() == [0, 1, 2]
 
@@ -294,6 +294,17 @@ def test_a_lock_that_fails_is_not_a_free_one(tmp_path, monkeypatch):
         monkeypatch.setattr(fcntl, "flock", failing(errno.EIO))
         with pytest.raises(OSError, match="Input/output"), locks.holding(tmp_path / "lock", 1):
             pass
+
+
+def test_another_users_lock_file_can_be_held(tmp_path):
+    (lock := tmp_path / "lock").touch(0o444)
+    program = (
+        f"import pathlib; from tfpar.storage import locks\nwith locks.holding(pathlib.Path({str(lock)!r}), 0.1): 0"
+    )
+    as_a_user = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] if os.geteuid() == 0 else []
+    with locks.holding(lock):
+        assert "Taken" in run([*as_a_user, sys.executable, "-c", program])[1]
+    assert run([*as_a_user, sys.executable, "-c", program]) == (0, "")
 
 
 def test_a_lease_is_checked_before_each_save_and_not_only_at_its_beats(s3, monkeypatch):
@@ -393,7 +404,7 @@ def test_a_save_removes_what_killed_ones_have_left_and_spares_running_ones(tmp_p
     with outputs.drafting(tmp_path / "slow.keras") as draft:
         draft.write_bytes(b"whole")
         tfpar.save(dense(), tmp_path / "epoch-2.keras")
-        monkeypatch.setattr(scratch, "_has_ended", lambda folder, *_: folder in draft.parents)  # in another container
+        monkeypatch.setattr(outputs, "_has_ended", lambda folder, *_: folder in draft.parents)  # in another container
         tfpar.save(dense(), tmp_path / "epoch-2.keras")
     assert sorted(os.listdir(tmp_path)) == [f".partial-{'0' * 8}-1-0-{'0' * 8}", "epoch-2.keras", "slow.keras"]
 
@@ -526,7 +537,7 @@ def test_only_what_has_changed_is_fetched_and_only_if_it_fits(server, s3, monkey
     server.interfere = lambda method, path, _: fetched.append(path[-2]) if method == "GET" and path[-1] == "?" else None
     assert (copies.local(s3) / "b").read_bytes() == b"2" and fetched == ["b"]
     put(f"{s3}/c", b"3")
-    monkeypatch.setattr(copies, "_DISK_SHARE", 0)
+    monkeypatch.setattr(copies, "_DISK_FRACTION", 0)
     with pytest.raises(OSError, match="Set TFPAR_CACHE to a larger disk"):
         copies.local(s3)
 

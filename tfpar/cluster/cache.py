@@ -1,10 +1,12 @@
-"""Where tfpar keeps what it can make again."""
+"""The folder of tfpar's cache: tuning results, copies of objects, digests and Horovod's wheel."""
 
 import contextlib
 import os
 import stat
 import tempfile
 from pathlib import Path
+
+import platformdirs
 
 from tfpar.errors import SetupError
 
@@ -16,10 +18,10 @@ def folder(name: str) -> Path:
 
 def _in_users_cache(name: str) -> Path | None:
     """None where that cannot be written to: a container's or a compute node's user may have no home folder."""
-    given, home = os.environ.get("XDG_CACHE_HOME"), os.path.expanduser("~")
-    if given or (os.path.isabs(home) and os.path.isdir(home)):
-        with contextlib.suppress(OSError):
-            (root := Path(given or Path(home, ".cache"), "tfpar")).mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(OSError, RuntimeError):  # the second if the home folder is unknown
+        root = platformdirs.user_cache_path("tfpar")
+        if root.is_absolute() and (os.environ.get("XDG_CACHE_HOME") or Path.home().is_dir()):
+            root.mkdir(parents=True, exist_ok=True)
             if os.access(root / name if (root / name).exists() else root, os.W_OK):
                 return root
     return None

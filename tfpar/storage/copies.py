@@ -1,25 +1,25 @@
-"""Keeps a copy of objects on this host's disk, for readers that need files. Its workers share one."""
+"""Keeps a copy of objects on this host's disk, for readers that need files. The host's workers share it."""
 
 import concurrent.futures
 import hashlib
 import json
 import shutil
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from tfpar.cluster import cache
 from tfpar.storage import locks, paths
 from tfpar.storage.objects import Facts, ObjectPath
 
 _THREADS = 32
-_DISK_SHARE = 0.9
+_DISK_FRACTION = 0.9
+_VERSION_FIELDS = ("size", "ETag", "generation", "md5Hash")
 
 
 class NoRoom(OSError):
     pass
 
 
-def local(location: Any) -> Path:
+def local(location: paths.Location) -> Path:
     """The path itself; or for a URL, a copy of that object or of all below it. Only what has changed is fetched."""
     path = paths.as_path(location)
     if not isinstance(path, ObjectPath):
@@ -43,7 +43,7 @@ def matching(pattern: str) -> list[Path]:
 
 
 def _copy(path: ObjectPath, objects: dict[str, Facts]) -> Path:
-    """Returns the folder under which each object has its whole key."""
+    """Returns the folder under which each object has its full key."""
     home = cache.folder("objects") / hashlib.sha256(str(path).encode()).hexdigest()[:16]
     files, index = home / "files", home / "versions.json"
     # Some tools make an empty object for each folder, with or without a slash.
@@ -51,7 +51,7 @@ def _copy(path: ObjectPath, objects: dict[str, Facts]) -> Path:
     objects = {key: each for key, each in objects.items() if key not in folders and not key.endswith("/")}
     if stray := next((key for key in objects if {"", ".", ".."} & set(key.split("/"))), None):
         raise ValueError(f"The object {stray!r} has a name that no file can have. Rename or remove it.")
-    versions = {key: _version(each) for key, each in objects.items()}
+    versions = {key: repr([each.get(name) for name in _VERSION_FIELDS]) for key, each in objects.items()}
     with locks.holding(home / "lock"):
         known = _read_index(index)
         kept = {key for key in versions if known.get(key) == versions[key] and _has(files / key, objects[key]["size"])}
@@ -68,7 +68,7 @@ def _fetch(path: ObjectPath, sizes: dict[str, int], files: Path) -> None:
         (files / key).parent.mkdir(parents=True, exist_ok=True)
         path.at(key).download(files / key)
 
-    if (size := sum(sizes.values())) > _DISK_SHARE * shutil.disk_usage(files.parent).free:
+    if (size := sum(sizes.values())) > _DISK_FRACTION * shutil.disk_usage(files.parent).free:
         raise NoRoom(
             f"A copy of {path} needs {size / 1e9:.1f} GB, more than is free in {files.parent}. Set TFPAR_CACHE to a "
             "larger disk, or mount the bucket and pass that path."
@@ -97,7 +97,3 @@ def _write_index(index: Path, versions: dict[str, str]) -> None:
 
 def _has(file: Path, size: int) -> bool:
     return file.is_file() and file.stat().st_size == size
-
-
-def _version(facts: Facts) -> str:
-    return repr([facts.get(name) for name in ("size", "ETag", "generation", "md5Hash")])

@@ -1,11 +1,11 @@
 """Keeps other processes out, however the holder ends: with `flock`, or where that is lacking, with a lease.
 
-A forked child holds neither, and its end releases neither.
+A forked child holds neither, and its exit releases neither. `filelock` locks a file that is opened here: `FileLock`
+would open it to read and write, which fails on another user's file and does not reveal a mount without append.
 """
 
 import contextlib
 import errno
-import fcntl
 import itertools
 import math
 import os
@@ -18,16 +18,18 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
+import filelock
+
 from tfpar.cluster.environments import timeouts
 from tfpar.storage import paths
 
 _POLL_SECONDS = 0.1
 _BEATS_IN_A_LEASE = 4
-# Lustre answers ENOSYS, NFS ENOLCK, and Mountpoint for S3 opens no file to append. Any other error is one.
+# Lustre answers ENOSYS, NFS ENOLCK, and Mountpoint for S3 opens no file to append. Other errors are raised.
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EINVAL, errno.EPERM)
 
 _open_files: set[IO[bytes]] = set()
-_no_fork = threading.RLock()  # between opening a file and listing it there
+_no_fork = threading.RLock()  # held from opening a file until it is in `_open_files`
 
 
 class Taken(TimeoutError):
@@ -55,10 +57,8 @@ def holding(path: Path, patience: float = math.inf) -> Iterator[Callable[[], boo
 def is_flocked(path: Path) -> bool:
     """Whether a running process holds `path` by `flock`."""
     try:
-        with _opened(path, "rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
+        with _opened(path, "r+b") as file:  # NFS locks only what is open for writing
+            return not filelock.lock_descriptor(file.fileno(), blocking=False)
     except OSError as error:
         if error.errno not in (*_NO_FLOCK, errno.ENOENT):
             raise
@@ -66,14 +66,13 @@ def is_flocked(path: Path) -> bool:
 
 
 def _take_flock(path: Path, patience: float, stack: contextlib.ExitStack) -> bool:
-    """False if the file system has none."""
+    """Holds the lock until `stack` closes. False if the file system has no `flock`."""
     deadline = time.monotonic() + patience
     try:
-        is_anothers = path.exists() and not os.access(path, os.W_OK)  # in a folder that users share
-        file = stack.enter_context(_opened(path, "rb" if is_anothers else "ab"))
+        is_read_only = path.exists() and not os.access(path, os.W_OK)  # another user's, in a shared folder
+        file = stack.enter_context(_opened(path, "rb" if is_read_only else "ab"))
         while time.monotonic() < deadline:
-            with contextlib.suppress(BlockingIOError):
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if filelock.lock_descriptor(file.fileno(), blocking=False):
                 return True
             time.sleep(_POLL_SECONDS)
     except OSError as error:
@@ -97,7 +96,7 @@ def _opened(path: Path, mode: str) -> Iterator[IO[bytes]]:
             _open_files.discard(file)
             if not file.closed:
                 with contextlib.suppress(OSError):  # for a child that is only just starting, or that C code forked
-                    fcntl.flock(file, fcntl.LOCK_UN)
+                    filelock.unlock_descriptor(file.fileno())
 
 
 def _close_in_child() -> None:
@@ -110,9 +109,9 @@ os.register_at_fork(before=_no_fork.acquire, after_in_parent=_no_fork.release, a
 
 
 class _Lease:
-    """An empty file, `<lock>-<holder>-<seconds>-<beat>`, which its holder keeps replacing by the next.
+    """An empty file, `<lock>-<holder>-<seconds>-<beat>`, which its holder replaces at every beat.
 
-    One that has stood for its seconds is left over. That needs no common clock, and no file is renamed or rewritten.
+    A name that stays the same for `seconds` has a dead holder. This needs no common clock, no rename and no overwrite.
     """
 
     def __init__(self, path: Path) -> None:
@@ -133,7 +132,7 @@ class _Lease:
             self._renew()
             if not self._others():
                 break
-            self._remove_all()  # two came at once
+            self._remove_all()  # another process came at the same time, so both back off
             time.sleep(secrets.randbelow(1000) / 1000)
         self._thread = threading.Thread(target=self._keep, name="tfpar-lease", daemon=True)
         self._thread.start()
@@ -178,7 +177,7 @@ class _Lease:
 
     def _remove_all(self) -> None:
         self._file = None
-        with contextlib.suppress(OSError):  # it will run out
+        with contextlib.suppress(OSError):  # the lease will expire
             self._remove_earlier()
 
     def _remove_earlier(self) -> None:

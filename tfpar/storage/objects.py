@@ -135,7 +135,7 @@ class ObjectPath:
             raise
 
     def open_uploads(self) -> list[tuple[Self, str]]:
-        """The unfinished uploads whose keys begin with this one, each with its id. Only S3 keeps their pieces.
+        """The unfinished uploads whose keys begin with this one, each with its id. Only S3 keeps their data.
 
         Listing and aborting them take permissions of their own, which a job need not have.
         """
@@ -165,7 +165,6 @@ class ObjectPath:
 
     @contextlib.contextmanager
     def _client(self) -> Iterator[fsspec.AbstractFileSystem]:
+        options = {**self.storage_options, "use_listings_cache": False, "version_aware": False}
         with self.reaching():
-            yield fsspec.filesystem(
-                self.scheme, **{**self.storage_options, "use_listings_cache": False, "version_aware": False}
-            )
+            yield fsspec.filesystem(self.scheme, **options)

@@ -1,4 +1,4 @@
-"""Paths that may be in an object store, and files that appear whole or not at all."""
+"""Paths that may be in an object store, and files that are written atomically."""
 
 import contextlib
 import errno
@@ -10,7 +10,7 @@ import re
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any, TypeVar, cast
+from typing import IO, TypeVar, cast
 
 from tfpar.storage.objects import ObjectPath
 
@@ -20,22 +20,24 @@ _NOT_IMPLEMENTED = (errno.ENOSYS, errno.ENOTSUP, errno.EINVAL, errno.EPERM, errn
 _WILDCARD = re.compile(r"[*?\[]")
 _Result = TypeVar("_Result")
 
+Location = str | os.PathLike[str]  # a path or a URL
 
-def is_url(location: Any) -> bool:
+
+def is_url(location: object) -> bool:
     return "://" in str(location)
 
 
-def as_text(location: Any) -> str:
+def as_text(location: Location) -> str:
     """A path in a store has no `__fspath__`, and another kind of path may have nothing else."""
     return str(location) if is_url(location) else os.fspath(location)
 
 
-def has_client(location: Any) -> bool:
+def has_client(location: Location) -> bool:
     client = _CLIENTS.get(str(location).partition("://")[0])
     return is_url(location) and client is not None and importlib.util.find_spec(client) is not None
 
 
-def as_path(location: Any) -> Path:
+def as_path(location: Location) -> Path:
     """For a URL, an `ObjectPath`, which acts like a `Path`."""
     if not is_url(location):
         return Path(location).expanduser()
@@ -53,7 +55,7 @@ def as_path(location: Any) -> Path:
 
 
 def make_folder(path: Path) -> None:
-    """An object store has none. A link leads to where it is made."""
+    """Does nothing in an object store, which has no folders. For a dangling link, it makes the target."""
     if not is_url(path) and not path.is_dir():
         path = real(path)
         path.mkdir(parents=True, exist_ok=True)
@@ -65,7 +67,7 @@ def real(path: Path) -> Path:
     if is_url(path):
         return path
     with contextlib.suppress(FileNotFoundError):
-        path.stat()  # `realpath` would take an error, or a circle of links, for the end of the way
+        path.stat()  # `realpath` would take an error, or a circle of links, for a missing file
     return Path(os.path.realpath(path))
 
 
@@ -77,7 +79,7 @@ def names_in(folder: Path) -> list[str]:
         return []
 
 
-def matching(pattern: Any) -> list[Path]:
+def matching(pattern: Location) -> list[Path]:
     """The files that a path with wildcards names, sorted. A name that exists as it is written is no pattern."""
     base, wanted = as_path(pattern), list[str]()
     while base != base.parent and _WILDCARD.search(str(base)) and not base.exists():
@@ -122,7 +124,7 @@ def remove(path: Path) -> None:
 def reading(path: Path, ahead: bool = True) -> Iterator[IO[bytes]]:
     """If a read fails, the block raises that error, whatever a parser in it has made of the failure."""
     with path.open_to_read(ahead) if isinstance(path, ObjectPath) else path.open("rb") as file:
-        reader = _Reader(file, path.reaching if isinstance(path, ObjectPath) else contextlib.nullcontext)
+        reader = _Reader(file, path)
         try:
             yield cast(IO[bytes], reader)
         finally:
@@ -131,10 +133,8 @@ def reading(path: Path, ahead: bool = True) -> Iterator[IO[bytes]]:
 
 
 class _Reader:
-    def __init__(
-        self, file: io.BufferedIOBase, reaching: Callable[[], contextlib.AbstractContextManager[None]]
-    ) -> None:
-        self._file, self._reaching = file, reaching
+    def __init__(self, file: io.BufferedIOBase, path: Path) -> None:
+        self._file, self._reaching = file, path.reaching if isinstance(path, ObjectPath) else contextlib.nullcontext
         self.seekable, self.tell = file.seekable, file.tell
         self.failure: OSError | None = None
 
@@ -168,7 +168,7 @@ def is_unfinished(path: Path) -> bool:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[IO[bytes]]:
-    """A file for one writer to write from its start to its end. It appears whole, or else `is_unfinished`."""
+    """A file for one writer to write from its start to its end. It is complete, or else `is_unfinished`."""
     if isinstance(path, ObjectPath):
         with path.uploading() as file:
             yield file

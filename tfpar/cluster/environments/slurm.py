@@ -1,7 +1,6 @@
 """Reads the tasks of a job step from the variables that `srun` sets."""
 
 import contextlib
-import itertools
 import re
 from collections.abc import Mapping
 
@@ -18,14 +17,38 @@ _GPUS = re.compile(r"(gres[/:])?gpu(:[^:=]+)??([:=](?P<count>\d+))?")  # as in g
 
 def read(environment: Mapping[str, str]) -> Placement | None:
     """None outside a step of several tasks."""
-    tasks = _tasks(environment)
-    return on_hosts("srun", *tasks) if tasks else None
+
+    def variable(*names: str) -> str:
+        return next((environment[name] for name in names if environment.get(name)), "")
+
+    step = variable("SLURM_STEP_ID", "SLURM_STEPID")
+    if not (variable("SLURM_STEP_NUM_TASKS") or step) or "SLURM_PROCID" not in environment:
+        return None  # a batch script has SLURM_NTASKS too, but is one process
+    try:
+        size = int(variable("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"))
+        if size == 1 or int(step or 0) >= _SPECIAL_STEPS:
+            return None
+        hosts = expand_hosts(variable("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"))
+        per_node = variable("SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE")
+        counts = expand_counts(per_node or f"{size // len(hosts)}(x{len(hosts)})")
+        # By node and local id, so that a cyclic distribution of tasks works too.
+        node, local = variable("SLURM_NODEID"), variable("SLURM_LOCALID")
+        rank = sum(counts[: int(node)]) + int(local) if node and local else int(variable("SLURM_PROCID"))
+        block = int(variable("SLURM_JOB_ID", "SLURM_JOBID") or 0) + _BLOCKS_BETWEEN_STEPS * int(step or 0)
+        port = read_port(environment, _FIRST_PORT + block % _BLOCKS * _PORTS_IN_BLOCK)
+        addresses = [f"{host}:{port + n}" for host, count in zip(hosts, counts, strict=True) for n in range(count)]
+        if len(addresses) != size or not 0 <= rank < size:
+            raise ValueError(f"they describe {len(addresses)} tasks of {size}, and this one as number {rank}")
+    except (ValueError, ZeroDivisionError) as error:
+        fix = "Start the job with srun, or set TF_CONFIG."
+        raise SetupError(f"The SLURM_* variables cannot be used: {error}. {fix}") from None
+    return on_hosts("srun", addresses, rank)
 
 
 def describe_interactive(environment: Mapping[str, str]) -> str | None:
-    """After `srun -n 4 --pty bash`, three shells have found no input and ended.
+    """A warning if this is the terminal of `srun -n 4 --pty bash`, whose other tasks have no input and have ended.
 
-    A step that is started from that shell inherits SLURM_PTY_PORT, so what tells them apart is the task's command.
+    A step that is started from that shell inherits SLURM_PTY_PORT, so only the task's command tells the two apart.
     """
     count = environment.get("SLURM_STEP_NUM_TASKS", "1")
     if "SLURM_PTY_PORT" not in environment or environment.get("SLURM_PROCID") != "0" or count == "1":
@@ -41,7 +64,7 @@ def describe_interactive(environment: Mapping[str, str]) -> str | None:
 
 
 def gpus_bound_to_task(environment: Mapping[str, str]) -> int:
-    """How many `--gpus-per-task` gives this task and hides from the others on its node, or 0.
+    """How many GPUs `--gpus-per-task` gives this task and hides from the others on its node, or 0.
 
     A node's only task has all its GPUs, and may share them among workers that it starts.
     """
@@ -55,60 +78,14 @@ def gpus_bound_to_task(environment: Mapping[str, str]) -> int:
     return 0
 
 
-def _tasks(environment: Mapping[str, str]) -> tuple[list[str], int] | None:
-    """Every task's host:port, and which is this one."""
-
-    def variable(*names: str) -> str:
-        return next((environment[name] for name in names if environment.get(name)), "")
-
-    step = variable("SLURM_STEP_ID", "SLURM_STEPID")
-    if not (variable("SLURM_STEP_NUM_TASKS") or step) or "SLURM_PROCID" not in environment:
-        return None  # a batch script has SLURM_NTASKS too, but is one process
-    try:
-        size = int(variable("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"))
-        if size == 1 or int(step or 0) >= _SPECIAL_STEPS:
-            return None
-        hosts = expand_hosts(variable("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"))
-        counts = expand_counts(
-            variable("SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE") or f"{size // len(hosts)}(x{len(hosts)})"
-        )
-        # By node and local id, so that a cyclic distribution of tasks works too.
-        known = variable("SLURM_NODEID") and variable("SLURM_LOCALID")
-        rank = (
-            sum(counts[: int(variable("SLURM_NODEID"))]) + int(variable("SLURM_LOCALID"))
-            if known
-            else int(variable("SLURM_PROCID"))
-        )
-        block = int(variable("SLURM_JOB_ID", "SLURM_JOBID") or 0) + _BLOCKS_BETWEEN_STEPS * int(step or 0)
-        port = read_port(environment, _FIRST_PORT + block % _BLOCKS * _PORTS_IN_BLOCK)
-        addresses = [
-            f"{host}:{port + index}" for host, count in zip(hosts, counts, strict=True) for index in range(count)
-        ]
-        if len(addresses) != size or not 0 <= rank < size:
-            raise ValueError(f"they describe {len(addresses)} tasks of {size}, and this one as number {rank}")
-    except (ValueError, ZeroDivisionError) as error:
-        raise SetupError(
-            f"The SLURM_* variables cannot be used: {error}. Start the job with srun, or set TF_CONFIG."
-        ) from None
-    return addresses, rank
-
-
 def expand_hosts(text: str) -> list[str]:
-    """ "a[08-10,12],b" is a08, a09, a10, a12 and b."""
-    hosts = []
-    for pattern in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", text):
-        pieces = re.split(r"\[([^\]]*)\]", pattern)
-        choices = [_numbers(piece) if index % 2 else [piece] for index, piece in enumerate(pieces)]
-        hosts += ["".join(parts) for parts in itertools.product(*choices)]
-    return hosts
+    """Expands "a[08-10,12],b" to a08, a09, a10, a12 and b."""
+    import hostrange  # only a Slurm step needs it, and every `import tfpar` loads this module
+
+    return hostrange.expand(text)
 
 
 def expand_counts(text: str) -> list[int]:
-    """ "2(x3),1" is 2, 2, 2 and 1."""
+    """Expands "2(x3),1" to 2, 2, 2 and 1."""
     pairs = (item.rstrip(")").partition("(x") for item in text.split(","))
     return [int(count) for count, _, repeats in pairs for _ in range(int(repeats or 1))]
-
-
-def _numbers(ranges: str) -> list[str]:
-    pairs = (item.partition("-") for item in ranges.split(","))
-    return [str(n).zfill(len(first)) for first, _, last in pairs for n in range(int(first), int(last or first) + 1)]
