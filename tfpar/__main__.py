@@ -1,7 +1,5 @@
 """`python -m tfpar`, the same as the `tfpar` command."""
 
-import sys
-
 from tfpar.cli.main import main
 
-sys.exit(main())
+raise SystemExit(main())

@@ -1,11 +1,15 @@
 """What `import tfpar` must do before TensorFlow starts its runtime."""
 
 import contextlib
+import ctypes
 import os
+import signal
 import sys
+import threading
 
+from tfpar import _signals
 from tfpar.backends import imports
-from tfpar.cluster import cores, pid_one
+from tfpar.cluster import cores
 from tfpar.cluster.environments import detection
 from tfpar.cluster.network import listeners
 from tfpar.errors import SetupError
@@ -15,7 +19,7 @@ _OWNER = "TFPAR_WORKER_PID"
 
 def prepare_process() -> None:
     """Claims this worker's devices. Users build their model before `fit`, which would be too late."""
-    pid_one.heed_signals()
+    _handle_signals_as_pid_one()
     program = _program()
     if program in ("tfpar", "tfpar.cluster.launcher.horovod_services"):
         return
@@ -46,3 +50,22 @@ def _program() -> str:
 def _is_child_of_worker() -> bool:
     """A data loader's subprocess inherits the job's environment, but is no worker."""
     return os.environ.setdefault(_OWNER, str(os.getpid())) != str(os.getpid())
+
+
+def _handle_signals_as_pid_one() -> None:
+    """A container's first process ignores every signal that has no handler, so it gets handlers that exit."""
+    if os.getpid() != 1 or threading.current_thread() is not threading.main_thread():
+        return
+    for number in signal.SIGTERM, signal.SIGHUP:
+        if signal.getsignal(number) == signal.SIG_DFL:
+            _signals.install(number, lambda number, _: os._exit(128 + number))
+    # SIGALRM comes when Python is blocked or has shut down. C's `_exit` fits as a handler, and exits with 14.
+    if signal.getsignal(signal.SIGALRM) == signal.SIG_DFL:
+        library = ctypes.CDLL(None)
+        library.signal(signal.SIGALRM, library._exit)
+        os.register_at_fork(after_in_child=_restore_alarm)
+
+
+def _restore_alarm() -> None:
+    if signal.getsignal(signal.SIGALRM) == signal.SIG_DFL:  # Python does not know of the other handler
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)

@@ -118,7 +118,7 @@ def four_gpus(monkeypatch):
     ("local_rank", "local_size", "count", "taken"),
     [(2, 4, 1, [2]), (0, 1, None, [0, 1, 2, 3]), (1, 2, None, [2, 3]), (0, 1, 2, [0, 1])],
 )
-def test_a_worker_takes_its_share_of_the_gpus(four_gpus, local_rank, local_size, count, taken):
+def test_a_worker_takes_its_own_gpus(four_gpus, local_rank, local_size, count, taken):
     gpus, machine = four_gpus
     with warnings.catch_warnings(record=True, action="always") as caught:
         found = devices.claim_own_gpus(Placement(local_rank=local_rank, local_size=local_size), count)
@@ -154,8 +154,8 @@ def test_workers_inside_a_nodes_only_task_share_its_gpus(four_gpus, monkeypatch)
     st.sampled_from(["gres/gpu{}={}", "gres/gpu{}:{}", "gres:gpu{}:{}"]),
     st.lists(st.sampled_from(["cpu=4", "cpu:4", "gres/gpumem=16", "gres/shard=2"]), unique=True),
 )
-def test_gpus_per_task_in_any_spelling(gpus, form, others):
-    text = ",".join([*others, *(form.format(*each) for each in gpus)])
+def test_gpus_per_task_in_any_spelling(gpus, spelling, others):
+    text = ",".join([*others, *(spelling.format(*each) for each in gpus)])
     assert slurm.gpus_bound_to_task({"SLURM_TRES_PER_TASK": text}) == sum(count for _, count in gpus)
 
 

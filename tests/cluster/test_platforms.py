@@ -145,9 +145,8 @@ def test_the_kubernetes_manifest_fits_its_schema_and_makes_a_job():
     place = detect(
         {each["name"]: each["value"] for each in pod["containers"][0]["env"]} | {"JOB_COMPLETION_INDEX": "1"}
     )
-    assert (place.rank, place.size) == (1, job["spec"]["completions"]) and pod["subdomain"] == service["metadata"][
-        "name"
-    ]
+    assert (place.rank, place.size) == (1, job["spec"]["completions"])
+    assert pod["subdomain"] == service["metadata"]["name"]
     assert place.rendezvous.startswith(f"{job['metadata']['name']}-0.{pod['subdomain']}:")
 
 

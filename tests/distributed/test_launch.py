@@ -4,9 +4,13 @@ import json
 import os
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 from processes import Started, launch, run
+
+from tfpar.cluster import watchdog
+from tfpar.cluster.launcher import probe, worker
 
 PREAMBLE = """
 import json, os, signal, subprocess, sys, time
@@ -34,6 +38,15 @@ def test_help_does_not_import_tensorflow():
     code, output = run(command, env={"TF_CONFIG": json.dumps(cluster)})
     assert code == 0 and "install-horovod" in output
     assert "tensorflow" not in output and "numpy" not in output
+
+
+@pytest.mark.parametrize("module", [probe, watchdog, worker])
+def test_a_file_that_is_started_by_its_path_stands_alone(module):
+    """Python puts its folder first on the path, and an import of tfpar would join the job."""
+    path = Path(module.__file__)
+    assert not {each.stem for each in path.parent.iterdir()} & {*sys.stdlib_module_names, "psutil"}
+    code, output = run([sys.executable, "-c", f"import runpy, sys; runpy.run_path({str(path)!r}); print(*sys.modules)"])
+    assert code == 0 and "tfpar" not in output.split(), output
 
 
 @pytest.mark.parametrize("backend", ["multiworker", "horovod"])
@@ -128,7 +141,7 @@ def test_output_that_cannot_be_written_does_not_stop_the_job(script, tmp_path, b
     assert complaint in output and "Traceback" not in output
 
 
-def test_output_that_is_read_after_the_workers_have_ended_is_whole(script, tmp_path):
+def test_output_that_is_read_after_the_workers_have_ended_is_complete(script, tmp_path):
     reader = "(until [ -e done0 -a -e done1 ]; do sleep 0.1; done; sleep 2.5; wc -l)"
     code, output = in_shell(f'"$@" 2>&1 | {reader}', launch("multiworker", 2, script(CHATTY), "done"), cwd=tmp_path)
     assert (code, output.strip()) == (0, "6000")

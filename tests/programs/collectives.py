@@ -55,11 +55,11 @@ def compiled(job, step, *specs):
 
 def numbers(rank, length, dtype="float32"):
     """Whole numbers of both signs, so that any order of addition gives the same sum."""
-    terms = (np.arange(11) * (rank + 2) % 11 - 4 - rank) * (2**31 + 1 if dtype in ("int64", "float64") else 1)
-    terms = terms.astype(tf.as_dtype(dtype).as_numpy_dtype)
+    cycle = (np.arange(11) * (rank + 2) % 11 - 4 - rank) * (2**31 + 1 if dtype in ("int64", "float64") else 1)
+    cycle = cycle.astype(tf.as_dtype(dtype).as_numpy_dtype)
     if tf.is_tensor(length):
-        return tf.gather(terms, tf.raw_ops.FloorMod(x=tf.range(length), y=11))
-    return np.tile(terms, length // 11 + 1)[:length]
+        return tf.gather(cycle, tf.raw_ops.FloorMod(x=tf.range(length), y=11))
+    return np.tile(cycle, length // 11 + 1)[:length]
 
 
 def call(member, kind, lengths, site, dtype="float32", after=None):
@@ -85,8 +85,8 @@ def expected(kind, rank, lengths, dtype="float32"):
     if kind == "all_gather":
         return np.concatenate([numbers(each, length, dtype) for each, length in enumerate(lengths)])
     if kind == "all_to_all":
-        whole = [numbers(each, len(lengths) * lengths[0], dtype) for each in range(len(lengths))]
-        return np.concatenate([np.split(each, len(lengths))[rank] for each in whole])
+        inputs = [numbers(each, len(lengths) * lengths[0], dtype) for each in range(len(lengths))]
+        return np.concatenate([np.split(each, len(lengths))[rank] for each in inputs])
     rows = np.stack([numbers(each, sum(lengths), dtype) for each in range(len(lengths))])
     if kind == "reduce_scatter":
         return np.split(rows.sum(0, rows.dtype), np.cumsum(lengths))[rank]

@@ -1,4 +1,4 @@
-"""A job whose checkpoints and parts are large enough to be uploaded in pieces."""
+"""A job whose checkpoints and weight shards are large enough for multipart uploads."""
 
 import json
 import sys

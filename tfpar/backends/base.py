@@ -1,4 +1,4 @@
-"""What a backend provides: devices, collectives, and a way out of them."""
+"""What a backend provides: devices, collectives, and a way to free workers from a collective after a failure."""
 
 import abc
 import contextlib
@@ -25,12 +25,10 @@ class Backend(abc.ABC):
         self.devices = devices
         self.is_on_cpu = "GPU" not in devices[0]
         self.uses_nccl = False  # which cannot be used again once a step has failed
-        # Within one host, sending is work for the cores. With one or two, overlapping it would only add messages.
         is_on_one_host = place.local_size == place.size
-        if (
-            is_on_one_host and not self.is_on_cpu and place.size * len(devices) > 1
-        ):  # NCCL listens, also within one process
+        if is_on_one_host and not self.is_on_cpu and place.size * len(devices) > 1:  # NCCL listens even in one process
             cores.set_default("NCCL_SOCKET_IFNAME", "lo")
+        # Within one host, sending is work for the cores. With one or two, overlapping it would only add messages.
         self.can_overlap = not self.is_on_cpu or not is_on_one_host or cores.share(place.local_size) > 2
 
     @abc.abstractmethod
@@ -38,10 +36,10 @@ class Backend(abc.ABC):
         """The collectives of this process's replica number `local`, for the graph that `run` traces."""
 
     def close_ports(self, gather: Callable[[list[str]], list[list[str]]]) -> None:  # noqa: B027
-        """Comes once the workers can `gather` values, for a backend that learns its hosts only so."""
+        """Called once the workers can `gather` values, for a backend that has no other way to learn its hosts."""
 
     def connect_devices(self) -> None:  # noqa: B027
-        """Comes before `collectives`, once it is known that all workers have the same devices. It may come again."""
+        """Called before `collectives`, and perhaps again, once all workers are known to have the same devices."""
 
     def host_collectives(self) -> Collectives:
         """Collectives on the CPU, with one member for each worker. Only jobs of several workers need them."""
@@ -50,7 +48,7 @@ class Backend(abc.ABC):
     def run(self, function: Callable[[int], T]) -> list[T]:
         """Calls `function(local index)` for each of this process's replicas.
 
-        If the graph that this traces runs in a loop, that loop must have the same name and turns on all workers.
+        If the graph that this traces runs in a loop, that loop must have the same name and trip count on all workers.
         """
         results = []
         for local, device in enumerate(self.devices):

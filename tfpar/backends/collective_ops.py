@@ -8,8 +8,7 @@ import contextlib
 import functools
 import itertools
 import zlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
 
 import numpy as np
 import tensorflow as tf
@@ -37,7 +36,7 @@ class Group:
 
     def __init__(self, devices: list[str], first_rank: int, size: int) -> None:
         self.key, self.size, self.is_local = next(_group_keys), size, len(devices) == size
-        self._exact_lengths: dict[Any, tf.Variable] = {}
+        self._exact_lengths: dict[Hashable, tf.Variable] = {}
         with tf.init_scope():
             with tf.device(CPU):
                 self.key_offset = tf.Variable(0, trainable=False)
@@ -49,7 +48,7 @@ class Group:
         for length in self._exact_lengths.values():  # which perhaps only some workers have set
             length.assign(-1)
 
-    def is_exact(self, call: Any, length: tf.Tensor) -> tf.Tensor:
+    def is_exact(self, call: Hashable, length: tf.Tensor) -> tf.Tensor:
         """Whether this is the first large length that the call has had. Gradients never have another."""
         if call not in self._exact_lengths:
             self._exact_lengths[call] = _private.create_eagerly(initial_value=-1, trainable=False)
@@ -58,20 +57,18 @@ class Group:
         self._exact_lengths[call].assign(first, read_value=False)
         return tf.equal(first, length)
 
+    def at(self, key: tf.Tensor | int, hint: str = "ring") -> dict[str, object]:
+        """The arguments by which the members of one collective find each other."""
+        return {"group_size": self.size, "group_key": self.key, "instance_key": key, "communication_hint": hint}
+
     def _find_order(self, devices: list[str], first_rank: int) -> list[int]:
         """The ranks as TensorFlow orders them: by the name of their task, and GPUs by their links."""
 
         def gather(rank: int, device: str) -> tf.Tensor:
             with tf.device(device):
                 token = tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=[], shared_name=f"tfpar_order_{rank}")
-                return tf.raw_ops.CollectiveGatherV2(
-                    input=[float(rank)],
-                    group_size=self.size,
-                    group_key=self.key,
-                    instance_key=2**31 - 1,
-                    ordering_token=[token],  # without one of its own, each would wait for the one before
-                    communication_hint="ring",
-                )
+                # Without a token of its own, each gather would wait for the one before.
+                return tf.raw_ops.CollectiveGatherV2(input=[float(rank)], ordering_token=[token], **self.at(2**31 - 1))
 
         ranks = tf.function(lambda: [gather(*each) for each in enumerate(devices, first_rank)], autograph=False)()
         return [int(rank) for rank in ranks[0].numpy()]
@@ -88,7 +85,7 @@ class CollectiveOps(Collectives):
         super().__init__(rank, group.size)
         self._group, self._device, self._on_gpu = group, device, "GPU" in device.upper()
         self._on_nccl = self._on_gpu and devices.have_nccl()
-        self._functions: dict[tuple[Any, ...], Any] = {}
+        self._functions: dict[Hashable, Callable[..., tf.Tensor]] = {}
         self._step: tf.Graph | None = None
         with tf.init_scope(), tf.device(device):
             self._token = tf.Variable(0.0, trainable=False)
@@ -128,9 +125,9 @@ class CollectiveOps(Collectives):
     def _all_to_all(self, values: tf.Tensor, site: str) -> tf.Tensor:
         return self._call(self._transpose, site, [values])
 
-    def _call(self, body: Callable[..., tf.Tensor], site: str, tensors: list[tf.Tensor], *options: Any) -> tf.Tensor:
-        """Calls `body(key, *tensors, *options)`, which is traced once for all sites and lengths."""
-        dtype = tensors[0].dtype
+    def _call(self, body: Callable[..., tf.Tensor], site: str, inputs: list[tf.Tensor], *options: object) -> tf.Tensor:
+        """Calls `body(key, *inputs, *options)`, which is traced once for all sites and lengths."""
+        dtype = inputs[0].dtype
         kind = (body.__name__, dtype.name, *options)
         if kind not in self._functions:
 
@@ -144,14 +141,14 @@ class CollectiveOps(Collectives):
                         self._token.read_value()
                     return tf.cast(body(key, self._sendable(values), *lengths, *options), dtype)
 
-            specs = [tf.TensorSpec([], tf.int32), *(tf.TensorSpec([None], each.dtype) for each in tensors)]
+            specs = [tf.TensorSpec([], tf.int32), *(tf.TensorSpec([None], each.dtype) for each in inputs)]
             with tf.init_scope(), tf.device(None):
                 self._functions[kind] = _private.never_inlined(collective).get_concrete_function(*specs)
         key = self._key(site, kind)
         with tf.device(self._device):
-            return self._functions[kind](key, *tensors)
+            return self._functions[kind](key, *inputs)
 
-    def _key(self, site: str, kind: tuple[Any, ...]) -> tf.Tensor:
+    def _key(self, site: str, kind: Hashable) -> tf.Tensor:
         with tf.device(CPU):
             return self._group.key_offset + zlib.crc32(f"{site} {kind}".encode()) % _SITE_KEYS
 
@@ -185,9 +182,8 @@ class CollectiveOps(Collectives):
         elif self.size == 2:  # they swap halves, which needs no barrier
             halves, other = tf.split(values, lengths, num=2), 1 - self.rank
             key, width = _rounded_up(key, tf.reduce_max(lengths))
-            both = tf.raw_ops.CollectiveGatherV2(
-                input=_padded(halves[other], width), ordering_token=[], **self._where(key)
-            )
+            sent = _padded(halves[other], width)
+            both = tf.raw_ops.CollectiveGatherV2(input=sent, ordering_token=[], **self._where(key))
             total = halves[self.rank] + both[self._group.order.index(other) * width :][: lengths[self.rank]]
         else:  # that op has no implementation but NCCL's; this sends the same bytes
             total = tf.reduce_sum(self._exchange_shards(key, values, lengths), 0)
@@ -225,7 +221,7 @@ class CollectiveOps(Collectives):
         return sent[: tf.size(values)]
 
     def _barrier(self, key: tf.Tensor) -> tf.Tensor:
-        where = self._where(key) | {"communication_hint": "ring"}  # NCCL would take it out of order
+        where = self._group.at(key, "ring")  # NCCL would take it out of order
         zeros = tf.zeros(_SHORTEST)
         return tf.raw_ops.CollectiveReduceV2(input=zeros, merge_op="Add", final_op="Id", ordering_token=[], **where)
 
@@ -235,9 +231,8 @@ class CollectiveOps(Collectives):
             lengths = tf.one_hot(root, self.size, tf.size(values), 0)
         return self._gather(key, values[: lengths[self.rank]], lengths)
 
-    def _where(self, key: tf.Tensor) -> dict[str, Any]:
-        hint = "nccl" if self._on_nccl else "ring"
-        return {"group_size": self.size, "group_key": self._group.key, "instance_key": key, "communication_hint": hint}
+    def _where(self, key: tf.Tensor) -> dict[str, object]:
+        return self._group.at(key, "nccl" if self._on_nccl else "ring")
 
 
 def local_collectives(devices: list[str]) -> list[Collectives]:

@@ -25,31 +25,31 @@ class Collectives(abc.ABC):
         if op not in REDUCTIONS:
             raise ValueError(f"Unknown op {op!r}. Choose one of: {', '.join(REDUCTIONS)}.")
         values = _vector(values)
-        return values if self.size == 1 else _shaped(self._all_reduce(values, site, op), values.shape[0])
+        return values if self.size == 1 else tf.ensure_shape(self._all_reduce(values, site, op), values.shape)
 
     def all_gather(self, values: tf.Tensor, lengths: tf.Tensor, site: str) -> tf.Tensor:
         """All replicas' values, joined in rank order. `lengths` has the length of each."""
         values, lengths = _vector(values), _vector(lengths)
         known = tf.get_static_value(lengths)
         total = None if known is None else int(known.sum())
-        return values if self.size == 1 else _shaped(self._all_gather(values, lengths, site), total)
+        return values if self.size == 1 else tf.ensure_shape(self._all_gather(values, lengths, site), [total])
 
     def reduce_scatter(self, values: tf.Tensor, lengths: tf.Tensor, site: str) -> tf.Tensor:
         """This replica's shard of the sum. `lengths` has the length of each replica's shard."""
         values, lengths = _vector(values), _vector(lengths)
         known = tf.get_static_value(lengths)
         own = None if known is None else int(known[self.rank])
-        return values if self.size == 1 else _shaped(self._reduce_scatter(values, lengths, site), own)
+        return values if self.size == 1 else tf.ensure_shape(self._reduce_scatter(values, lengths, site), [own])
 
     def broadcast(self, values: tf.Tensor, root: int, site: str) -> tf.Tensor:
         """The values of replica `root`. The others pass any values of the same length."""
         values = _vector(values)
-        return values if self.size == 1 else _shaped(self._broadcast(values, root, site), values.shape[0])
+        return values if self.size == 1 else tf.ensure_shape(self._broadcast(values, root, site), values.shape)
 
     def all_to_all(self, values: tf.Tensor, site: str) -> tf.Tensor:
         """Cuts the values into `size` equal shards, and returns shard `rank` of every replica, in rank order."""
         values = _vector(values)
-        return values if self.size == 1 else _shaped(self._all_to_all(values, site), values.shape[0])
+        return values if self.size == 1 else tf.ensure_shape(self._all_to_all(values, site), values.shape)
 
     @abc.abstractmethod
     def _all_reduce(self, values: tf.Tensor, site: str, op: str) -> tf.Tensor: ...
@@ -72,15 +72,15 @@ def pad_shards(values: tf.Tensor, lengths: tf.Tensor, width: tf.Tensor, order: l
     gaps = width - lengths
     shards = tf.split(values, lengths, num=len(order))
     zeros = tf.split(tf.zeros([tf.reduce_sum(gaps)], values.dtype), gaps, num=len(order))
-    return tf.concat([piece for rank in order for piece in (shards[rank], zeros[rank])], 0)
+    return tf.concat([each for rank in order for each in (shards[rank], zeros[rank])], 0)
 
 
 def unpad_shards(padded: tf.Tensor, lengths: tf.Tensor, width: tf.Tensor, order: list[int]) -> tf.Tensor:
     """Undoes `pad_shards`."""
     with tf.device(CPU):  # a GPU would hold the result, which the host needs
         ordered = tf.gather(lengths, order)
-    pieces = tf.split(padded, tf.reshape(tf.stack([ordered, width - ordered], 1), [-1]), num=2 * len(order))
-    shards = dict(zip(order, pieces[::2], strict=True))
+    with_gaps = tf.split(padded, tf.reshape(tf.stack([ordered, width - ordered], 1), [-1]), num=2 * len(order))
+    shards = dict(zip(order, with_gaps[::2], strict=True))
     return tf.concat([shards[rank] for rank in range(len(order))], 0)
 
 
@@ -89,7 +89,3 @@ def _vector(values: tf.Tensor) -> tf.Tensor:
     if values.shape.rank != 1:
         values = tf.ensure_shape(values, [None])
     return tf.stop_gradient(values) if values.dtype.is_floating else values
-
-
-def _shaped(values: tf.Tensor, length: int | None) -> tf.Tensor:
-    return tf.ensure_shape(values, [length])

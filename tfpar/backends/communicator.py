@@ -5,21 +5,22 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 from tfpar import _porting
-from tfpar.backends import nests, watchdog
 from tfpar.backends.base import Backend
 from tfpar.backends.messages import Mailbox
+from tfpar.cluster import watchdog
 from tfpar.errors import WorkerError
 
 T = TypeVar("T")
 
-_REDUCTIONS: dict[str, Callable[..., Any]] = {"sum": np.sum, "mean": np.mean, "min": np.min, "max": np.max}
+_REDUCTIONS: dict[str, Callable[..., np.ndarray]] = {"sum": np.sum, "mean": np.mean, "min": np.min, "max": np.max}
+_LARGE = 4096  # elements, from which an array is reduced in shards rather than gathered
 _EXIT = "the end of the program"
 _SHUTDOWN_SECONDS = 10
 _NCCL_IS_SPENT = "A job on NCCL cannot go on after that. Start it again; with a checkpoint_dir it resumes."
@@ -42,27 +43,39 @@ class Communicator:
         self._in_step = False
         self._on_nccl = False  # whether other workers may be in one of NCCL's collectives
         self._pid = os.getpid()
-        self.timing: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext  # each exchange
+        self.timing: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext  # per exchange
 
     def all_gather(self, value: T) -> list[T]:
         """Every worker's `value`, in rank order. Values may be of any picklable type and differ in shape."""
         return self._call("job.all_gather", value)
 
-    def all_reduce(self, value: Any, op: str = "sum") -> Any:
+    def all_reduce(self, value: object, op: str = "sum") -> Any:
         """Combines numbers, arrays or nests of them by "sum", "mean", "min" or "max", into NumPy values."""
         if op not in _REDUCTIONS:
             raise ValueError(f"Unknown op {op!r}. Choose one of: {', '.join(_REDUCTIONS)}.")
         topic, reduction = f"job.all_reduce({op})", _REDUCTIONS[op]
-        values = self._call(topic, value if self.num_workers == 1 else tf.nest.map_structure(nests.outline, value))
-        shapes = [tf.nest.map_structure(lambda leaf: str(np.shape(leaf)), each) for each in values]
+        outlines = self._call(topic, value if self.num_workers == 1 else tf.nest.map_structure(_outline, value))
+        shapes = [tf.nest.map_structure(lambda leaf: str(np.shape(leaf)), each) for each in outlines]
         if any(each != shapes[0] for each in shapes):
             raise ValueError(f"all_reduce needs the same shapes on every worker, but got {by_rank(shapes)}.")
-
-        def reduce_vector(vector: np.ndarray) -> np.ndarray:
+        for other in outlines[1:]:
+            tf.nest.assert_same_structure(outlines[0], other)
+        leaves, results = tf.nest.flatten(value), {}
+        large: dict[np.dtype, dict[int, np.ndarray]] = {}  # by type, and then by leaf
+        for index, column in enumerate(zip(*map(tf.nest.flatten, outlines), strict=True)):
+            if all(isinstance(each, _Outline) and each.dtype == column[0].dtype for each in column):
+                large.setdefault(column[0].dtype, {})[index] = np.asarray(leaves[index])
+            else:
+                withheld = any(isinstance(each, _Outline) for each in column)  # and of another type on some worker
+                values = self.exchange(topic, leaves[index]) if withheld else column
+                results[index] = reduction(np.stack(values), axis=0)
+        for arrays in large.values():
+            vector = np.concatenate([array.ravel() for array in arrays.values()])
             with self._sending():
-                return self._mailbox.reduce(vector, reduction)
-
-        return nests.reduce_nests(value, values, reduction, reduce_vector, lambda leaf: self.exchange(topic, leaf))
+                total = self._mailbox.reduce(vector, reduction)
+            totals = np.split(total, np.cumsum([array.size for array in arrays.values()])[:-1])
+            results |= {index: each.reshape(arrays[index].shape) for index, each in zip(arrays, totals, strict=True)}
+        return tf.nest.pack_sequence_as(outlines[0], [results[index] for index in range(len(leaves))])
 
     def broadcast(self, value: T, root: int = 0) -> T:
         """The `value` of worker `root`, on every worker."""
@@ -132,7 +145,7 @@ class Communicator:
                 raise
             self._fail_together(error)
 
-    def require_same(self, topic: str, facts: Mapping[str, Any]) -> None:
+    def require_same(self, topic: str, facts: Mapping[str, object]) -> None:
         """Refuses, on every worker, facts that differ between them."""
         gathered = self.exchange(topic, dict(facts))
         for name in dict.fromkeys(name for each in gathered for name in each):
@@ -216,7 +229,21 @@ class Communicator:
             self.exchange(_EXIT, None)
 
 
-def by_rank(values: Any) -> str:
+class _Outline:
+    """Stands in for a large array of `all_reduce`, whose numbers travel once the workers have compared shapes."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.shape, self.dtype = array.shape, array.dtype
+
+
+def _outline(leaf: object) -> object:
+    """The leaf itself, unless it is a large array of numbers."""
+    is_array = type(leaf) is np.ndarray or (isinstance(leaf, tf.Tensor | tf.Variable) and tf.executing_eagerly())
+    array = np.asarray(leaf) if is_array else np.zeros(0)
+    return _Outline(array) if array.size >= _LARGE and array.dtype.kind in "biufc" else leaf
+
+
+def by_rank(values: Iterable[object]) -> str:
     """Lists each rank's value, for an error message."""
     return "; ".join(f"rank {rank}: {value}" for rank, value in enumerate(values))
 

@@ -36,33 +36,33 @@ def require_unstarted_runtime(backend: str) -> None:
 
 
 def claim_own_gpus(place: Placement, count: int | None) -> list[str]:
-    """Takes `count` GPUs, or an even share of the host's, and hides the others, on which it would take memory too."""
+    """Takes `count` GPUs, or its portion of the host's, and hides the others, on which it would take memory too."""
     gpus = tf.config.get_visible_devices("GPU")
     if not gpus:
         if place.size > 1:
             cores.stop_preempting()
         return [CPU]
-    sharers = 1 if _are_own(gpus) else place.local_size
-    count = count or max(1, len(gpus) // sharers)
-    if sharers * count > len(gpus):
-        raise too_few_gpus(sharers * count, len(gpus))
+    workers = 1 if _are_own(gpus) else place.local_size
+    count = count or max(1, len(gpus) // workers)
+    if workers * count > len(gpus):
+        raise too_few_gpus(workers * count, len(gpus))
     if len(gpus) > count:
         require_unstarted_runtime(str(place.backend))
-    if len(gpus) > sharers * count and place.local_rank == 0:
+    if len(gpus) > workers * count and place.local_rank == 0:
         warnings.warn(
             f"This host has {len(gpus)} GPUs, and its {place.local_size} worker(s) use {count} each. "
             "Start one worker for each GPU.",
             stacklevel=2,
         )
-    if sharers < place.local_size and slurm.gpus_bound_to_task(os.environ):
+    if workers < place.local_size and slurm.gpus_bound_to_task(os.environ):
         _without_peer_to_peer(place)
     if not _private.runtime_has_started():
-        _use(gpus[place.local_rank % sharers * count :][:count])
+        _use(gpus[place.local_rank % workers * count :][:count])
     return [f"/device:GPU:{index}" for index in range(count)]
 
 
 def _are_own(gpus: list[tf.config.PhysicalDevice]) -> bool:
-    """Schedulers and users often show each worker only its own. Joining checks that no two share one."""
+    """Whether a scheduler or the user shows this worker only its own GPUs. `init` checks that no two share one."""
     is_chosen = assigned_gpu() is not None or len(tf.config.list_physical_devices("GPU")) > 1
     return (len(gpus) == 1 and is_chosen) or slurm.gpus_bound_to_task(os.environ) == len(gpus)
 

@@ -6,7 +6,7 @@ rejects the other collectives, unless it has them in its cache.
 
 import hashlib
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
 
 import tensorflow as tf
 
@@ -26,7 +26,7 @@ class HorovodOps(Collectives):
     nobody joins, and that element goes into a variable instead, for which the host need not wait.
     """
 
-    def __init__(self, hvd: Any, device: str, on_nccl: bool = False) -> None:
+    def __init__(self, hvd: ModuleType, device: str, on_nccl: bool = False) -> None:
         super().__init__(hvd.rank(), hvd.size())
         self._hvd, self._device = hvd, device
         with tf.device(CPU):
@@ -63,7 +63,7 @@ class HorovodOps(Collectives):
         rows = self._checked(self._start(self._hvd.alltoall, self._after_barrier(rows, site), site), 1)
         return tf.reshape(rows[:, :-1], [-1])
 
-    def _start(self, collective: Callable[..., tf.Tensor], values: tf.Tensor, site: str, **options: Any) -> tf.Tensor:
+    def _start(self, hvd_op: Callable[..., tf.Tensor], values: tf.Tensor, site: str, **options: object) -> tf.Tensor:
         """Marks a vector, or each row of a matrix, and starts a collective once those before it have started.
 
         Nothing cancels one, so two workers that fail after starting different ones would wait for each other.
@@ -73,12 +73,12 @@ class HorovodOps(Collectives):
             self._mark.assign([1.0], read_value=False)  # writes keep their order
             mark = tf.cast(self._mark.read_value(), values.dtype)
         # Horovod matches ops by name, and TensorFlow takes few characters in one.
-        name = "tfpar_" + hashlib.sha1(f"{site} {collective.__name__}".encode()).hexdigest()[:16]
+        name = "tfpar_" + hashlib.sha1(f"{site} {hvd_op.__name__}".encode()).hexdigest()[:16]
         with tf.device(device), tf.name_scope(name):  # in a scope of its own, it gets no number appended
             marked = tf.concat([values, mark if values.shape.rank == 1 else tf.broadcast_to(mark, [self.size, 1])], -1)
-            if collective in (self._hvd.allreduce, self._hvd.reducescatter):
+            if hvd_op in (self._hvd.allreduce, self._hvd.reducescatter):
                 options["device_dense"] = device
-            return collective(marked, name=name, ignore_name_scope=True, **options)
+            return hvd_op(marked, name=name, ignore_name_scope=True, **options)
 
     def _after_barrier(self, values: tf.Tensor, site: str) -> tf.Tensor:
         """For the collectives that Horovod caches, which crash a worker that is in `join`."""

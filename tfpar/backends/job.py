@@ -6,13 +6,13 @@ import functools
 import os
 import socket
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 import tensorflow as tf
 
 from tfpar.backends import devices, imports
-from tfpar.backends.base import Backend
+from tfpar.backends.base import T
 from tfpar.backends.communicator import Communicator, by_rank
 from tfpar.backends.horovod import Horovod
 from tfpar.backends.local import Mirrored, Single
@@ -21,19 +21,26 @@ from tfpar.cluster.environments import detection
 from tfpar.cluster.environments.placement import Placement
 from tfpar.errors import SetupError
 
-T = TypeVar("T")
-_BACKENDS: dict[str, Callable[[Placement], Backend]] = {
-    "single": Single,
-    "mirrored": Mirrored,
-    "multiworker": MultiWorker,
-    "horovod": Horovod,
-}
-_jobs: dict[str, Communicator] = {}
+_BACKENDS = {backend.name: backend for backend in (Single, Mirrored, MultiWorker, Horovod)}
+# TensorFlow fixes devices and cluster once for a process, so the job belongs to the process too.
+_jobs: dict[str, Communicator] = {}  # by backend; `prepare` may have joined one that `init` does not choose
 _chosen: Communicator | None = None
 
 
 class Job:
-    """Returned by `tfpar.init()`. Its collectives span workers (processes), and every worker must call them."""
+    """The job that this process belongs to, as `tfpar.init()` returns it.
+
+    Every worker (process) must call the collectives `all_gather`, `all_reduce`, `broadcast` and `barrier` in the same
+    order, and between steps. They raise `RuntimeError` otherwise, and `WorkerError` if another worker is lost.
+
+    Attributes:
+        name: The backend: "single", "mirrored", "multiworker" or "horovod".
+        rank: This worker's number in the job, from 0.
+        local_rank: This worker's number among those on its host, from 0.
+        num_workers: The number of processes in the job.
+        num_replicas: The number of devices that train, over all workers.
+        is_chief: Whether this worker has rank 0.
+    """
 
     def __init__(self, communicator: Communicator) -> None:
         self.name: str = communicator.name
@@ -48,29 +55,51 @@ class Job:
         return f"<tfpar.Job {self.name}: rank {self.rank} of {self.num_workers}, {self.num_replicas} replicas>"
 
     def all_gather(self, value: T) -> list[T]:
-        """Every worker's `value`, in rank order. Values may be of any picklable type and differ in shape."""
+        """Returns a list of every worker's value, in rank order.
+
+        Args:
+            value: Anything that can be pickled. Its type and shape may differ between workers.
+        """
         return self._communicator.all_gather(value)
 
-    def all_reduce(self, value: Any, op: str = "sum") -> Any:
-        """Combines numbers, arrays or nests of them by "sum", "mean", "min" or "max", into NumPy values."""
+    def all_reduce(self, value: object, op: str = "sum") -> Any:
+        """Returns the element-wise combination of all workers' values, as NumPy values in the structure of `value`.
+
+        Args:
+            value: A number, an array or a tensor, or nested lists, tuples and dicts of them.
+            op: How to combine them: "sum", "mean", "min" or "max".
+
+        Raises:
+            ValueError: If `op` is unknown, or the workers' values differ in structure or shape.
+        """
         return self._communicator.all_reduce(value, op)
 
     def broadcast(self, value: T, root: int = 0) -> T:
-        """The `value` of worker `root`, on every worker."""
+        """Returns one worker's value, on every worker.
+
+        Args:
+            value: Anything that can be pickled. Only the value of `root` is used.
+            root: The rank of the worker that sends it.
+        """
         return self._communicator.broadcast(value, root)
 
     def barrier(self) -> None:
         """Returns once every worker has called it."""
         self._communicator.barrier()
 
-    def print(self, *values: Any, **options: Any) -> None:
-        """Python's `print`, on the chief alone. It waits for no other worker."""
+    def print(self, *values: object, **options: Any) -> None:
+        """Prints on the chief alone. It waits for no other worker.
+
+        Args:
+            *values: What to print.
+            **options: `sep`, `end`, `file` and `flush`, as for Python's `print`.
+        """
         if self.is_chief:
             print(*values, **options)
 
     @contextlib.contextmanager
     def chief_first(self) -> Iterator[None]:
-        """The chief runs the block, as to download or prepare something, and then the others do.
+        """A `with` block that the chief runs first, for example to download data, and the other workers after it.
 
         If it fails on one worker, it raises on all. The block must not call the job's collectives.
         """
@@ -83,11 +112,17 @@ class Job:
 
 
 def init(backend: str | None = None) -> Job:
-    """Joins the job and returns it. Later calls return the same job.
+    """Joins the job that the launcher describes, and waits for all of its workers. `fit` and the like call it too.
 
     Args:
         backend: "single", "mirrored", "multiworker" or "horovod". By default it is `TFPAR_BACKEND`,
             or follows from the launcher's variables, or else from the number of local GPUs.
+
+    Returns:
+        The job. Later calls return the same one.
+
+    Raises:
+        SetupError: If the environment or the devices do not fit the backend, or another backend was joined before.
     """
     return _public(communicator(backend))
 
@@ -128,7 +163,7 @@ def _public(job: Communicator) -> Job:
 def _join(place: Placement) -> Communicator:
     name = place.backend or ("mirrored" if len(tf.config.get_visible_devices("GPU")) > 1 else "single")
     if name not in _jobs:
-        backend: Backend = _BACKENDS[name](place)
+        backend = _BACKENDS[name](place)
         job = _jobs[name] = Communicator(backend)
         atexit.register(job.leave)
         backend.close_ports(functools.partial(job.exchange, "init's addresses"))

@@ -13,6 +13,16 @@ from tfpar.backends.collectives import Collectives
 from tfpar.cluster.environments.placement import Placement
 
 
+class Single(Backend):
+    name = "single"
+
+    def __init__(self, place: Placement) -> None:
+        super().__init__(place, [devices.default()])
+
+    def collectives(self, local: int) -> Collectives:
+        return local_collectives(self.devices)[0]
+
+
 class Mirrored(Backend):
     """The strategy places each replica on its device; what is traced there sees no strategy."""
 
@@ -22,7 +32,7 @@ class Mirrored(Backend):
         super().__init__(place, devices.claim_local_devices(place.replicas))
         self.uses_nccl = len(self.devices) > 1 and devices.have_nccl()
         self._strategy = tf.distribute.MirroredStrategy(self.devices)
-        group, self._sums = Group(self.devices, 0, len(self.devices)), _Sums()
+        group, self._sums = Group(self.devices, 0, len(self.devices)), _InGraphSums()
         self._collectives = [_Member(group, rank, device, self._sums) for rank, device in enumerate(self.devices)]
 
     def collectives(self, local: int) -> Collectives:
@@ -44,8 +54,8 @@ class Mirrored(Backend):
         return [results[index] for index in range(len(self.devices))]
 
 
-class _Sums:
-    """Sums over CPU replicas that are traced into one graph: one addition, far quicker than a collective."""
+class _InGraphSums:
+    """All-reduces CPU replicas that are traced into one graph by one addition, far quicker than a collective."""
 
     def __init__(self) -> None:
         self.graph: tf.Graph | None = None
@@ -63,7 +73,7 @@ class _Sums:
             self.graph, self._open = outer
 
     def add(self, values: tf.Tensor, site: str, rank: int, size: int) -> tf.Tensor:
-        """The first replica needs the sum before the others are traced, so they put their terms in later."""
+        """The first replica needs the sum before the others are traced, so they swap their inputs in later."""
         if site not in self._open:
             self._open[site] = tf.add_n([values] * size), set(range(size))
         total, absent = self._open[site]
@@ -75,7 +85,9 @@ class _Sums:
 
 
 class _Member(CollectiveOps):
-    def __init__(self, group: Group, rank: int, device: str, sums: _Sums) -> None:
+    """A mirrored replica's collectives. On the CPU, its sums in the graph of `run` go through `_InGraphSums`."""
+
+    def __init__(self, group: Group, rank: int, device: str, sums: _InGraphSums) -> None:
         super().__init__(group, rank, device)
         self._sums = sums
 
@@ -83,13 +95,3 @@ class _Member(CollectiveOps):
         if op == "sum" and not self._on_gpu and tf.compat.v1.get_default_graph() is self._sums.graph:
             return self._sums.add(values, site, self.rank, self.size)
         return super()._all_reduce(values, site, op)
-
-
-class Single(Backend):
-    name = "single"
-
-    def __init__(self, place: Placement) -> None:
-        super().__init__(place, [devices.default()])
-
-    def collectives(self, local: int) -> Collectives:
-        return local_collectives(self.devices)[0]

@@ -1,5 +1,6 @@
 """Passes Python values and arrays between workers, over the backend's collectives."""
 
+import itertools
 import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,18 +24,18 @@ class Mailbox:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._rank, self._size = backend.place.rank, backend.place.size
-        self._functions: dict[str, Any] = {}
+        self._functions: dict[str, Callable[..., tf.Tensor]] = {}
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: object) -> list[Any]:
         """One picklable value from each worker."""
         words = _words(np.frombuffer(pickle.dumps(value, pickle.HIGHEST_PROTOCOL), np.uint8))
         head, rest = words[: _SLOT - 1], words[_SLOT - 1 :]
         slots = np.zeros((self._size, _SLOT), np.int32)
         slots[self._rank, : 1 + len(head)] = np.concatenate([[len(rest)], head])
         slots = self._run("slots", self._backend.host_collectives().all_reduce, slots.ravel()).reshape(slots.shape)
-        rests = self._gather_words(rest, slots[:, 0])
-        # pickle ignores the padding
-        return [pickle.loads(b"".join([slot[1:].data, *rest])) for slot, rest in zip(slots, rests, strict=True)]
+        tails = self._gather_words(rest, slots[:, 0])
+        messages = (b"".join(each.data for each in (slot[1:], *tail)) for slot, tail in zip(slots, tails, strict=True))
+        return [pickle.loads(message) for message in messages]  # pickle ignores the padding
 
     def reduce(self, vector: np.ndarray, reduction: Callable[..., np.ndarray]) -> np.ndarray:
         """`reduction(every worker's vector, axis=0)`, for vectors of one type and length.
@@ -49,8 +50,8 @@ class Mailbox:
             padded = np.pad(chunk, (0, width * self._size - len(chunk)))
             shards = self._run("shards", self._backend.host_collectives().all_to_all, padded.view(np.int32))
             own = reduction(shards.view(vector.dtype).reshape(self._size, width), axis=0)
-            parts = self._gather_words(own.view(np.int32), np.full(self._size, own.nbytes // 4, np.int32))
-            results.append(np.concatenate([part for each in parts for part in each]).view(own.dtype)[: len(chunk)])
+            gathered = self._gather_words(own.view(np.int32), np.full(self._size, own.nbytes // 4, np.int32))
+            results.append(np.concatenate([*itertools.chain(*gathered)]).view(own.dtype)[: len(chunk)])
         return np.concatenate(results)
 
     def gather_bytes(self, data: np.ndarray, sizes: Sequence[int]) -> list[np.ndarray]:
@@ -59,10 +60,10 @@ class Mailbox:
         joined = (each[0] if len(each) == 1 else np.concatenate([np.zeros(0, np.int32), *each]) for each in chunks)
         return [words.view(np.uint8)[:size] for words, size in zip(joined, sizes, strict=True)]
 
-    def _gather_words(self, words: np.ndarray, lengths: np.ndarray) -> list[list[Any]]:
+    def _gather_words(self, words: np.ndarray, lengths: np.ndarray) -> list[list[np.ndarray]]:
         """Each worker's words, in chunks."""
         collectives = self._backend.host_collectives()
-        chunks: list[list[Any]] = [[] for _ in lengths]
+        chunks: list[list[np.ndarray]] = [[] for _ in lengths]
         for start in range(0, lengths.max(), _CHUNK):
             own, counts = words[start : start + _CHUNK], np.clip(lengths - start, 0, _CHUNK).astype(np.int32)
             root, *other_senders = map(int, np.flatnonzero(counts))

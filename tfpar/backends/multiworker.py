@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 import tensorflow as tf
 
 from tfpar import _porting, _private
-from tfpar.backends import devices, rendezvous, watchdog
+from tfpar.backends import devices, rendezvous
 from tfpar.backends.base import Backend, T
 from tfpar.backends.collective_ops import CollectiveOps, Group
 from tfpar.backends.collectives import Collectives
-from tfpar.cluster import start_watch
+from tfpar.cluster import watchdog
 from tfpar.cluster.environments import timeouts
 from tfpar.cluster.environments.placement import Placement
 from tfpar.cluster.network import listeners
@@ -104,7 +104,7 @@ class MultiWorker(Backend):
         )
         # TensorFlow's own limit on the start comes later, since it would not say who is missing.
         _private.set_cluster_timeouts(self.place.size, timeouts.silence(), 2 * timeouts.start() + 30)
-        with start_watch.watching(timeouts.start(), self.place.addresses), _grpc_settings():
+        with watchdog.watching_start(timeouts.start(), self.place.addresses), _grpc_settings():
             if self.place.rank:
                 rendezvous.await_server(self.place.addresses[0])
             strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
@@ -148,7 +148,7 @@ def _post(key: str) -> None:
 
 
 def _cancel_on_notice(key: str, cancel: Callable[[], None], has_left_step: threading.Event | None) -> None:
-    """Nothing says that NCCL's kernels give way, so with them the worker must show that it `has_left_step`."""
+    """NCCL's kernels may ignore the cancellation, so with NCCL the worker must set `has_left_step` in time."""
     with contextlib.suppress(tf.errors.OpError):  # a lost coordinator ends the job too
         _private.await_notice(key)
     # A step that has its gradients should finish its update, rather than leave half of one.

@@ -1,7 +1,8 @@
 """The workers of a multiworker job meet at rank 0 before TensorFlow starts.
 
-So each has its port before it touches another's, none can enter another job, and all learn the addresses of the job's
-hosts, to which alone their ports are open. They exchange lines of JSON.
+The meeting makes sure that each worker holds its port before it connects to another, and that none enters another
+job. It also tells all workers the addresses of the job's hosts, the only ones that their ports admit.
+Each message is a line of JSON.
 """
 
 import contextlib
@@ -17,9 +18,9 @@ import time
 from collections.abc import Iterator
 from typing import TypedDict
 
-from tfpar.backends import watchdog
+from tfpar.cluster import watchdog
 from tfpar.cluster.environments import placement, timeouts
-from tfpar.cluster.environments.placement import Placement, port_of
+from tfpar.cluster.environments.placement import Placement, host_of, port_of
 from tfpar.cluster.launcher import probe
 from tfpar.cluster.network import listeners, peers
 from tfpar.cluster.network.firewall import Gate
@@ -30,6 +31,7 @@ _BEAT_SECONDS = 1
 _ANSWER_SECONDS = 10
 _GRACE_SECONDS = 3  # for the job's own worker to come, after another of its rank has found the port taken
 _LONGEST_LINE = 2**24
+_MALFORMED = (ValueError, LookupError, TypeError)  # what a stranger's greeting may raise
 _JOB_IDS = {"srun": ("SLURM_JOB_ID", "SLURM_STEP_ID"), "mpirun": ("PMIX_NAMESPACE",)}  # by launcher
 
 
@@ -74,7 +76,7 @@ def await_server(address: str) -> None:
     for _ in range(25):
         begun = time.monotonic()
         with contextlib.suppress(OSError):
-            return socket.create_connection((_name_in(address), port_of(address)), timeout=0.02).close()
+            return socket.create_connection((host_of(address), port_of(address)), timeout=0.02).close()
         time.sleep(max(0, begun + 0.02 - time.monotonic()))
 
 
@@ -96,7 +98,7 @@ class _Worker:
             for gate in self._gates:
                 gate.close()
             raise
-        sources = [*answer["sources"], *peers.resolve(map(_name_in, place.addresses))]
+        sources = [*answer["sources"], *peers.resolve(map(host_of, place.addresses))]
         for gate in self._gates:
             gate.admit(peers.networks(sources))
         listeners.close_launcher(place, sources)
@@ -124,31 +126,28 @@ class _Worker:
         try:
             self._gates.append(Gate.reserve(port, admitted))
         except OSError as error:
-            cause = os.strerror(error.errno or 0)
-            raise SetupError(
-                f"Rank {self._place.rank} cannot listen on port {port} of {socket.gethostname()} ({cause}). "
-                f"{self._remedy()}"
-            ) from None
+            where = f"port {port} of {socket.gethostname()} ({os.strerror(error.errno or 0)})"
+            raise SetupError(f"Rank {self._place.rank} cannot listen on {where}. {self._remedy()}") from None
         return self._gates[-1]
 
     def _lead(self, greeting: _Greeting) -> _Answer:
         place, gate = self._place, self._gates[-1]
-        roll, listener = _Roll(place.size, greeting, self._busy()), gate.listen()
-        threading.Thread(target=roll.serve, args=(listener,), name="tfpar-rendezvous", daemon=True).start()
+        roster, listener = _Roster(place.size, greeting, self._busy()), gate.listen()
+        threading.Thread(target=roster.serve, args=(listener,), name="tfpar-rendezvous", daemon=True).start()
         try:
             next_look_up = 0.0
-            while (answer := roll.outcome(_POLL_SECONDS * bool(next_look_up))) is None:
-                self._absent = roll.absent()
+            while (answer := roster.outcome(_POLL_SECONDS * bool(next_look_up))) is None:
+                self._absent = roster.absent()
                 if time.monotonic() > next_look_up:  # a pod's name resolves only some time after its start
                     if place.addresses:
-                        gate.admit(peers.networks(peers.resolve(_name_in(place.addresses[n]) for n in self._absent)))
+                        gate.admit(peers.networks(peers.resolve(host_of(place.addresses[n]) for n in self._absent)))
                     next_look_up = time.monotonic() + _BEAT_SECONDS
         except BaseException:
             listener.shutdown(socket.SHUT_RDWR)
             raise
         if place.addresses or "error" in answer:  # TensorFlow's server takes its place. Otherwise it turns others away.
             listener.shutdown(socket.SHUT_RDWR)
-        roll.announce()
+        roster.announce()
         return answer
 
     def _call(self, greeting: _Greeting, deadline: float) -> _Answer:
@@ -173,7 +172,7 @@ class _Worker:
         return {}
 
     def _busy(self) -> str:
-        port, host = port_of(self._meeting), _name_in(self._meeting)
+        port, host = port_of(self._meeting), host_of(self._meeting)
         return f"Port {port} of {host} is taken by another job or program. {self._remedy()}"
 
     def _remedy(self) -> str:
@@ -183,14 +182,13 @@ class _Worker:
 
     def _explain_absence(self) -> str:
         place = self._place
-        who = watchdog.naming({rank: place.addresses[rank] if place.addresses else None for rank in self._absent})
-        text = f"{who} has not started, or cannot be reached, after {timeouts.start():.0f} s."
-        text += f" The workers meet at {self._meeting}."
+        absent = {rank: place.addresses[rank] if place.addresses else None for rank in self._absent}
+        text = f"{watchdog.absence(absent, timeouts.start())} The workers meet at {self._meeting}."
         hint = f" If workers connect from other addresses than their names have, list those in {peers.ALLOW}."
         return text + hint * (not place.is_on_one_host)
 
 
-class _Roll:
+class _Roster:
     """Rank 0's list of the workers that have come."""
 
     def __init__(self, size: int, own: _Greeting, refusal: str) -> None:
@@ -227,11 +225,7 @@ class _Roll:
             thread.join()
 
     def _receive(self, connection: socket.socket) -> None:
-        with (
-            connection,
-            connection.makefile("rb") as lines,
-            contextlib.suppress(OSError, ValueError, LookupError, TypeError),
-        ):
+        with connection, connection.makefile("rb") as lines, contextlib.suppress(OSError, *_MALFORMED):
             connection.settimeout(_ANSWER_SECONDS)
             greeting: _Greeting = json.loads(lines.readline(_LONGEST_LINE))
             greeting["sources"] = [peers.plain(each) for each in (*greeting["sources"], connection.getpeername()[0])]
@@ -270,24 +264,20 @@ def _connections(address: str, deadline: float) -> Iterator[socket.socket]:
     source = next(others)
     while time.monotonic() < deadline:
         try:
-            yield socket.create_connection((_name_in(address), port_of(address)), 2, (source, 0) if source else None)
+            yield socket.create_connection((host_of(address), port_of(address)), 2, (source, 0) if source else None)
         except OSError as error:
             if source or isinstance(error, TimeoutError):
                 source = next(others)
         time.sleep(_POLL_SECONDS)
 
 
-def _name_in(address: str) -> str:
-    return address.rpartition(":")[0].strip("[]")
-
-
 def _own_host(meeting: str) -> str:
     """The address by which this host reaches rank 0's; or on that host, the name that all were given."""
     while True:
         with contextlib.suppress(OSError):  # a pod's name resolves only some time after its start
-            family, *_, target = socket.getaddrinfo(_name_in(meeting), port_of(meeting), type=socket.SOCK_DGRAM)[0]
+            family, *_, target = socket.getaddrinfo(host_of(meeting), port_of(meeting), type=socket.SOCK_DGRAM)[0]
             with socket.socket(family, socket.SOCK_DGRAM) as route:
                 route.connect(target)  # only looks up the route
                 own = route.getsockname()[0]
-            return _name_in(meeting) if own == target[0] or ipaddress.ip_address(own).is_loopback else own
+            return host_of(meeting) if own == target[0] or ipaddress.ip_address(own).is_loopback else own
         time.sleep(_POLL_SECONDS)

@@ -44,9 +44,8 @@ def read_job(
     backend = commands.choose_backend(options.backend, replicas, bool(listed))
     pairs = (text.partition("=") for text in options.x)
     exported = {name: value if given else os.environ.get(name, "") for name, given, value in pairs}
-    return Launch(
-        backend, replicas, program, timeout, Ssh(options.ssh_port, options.ssh_identity_file), exported
-    ), listed
+    ssh = Ssh(options.ssh_port, options.ssh_identity_file)
+    return Launch(backend, replicas, program, timeout, ssh, exported), listed
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:

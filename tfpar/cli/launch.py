@@ -16,9 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_job_arguments(parser)
     parser.add_argument("--max-restarts", type=count(0), metavar="K", help="start again after up to K failures")
     parser.add_argument("--min-workers", type=count(1), metavar="M", help="go on without lost hosts, down to M workers")
-    parser.add_argument(
-        "--timeout", metavar="SECONDS", help="to wait for a silent worker (default: 60, and 300 at the start)"
-    )
+    patience = "to wait for a silent worker (default: 60, and 300 at the start)"
+    parser.add_argument("--timeout", metavar="SECONDS", help=patience)
     parser.add_argument("-m", dest="module", action="store_true", help="the program is a module, not a script")
     parser.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _THREAD_SETTINGS = ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS")
-_configured: dict[str, str] = {}  # for this process alone
+_configured: dict[str, str] = {}  # what `set_default` has put into this process's environment
 
 
 def available() -> int:
@@ -39,7 +39,7 @@ def settings(local_size: int) -> dict[str, str]:
 
 
 def configure(local_size: int, spans_hosts: bool = False) -> None:
-    """Sets those that the user has not. TensorFlow reads the thread counts as its runtime starts."""
+    """Applies the `settings` that the user has not made. TensorFlow reads the thread counts as its runtime starts."""
     chosen = settings(local_size)
     if spans_hosts and share(local_size) == 1:  # or nothing could start a collective during the backward pass
         chosen["TF_NUM_INTEROP_THREADS"] = "2"
@@ -55,7 +55,7 @@ def set_default(name: str, value: str) -> None:
 
 
 def users_environment() -> dict[str, str]:
-    """Without what `set_default` has set, which would not fit the workers that this process starts."""
+    """The environment without what `set_default` has set, which would not fit the workers that this process starts."""
     return {name: value for name, value in os.environ.items() if _configured.get(name) != value}
 
 

@@ -14,6 +14,7 @@ import tarfile
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 
 from tfpar.cluster import cache, cores
 from tfpar.cluster.launcher.probe import installed_version
@@ -21,6 +22,7 @@ from tfpar.errors import SetupError
 
 VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
+_OPS = "horovod/tensorflow/mpi_ops.cc"
 # File, pattern and replacement. The XLA ops no longer compile, and tfpar keeps collectives out of XLA.
 # Without debug symbols the build is quicker and the library a fraction of the size.
 _EDITS = (
@@ -33,19 +35,15 @@ _EDITS = (
 _NCCL_EDITS = (
     ("CMakeLists.txt", r'\s*"\$\{PROJECT_SOURCE_DIR\}/cmake/upstream/?"', ""),
     (
-        "horovod/tensorflow/mpi_ops.cc",
+        _OPS,
         r"(?s)// Forward declaration of AsGpuStreamValue.*?#endif // TENSORFLOW_VERSION >= 2011000000\n",
         '#include "xla/stream_executor/stream.h"\n'
         "static GpuStreamHandle HandleOf(stream_executor::Stream* stream) {\n"
         "  return static_cast<GpuStreamHandle>(stream->platform_specific_handle().stream);\n"
         "}\n",
     ),
-    ("horovod/tensorflow/mpi_ops.cc", r"stream_executor::gpu::AsGpuStreamValue", "HandleOf"),
-    (
-        "horovod/tensorflow/mpi_ops.cc",
-        r'(?s)#else\n(REGISTER_KERNEL_BUILDER\(Name\("HorovodJoin"\).*?)#endif\n',
-        r"#endif\n\1",
-    ),
+    (_OPS, r"stream_executor::gpu::AsGpuStreamValue", "HandleOf"),
+    (_OPS, r'(?s)#else\n(REGISTER_KERNEL_BUILDER\(Name\("HorovodJoin"\).*?)#endif\n', r"#endif\n\1"),
 )
 
 Say = Callable[[str], None]
@@ -87,20 +85,11 @@ class Target:
         return ", ".join(["Gloo"] + ["MPI"] * bool(self.mpi) + ["NCCL"] * bool(self.nccl))
 
     def build_settings(self) -> dict[str, str]:
-        settings = dict.fromkeys(
-            (
-                "HOROVOD_WITH_TENSORFLOW",
-                "HOROVOD_WITHOUT_PYTORCH",
-                "HOROVOD_WITHOUT_MXNET",
-                "HOROVOD_WITH_GLOO",
-                "HOROVOD_WITH_MPI" if self.mpi else "HOROVOD_WITHOUT_MPI",
-            ),
-            "1",
-        )
-        settings |= {
-            "HOROVOD_LOCAL_VERSION": self.label,
-            "CMAKE_POLICY_VERSION_MINIMUM": "3.5",
-        }  # for CMake 4
+        mpi = "WITH_MPI" if self.mpi else "WITHOUT_MPI"
+        switches = "WITH_TENSORFLOW", "WITHOUT_PYTORCH", "WITHOUT_MXNET", "WITH_GLOO", mpi
+        settings = {f"HOROVOD_{switch}": "1" for switch in switches}
+        settings["HOROVOD_LOCAL_VERSION"] = self.label
+        settings["CMAKE_POLICY_VERSION_MINIMUM"] = "3.5"  # for CMake 4
         if self.nccl:
             settings |= {
                 "HOROVOD_GPU_OPERATIONS": "NCCL",
@@ -136,16 +125,12 @@ def install(rebuild: bool, say: Say) -> None:
 
 
 def require_import() -> None:
-    """horovodrun takes a library that does not load for one that was built without Gloo."""
+    """Raises the real cause if Horovod does not load, which horovodrun reports as a build without Gloo."""
     attempt = subprocess.run([sys.executable, "-c", "import horovod.tensorflow"], capture_output=True, text=True)
     if attempt.returncode:
         nccl, cause = _find_nccl(), attempt.stderr.strip().rpartition("\n")[2]
-        remedy = (
-            f"NCCL may need the libraries beside it: put {nccl.home}/lib in LD_LIBRARY_PATH"
-            if nccl
-            else "Try --rebuild"
-        )
-        raise SetupError(f"Horovod is installed, but does not load: {cause}. {remedy}.")
+        remedy = nccl and f"NCCL may need the libraries beside it: put {nccl.home}/lib in LD_LIBRARY_PATH"
+        raise SetupError(f"Horovod is installed, but does not load: {cause}. {remedy or 'Try --rebuild'}.")
 
 
 def download(folder: Path) -> Path:
@@ -153,10 +138,8 @@ def download(folder: Path) -> Path:
     requirement = folder / "requirement.txt"
     requirement.write_text(f"horovod=={VERSION} --hash=sha256:{SHA256}\n")
     options = ["--no-deps", "--no-binary=horovod", "--no-build-isolation", "--require-hashes"]
-    _pip(
-        ["download", *options, "-r", str(requirement), "-d", str(folder)],
-        "Horovod's source could not be downloaded and verified; check the network and pip's index settings",
-    )
+    failure = "Horovod's source could not be downloaded and verified; check the network and pip's index settings"
+    _pip(["download", *options, "-r", str(requirement), "-d", str(folder)], failure)
     return folder / f"horovod-{VERSION}.tar.gz"
 
 
@@ -166,9 +149,8 @@ def _build(target: Target, folder: Path, say: Say) -> Path:
     with tempfile.TemporaryDirectory(prefix="build-", dir=folder) as scratch:
         say("Downloading the source release")
         with tarfile.open(download(Path(scratch))) as archive:
-            archive.extractall(scratch, filter="data") if hasattr(tarfile, "data_filter") else archive.extractall(
-                scratch
-            )
+            archive.extraction_filter = getattr(tarfile, "data_filter", None)  # from Python 3.11.4 on
+            archive.extractall(scratch)
         source = Path(scratch, f"horovod-{VERSION}")
         for name, pattern, replacement in target.edits:
             (source / name).write_text(re.sub(pattern, replacement, (source / name).read_text()))
@@ -219,14 +201,8 @@ def _pip(
     if importlib.util.find_spec("pip") is None:
         raise SetupError("This environment has no pip, which the build uses. Run `python -m ensurepip`.")
     lines, shown = [], 0
-    with subprocess.Popen(
-        [sys.executable, "-m", "pip", *arguments],
-        env=environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-    ) as pip:
+    command = [sys.executable, "-m", "pip", *arguments]
+    with subprocess.Popen(command, env=environment, stdout=PIPE, stderr=STDOUT, text=True, errors="replace") as pip:
         for line in pip.stdout or ():
             lines.append(line)
             if (progress := re.match(r"\s*\[ *(\d+)%\]", line)) and int(progress[1]) >= shown + 10:
@@ -236,6 +212,5 @@ def _pip(
         log.write_text("".join(lines))
     if pip.returncode:
         errors = [line for line in lines if re.search(r"error[: ]", line, re.IGNORECASE)] if log else []
-        raise SetupError(
-            f"{failure}.\n{''.join(errors[:8] or lines[-12:])}" + (f"The whole log is {log}" if log else "")
-        )
+        where = f"The whole log is {log}" if log else ""
+        raise SetupError(f"{failure}.\n{''.join(errors[:8] or lines[-12:])}{where}")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import psutil
 
-# By cgroup version: the controller's folder, then the names of its limit, its usage and its reclaimable part.
+# By cgroup version: the controller's folder, then the names of its limit, its usage and its reclaimable memory.
 _CGROUPS = {
     "": ("", "memory.max", "memory.current", "inactive_file"),
     "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),

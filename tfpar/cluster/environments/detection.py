@@ -7,12 +7,11 @@ from tfpar.cluster.environments import launchers, slurm, tf_config
 from tfpar.cluster.environments.placement import BACKENDS, Placement, read_count
 from tfpar.errors import SetupError
 
-_HOW_TO_JOIN = "set RANK, WORLD_SIZE and MASTER_ADDR (the host of rank 0)"
-_HOW_TO_PART = "set TFPAR_BACKEND=single if it is meant to train alone"
+_HOW_TO_TRAIN_ALONE = "set TFPAR_BACKEND=single if it is meant to train alone"
 
 
 def detect(environment: Mapping[str, str], backend: str | None = None) -> Placement:
-    """The placement that `environment` describes, on `backend` if one is asked for."""
+    """This process's job as `environment` describes it, on `backend` if one is asked for."""
     asked = backend or environment.get("TFPAR_BACKEND") or None
     if asked is not None and asked not in BACKENDS:
         raise SetupError(f"Unknown backend {asked!r}. Choose one of: {', '.join(BACKENDS)}.")
@@ -20,16 +19,16 @@ def detect(environment: Mapping[str, str], backend: str | None = None) -> Placem
     if place.backend == "multiworker" and not place.addresses and not place.rendezvous and place.size > 1:
         raise SetupError(
             f"This process is rank {place.rank} of {place.size} ({place.launcher}), but nothing says where the others "
-            f"are. Set MASTER_ADDR to the host of rank 0, or {_HOW_TO_PART}."
+            f"are. Set MASTER_ADDR to the host of rank 0, or {_HOW_TO_TRAIN_ALONE}."
         )
     if place.size == 1 and asked != "single":
-        place = _alone(place, environment, asked)
+        place = _checked_as_alone(place, environment, asked)
     replicas = read_count(environment, "TFPAR_REPLICAS", 1) if "TFPAR_REPLICAS" in environment else None
     return dataclasses.replace(place, replicas=replicas)
 
 
 def _described(environment: Mapping[str, str]) -> list[Placement]:
-    """One launcher may run inside another. The likeliest to have started this process comes first."""
+    """The jobs of all launchers, since one may run inside another. The likeliest starter of this process is first."""
     horovod, listed = launchers.first_of(launchers.OF_HOROVOD, environment), tf_config.read(environment)
     others = [listed, launchers.first_of(launchers.OF_TORCH, environment)]
     if not (horovod or listed or slurm.describe_interactive(environment)):
@@ -39,15 +38,15 @@ def _described(environment: Mapping[str, str]) -> list[Placement]:
 
 
 def _choose(found: list[Placement], asked: str | None) -> Placement:
-    crowded = [place for place in found if place.size > 1]
-    for place in crowded or found:
+    with_peers = [place for place in found if place.size > 1]
+    for place in with_peers or found:
         if asked in (None, place.backend):
-            return _noting_larger(place, found)
-    for place in crowded:  # srun starts MPI's processes too, and any ranks can meet at a known address
+            return _warning_of_larger_job(place, found)
+    for place in with_peers:  # srun starts MPI's processes too, and any ranks can meet at a known address
         if (asked == "horovod" and place.launcher == "srun") or (asked == "multiworker" and place.rendezvous):
             return dataclasses.replace(place, backend=asked)
-    if crowded:
-        place = crowded[0]
+    if with_peers:
+        place = with_peers[0]
         other_way = "set MASTER_ADDR to the host of rank 0, " * (asked == "multiworker")
         raise SetupError(
             f"The {asked!r} backend was asked for, but {place.launcher} describes a {place.backend!r} job "
@@ -57,7 +56,7 @@ def _choose(found: list[Placement], asked: str | None) -> Placement:
     return Placement(asked)
 
 
-def _noting_larger(place: Placement, found: list[Placement]) -> Placement:
+def _warning_of_larger_job(place: Placement, found: list[Placement]) -> Placement:
     largest = max(found, key=lambda each: each.size)
     if largest.size == place.size:
         return place
@@ -65,13 +64,13 @@ def _noting_larger(place: Placement, found: list[Placement]) -> Placement:
     return dataclasses.replace(place, warning=text)
 
 
-def _alone(place: Placement, environment: Mapping[str, str], asked: str | None) -> Placement:
+def _checked_as_alone(place: Placement, environment: Mapping[str, str], asked: str | None) -> Placement:
     if text := slurm.describe_interactive(environment):
         return dataclasses.replace(place, warning=text)
     if sign := launchers.sign_of_peers(environment):
         raise SetupError(
             f"{sign} shows that this process is one of several, but tfpar cannot find the others. Either "
-            f"{_HOW_TO_JOIN}, or {_HOW_TO_PART}."
+            f"set RANK, WORLD_SIZE and MASTER_ADDR (the host of rank 0), or {_HOW_TO_TRAIN_ALONE}."
         )
     if "JOB_COMPLETION_INDEX" in environment and place.launcher == "python" and asked != "mirrored":  # perhaps a sweep
         text = (

@@ -13,7 +13,7 @@ _SAGEMAKER_PORT = 8890  # as in the TF_CONFIG that SageMaker writes when it is a
 
 @dataclasses.dataclass(frozen=True)
 class Launcher:
-    """The names of its variables. Without `neighbours` (the local rank and size) they are learnt on joining."""
+    """The names of a launcher's variables. `neighbours` are the local rank and size; without them, joining tells."""
 
     name: str
     backend: str
@@ -58,17 +58,10 @@ OF_TORCH = (
 )
 PMI = Launcher("PMI", "horovod", "PMI_RANK", "PMI_SIZE")
 
-# With a value above this one, each shows that the process is one of several, whether or not tfpar can join them.
-SIGNS_OF_PEERS = {launcher.size: 1 for launcher in (*OF_HOROVOD, *OF_TORCH)} | {
-    "AWS_BATCH_JOB_NUM_NODES": 1,
-    "FLUX_JOB_SIZE": 1,
-    "JAX_NUM_PROCESSES": 1,
-    "JSM_NAMESPACE_SIZE": 1,
-    "PALS_RANKID": 0,
-    "PMI_ID": 0,
-    "PMI_RANK": 0,
-    "PMIX_RANK": 0,
-}
+# A variable whose value is above the one here shows that the process has peers, whether or not tfpar can join them.
+SIGNS_OF_PEERS = {launcher.size: 1 for launcher in (*OF_HOROVOD, *OF_TORCH)}
+SIGNS_OF_PEERS |= {"AWS_BATCH_JOB_NUM_NODES": 1, "FLUX_JOB_SIZE": 1, "JAX_NUM_PROCESSES": 1, "JSM_NAMESPACE_SIZE": 1}
+SIGNS_OF_PEERS |= {"PALS_RANKID": 0, "PMI_ID": 0, "PMI_RANK": 0, "PMIX_RANK": 0}
 
 
 def first_of(launchers: tuple[Launcher, ...], environment: Mapping[str, str]) -> Placement | None:

@@ -1,4 +1,4 @@
-"""A process's place in its job."""
+"""A process's rank and peers in its job, and helpers for the variables and addresses that describe them."""
 
 import dataclasses
 import ipaddress
@@ -11,7 +11,7 @@ BACKENDS = ("single", "mirrored", "multiworker", "horovod")
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """One worker's place. `backend` is None where only the local GPUs can decide it."""
+    """What a worker knows of its job. `backend` is None where only the local GPUs can decide it."""
 
     backend: str | None = None
     launcher: str = "python"
@@ -27,8 +27,8 @@ class Placement:
 
     @property
     def is_on_one_host(self) -> bool:
-        """As far as the launcher tells."""
-        return self.local_size == self.size or host_of(self.rendezvous or "") == "localhost"
+        """Whether the launcher's variables show that all workers are on this host."""
+        return self.local_size == self.size or _canonical_host(self.rendezvous or "") == "localhost"
 
 
 def read_count(environment: Mapping[str, str], name: str, least: int = 0) -> int:
@@ -55,8 +55,12 @@ def port_of(address: str) -> int:
 
 
 def host_of(address: str) -> str:
+    return address.rpartition(":")[0].strip("[]")
+
+
+def _canonical_host(address: str) -> str:
     """The host in `host:port`, with every spelling of loopback as one name."""
-    host = address.rpartition(":")[0].strip("[]").lower()
+    host = host_of(address).lower()
     try:
         return "localhost" if ipaddress.ip_address(host).is_loopback else host
     except ValueError:
@@ -64,8 +68,6 @@ def host_of(address: str) -> str:
 
 
 def on_hosts(launcher: str, addresses: Sequence[str], rank: int) -> Placement:
-    """A multiworker placement, with the local ranks that follow from the addresses."""
-    neighbours = [i for i, address in enumerate(addresses) if host_of(address) == host_of(addresses[rank])]
-    return Placement(
-        "multiworker", launcher, rank, len(addresses), neighbours.index(rank), len(neighbours), (*addresses,)
-    )
+    """A worker of a multiworker job. Its local rank and size follow from the addresses."""
+    local = [i for i, address in enumerate(addresses) if _canonical_host(address) == _canonical_host(addresses[rank])]
+    return Placement("multiworker", launcher, rank, len(addresses), local.index(rank), len(local), (*addresses,))

@@ -1,5 +1,6 @@
 """How long a job waits for a worker that gives no sign of life."""
 
+import contextlib
 import math
 import os
 
@@ -19,9 +20,7 @@ def start() -> float:
 
 def _from_environment(default: float) -> float:
     text = os.environ.get("TFPAR_TIMEOUT") or str(default)
-    try:
+    with contextlib.suppress(ValueError):
         if 3 <= float(text) < math.inf:
             return float(text)
-    except ValueError:
-        pass
     raise SetupError(f"The timeout (TFPAR_TIMEOUT or --timeout) is {text!r}. Give a number of seconds from 3 up.")

@@ -17,18 +17,7 @@ from tfpar.errors import SetupError
 
 # What an enclosing job has set must not reach the workers of this one.
 _INHERITED = ("TF_CONFIG", "TFPAR_WORKER_PID", "TFPAR_REPLICAS", "HOROVOD_RANK", "SM_HOSTS", *launchers.SIGNS_OF_PEERS)
-_FORWARDED = (
-    "TF_",
-    "TFPAR_",
-    "TFDS_",
-    "KERAS_",
-    "XLA_",
-    "NCCL_",
-    "OMP_",
-    "PYTHON",
-    "PATH",
-    "LD_LIBRARY_PATH",
-)
+_FORWARDED = ("TF_", "TFPAR_", "TFDS_", "KERAS_", "XLA_", "NCCL_", "OMP_", "PYTHON", "PATH", "LD_LIBRARY_PATH")
 _PYTHON = [sys.executable, worker.__file__]
 
 
@@ -108,11 +97,8 @@ def _multiworker(launch: Launch, places: Mapping[Host, Facts], environment: dict
             planned.append(Command(rank, [*_PYTHON, *launch.program], own, names))
             continue
         # Sent as data, so that no remote shell reads the arguments and `ps` does not show the variables.
-        forwarded = {
-            name: value for name, value in own.items() if name.startswith(_FORWARDED) or name in launch.exported
-        }
+        forwarded = {name: own[name] for name in own if name.startswith(_FORWARDED) or name in launch.exported}
         orders = json.dumps({"folder": os.getcwd(), "environment": forwarded, "program": list(launch.program)})
-        planned.append(
-            Command(rank, launch.ssh.command(host, [*_PYTHON, worker.READ_ORDERS]), environment, names, orders)
-        )
+        over_ssh = launch.ssh.command(host, [*_PYTHON, worker.READ_ORDERS])
+        planned.append(Command(rank, over_ssh, environment, names, orders))
     return planned

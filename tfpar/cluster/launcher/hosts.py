@@ -2,12 +2,10 @@
 
 import dataclasses
 import re
-import socket
 from collections.abc import Iterable
 from pathlib import Path
 
-import psutil
-
+from tfpar.cluster.launcher import probe
 from tfpar.errors import SetupError
 
 # A name never starts with a dash, so that ssh cannot take it for an option.
@@ -23,12 +21,8 @@ class Host:
     slots: int
 
     def is_local(self) -> bool:
-        try:
-            address = socket.gethostbyname(self.name)
-        except (OSError, UnicodeError):
-            return False
-        own = {each.address for addresses in psutil.net_if_addrs().values() for each in addresses}
-        return address.startswith("127.") or address in own
+        address = probe.address_of(self.name)
+        return address is not None and (address.startswith("127.") or address in probe.own_addresses())
 
 
 def from_list(text: str, origin: str = "-H") -> list[Host]:

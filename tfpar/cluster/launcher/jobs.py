@@ -62,18 +62,12 @@ def find_places(launch: Launch, listed: Sequence[Host], min_workers: int | None 
     answers = preflight.survey(list(listed), launch.ssh, [os.getcwd(), *script])
     alive = {host: facts for host, facts in answers.items() if not isinstance(facts, str)}
     silent = [reason for reason in answers.values() if isinstance(reason, str)]
-    slots = sum(host.slots for host in alive)
-    if slots < (min_workers or launch.replicas):
-        raise SetupError(
-            "\n  ".join(
-                [
-                    f"The hosts have {slots} slot(s), and the job needs {min_workers or launch.replicas}.",
-                    *silent,
-                ]
-            )
-        )
+    slots, needed = sum(host.slots for host in alive), min_workers or launch.replicas
+    if slots < needed:
+        raise SetupError("\n  ".join([f"The hosts have {slots} slot(s), and the job needs {needed}.", *silent]))
     for reason in silent:
         output.say(f"Going on without a host: {reason}")
-    preflight.require_none(preflight.problems(alive, launch.backend))
+    if problems := preflight.problems(alive, launch.backend):
+        raise SetupError("\n  ".join(["The job was not started.", *problems]))
     used = hosts.first_slots(list(alive), launch.replicas)
     return dict(zip(used, alive.values(), strict=False))

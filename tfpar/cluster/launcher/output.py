@@ -1,4 +1,4 @@
-"""Shows workers' output as it comes, each line labelled with its rank."""
+"""Shows workers' output as it comes, each line labelled with its rank. A slow reader never blocks a worker."""
 
 import codecs
 import contextlib
@@ -10,9 +10,9 @@ import select
 import sys
 import threading
 from collections.abc import Callable
-from typing import IO, Any
+from typing import IO, TextIO
 
-from tfpar.cluster.launcher.worker import MARK
+from tfpar.cluster.launcher.worker import MARK, Report
 
 _MOST_BYTES = 256 * 2**20
 _HEARTBEAT = f"{MARK}{json.dumps({'alive': True})}\n"
@@ -24,23 +24,121 @@ _CHATTER = re.compile(
     r"|Process \d+ exit with status code|Terminated$"
 )
 _LONGEST_LINE = 2**16
+# The standard streams belong to the process, so all of its jobs share these.
 _lock = threading.Lock()
-_spools: dict[IO[str], "Spool"] = {}
+_spools: dict[TextIO, "_Spool"] = {}
 _open_lines: dict[int, int] = {}  # by the id of a notebook's stream, the width of the bar that it shows
 
 
-class Spool:
-    """Keeps what `stream` cannot take yet. What it never can is dropped, and `complain` is told why, once."""
+def say(text: str) -> None:
+    """A message of the launcher's own."""
+    _write(sys.stderr, f"tfpar: {text}\n")
 
-    def __init__(self, stream: IO[str], complain: Callable[[str], None]) -> None:
-        self._stream, self._complain = stream, complain
+
+def show(rank: int | None, text: str) -> None:
+    _write(sys.stderr, "".join(f"{_label(rank)}{line}\n" for line in text.splitlines()))
+
+
+def flush(seconds: float | None = None) -> None:
+    """Waits until the output has been taken; with `seconds`, at most so long for each stream."""
+    for stream in sys.stdout, sys.stderr:  # in this order, since the first may complain to the second
+        if stream in _spools:
+            _spools[stream].flush(seconds)
+
+
+def forward(
+    pipe: IO[bytes], target: TextIO, rank: int | None, on_report: Callable[[int | None, Report], None], job_name: str
+) -> None:
+    """Copies `pipe` to `target` until it closes. Without a `rank`, lines carry horovodrun's labels.
+
+    A job with a name runs beside others, so it shows a progress bar only once that is complete.
+    """
+    shows_bars = not job_name and target is not None and (_is_notebook(target) or target.isatty())
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    pending = ""
+    while chunk := os.read(pipe.fileno(), 65536):
+        text = pending + decoder.decode(chunk)
+        if rank is not None and _HEARTBEAT in text:  # it may come in the middle of the worker's own line
+            text = text.replace(_HEARTBEAT, "")
+            on_report(rank, {"alive": True})
+        # horovodrun joins one worker's line to another's unfinished one.
+        *lines, pending = (text if rank is not None else _JOINED_LINES.sub("\n", text)).split("\n")
+        if len(pending) > _LONGEST_LINE and MARK[0] not in pending:
+            lines, pending = [*lines, pending], ""
+        for line in lines:
+            line, marked, facts = line.partition(MARK)
+            source, text = _visible(line, rank)
+            if (text or not marked) and not _CHATTER.match(text):
+                _write(target, f"{_label(source, job_name)}{text}\n")
+            if marked:
+                with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):  # it was no report
+                    on_report(source, json.loads(facts))
+        if "\r" in pending:  # a progress bar: only its newest state matters
+            pending = "\r".join(pending.split("\r")[-2:])
+            if shows_bars:
+                source, text = _visible(pending, rank)
+                _write(target, f"{_label(source, job_name)}{text}")
+    if pending:
+        source, text = _visible(pending, rank)
+        _write(target, f"{_label(source, job_name)}{text}\n")
+    pipe.close()
+
+
+def _visible(line: str, rank: int | None) -> tuple[int | None, str]:
+    """Who wrote a line, and what a terminal would be left showing of it."""
+    source, shown = rank, ""
+    for text in line.split("\r"):
+        if rank is None and (label := _HOROVOD_LABEL.match(text)):
+            source, text = int(label[1]), text[label.end() :]
+        shown = text.replace("\b", "") or shown
+    return source, shown
+
+
+def _label(rank: int | None, job_name: str = "") -> str:
+    who = "horovodrun" if rank is None else str(rank)
+    if job_name:
+        who = job_name if rank == 0 else f"{job_name}, {who}"
+    return f"[{who}] "
+
+
+def _is_notebook(target: TextIO) -> bool:
+    return any(kind.__module__.startswith("ipykernel.") for kind in type(target).__mro__)
+
+
+def _over_the_bar(target: TextIO, text: str) -> str:
+    """Pads `text` to cover the last progress bar: a notebook can return to a line's start, but cannot erase it."""
+    line, end, rest = text.partition("\n")
+    width = _open_lines.pop(id(target), 0)
+    if not end:
+        _open_lines[id(target)] = len(line)
+    return "\r" * bool(width) + line.ljust(width) + end + rest
+
+
+def _write(target: TextIO | None, text: str) -> None:
+    if target is None:  # it was closed when the launcher started
+        return
+    with _lock:
+        if id(target) not in (id(sys.__stdout__), id(sys.__stderr__)):  # a notebook, or a caller who collects it
+            target.write(_over_the_bar(target, text) if _is_notebook(target) else text)
+            target.flush()
+            return
+        if target not in _spools:
+            _spools[target] = _Spool(target)
+    _spools[target].write(f"\r\x1b[K{text}" if target.isatty() else text)
+
+
+class _Spool:
+    """Writes to `stream` on a thread, and queues what it cannot take yet. The first loss of output is reported."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
         self._queue: queue.SimpleQueue[bytes | threading.Event] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._waiting, self._has_dropped = 0, False
         threading.Thread(target=self._drain, name="tfpar-output", daemon=True).start()
 
     def write(self, text: str) -> None:
-        data = text.encode(self._stream.encoding, "replace")  # type: ignore[attr-defined]
+        data = text.encode(self._stream.encoding, "replace")
         with self._lock:
             fits = self._waiting + len(data) <= _MOST_BYTES
             self._waiting += len(data) * fits
@@ -79,106 +177,4 @@ class Spool:
     def _drop(self, cause: str) -> None:
         if not self._has_dropped:
             self._has_dropped = True
-            self._complain(cause)
-
-
-def say(text: str) -> None:
-    """A message of the launcher's own."""
-    _write(sys.stderr, f"tfpar: {text}\n")
-
-
-def show(rank: int | None, text: str) -> None:
-    _write(sys.stderr, "".join(f"{_label(rank, '')}{line}\n" for line in text.splitlines()))
-
-
-def flush(seconds: float | None = None) -> None:
-    """Waits until the output has been taken; with `seconds`, at most so long for each stream."""
-    for stream in sys.stdout, sys.stderr:  # in this order, since the first may complain to the second
-        if stream in _spools:
-            _spools[stream].flush(seconds)
-
-
-def forward(
-    pipe: IO[bytes],
-    target: IO[str],
-    rank: int | None,
-    on_report: Callable[[int | None, dict[str, Any]], None],
-    job_name: str = "",
-) -> None:
-    """Copies `pipe` to `target` until it closes. Without a `rank`, lines carry horovodrun's labels.
-
-    A job with a name runs beside others, so it shows a progress bar only once that is complete.
-    """
-    shows_bars = not job_name and target is not None and (_is_notebook(target) or target.isatty())
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    pending = ""
-    while chunk := os.read(pipe.fileno(), 65536):
-        text = pending + decoder.decode(chunk)
-        if rank is not None and _HEARTBEAT in text:  # it may come in the middle of the worker's own line
-            text = text.replace(_HEARTBEAT, "")
-            on_report(rank, {"alive": True})
-        # horovodrun joins one worker's line to another's unfinished one.
-        *lines, pending = (text if rank is not None else _JOINED_LINES.sub("\n", text)).split("\n")
-        if len(pending) > _LONGEST_LINE and MARK[0] not in pending:
-            lines, pending = [*lines, pending], ""
-        for line in lines:
-            line, marked, facts = line.partition(MARK)
-            source, text = _visible(line, rank)
-            if (text or not marked) and not _CHATTER.match(text):
-                _write(target, f"{_label(source, job_name)}{text}\n")
-            if marked:
-                with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):  # it only looked like one
-                    on_report(source, json.loads(facts))
-        if "\r" in pending:  # a progress bar: only its newest state matters
-            pending = "\r".join(pending.split("\r")[-2:])
-            if shows_bars:
-                source, text = _visible(pending, rank)
-                _write(target, f"{_label(source, job_name)}{text}")
-    if pending:
-        source, text = _visible(pending, rank)
-        _write(target, f"{_label(source, job_name)}{text}\n")
-    pipe.close()
-
-
-def _visible(line: str, rank: int | None) -> tuple[int | None, str]:
-    """Who wrote a line, and what a terminal would be left showing of it."""
-    shown = ""
-    source = rank
-    for part in line.split("\r"):
-        if rank is None and (label := _HOROVOD_LABEL.match(part)):
-            source, part = int(label[1]), part[label.end() :]
-        shown = part.replace("\b", "") or shown
-    return source, shown
-
-
-def _label(rank: int | None, job_name: str) -> str:
-    who = "horovodrun" if rank is None else str(rank)
-    if job_name:
-        who = job_name if rank == 0 else f"{job_name}, {who}"
-    return f"[{who}] "
-
-
-def _is_notebook(target: IO[str]) -> bool:
-    return any(kind.__module__.startswith("ipykernel.") for kind in type(target).__mro__)
-
-
-def _over_the_bar(target: IO[str], text: str) -> str:
-    """A notebook can return to the start of a line, and cannot erase it."""
-    line, end, rest = text.partition("\n")
-    width = _open_lines.pop(id(target), 0)
-    if not end:
-        _open_lines[id(target)] = len(line)
-    return "\r" * bool(width) + line.ljust(width) + end + rest
-
-
-def _write(target: IO[str] | None, text: str) -> None:
-    if target is None:  # it was closed when the launcher started
-        return
-    with _lock:
-        if id(target) not in (id(sys.__stdout__), id(sys.__stderr__)):  # a notebook, or a caller who collects it
-            target.write(_over_the_bar(target, text) if _is_notebook(target) else text)
-            target.flush()
-            return
-        if target not in _spools:
-            _spools[target] = Spool(target, lambda cause: say(f"The job goes on, but output is being lost: {cause}."))
-    _spools[target].write(f"\r\x1b[K{text}" if target.isatty() else text)
+            say(f"The job goes on, but output is being lost: {cause}.")

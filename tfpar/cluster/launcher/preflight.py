@@ -11,11 +11,10 @@ from typing import Any
 
 from tfpar.cluster.launcher import probe
 from tfpar.cluster.launcher.hosts import Host
-from tfpar.errors import SetupError
 
 _ANSWER_SECONDS = 10
 
-Facts = dict[str, Any]
+Facts = dict[str, Any]  # the JSON of `probe.describe`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,31 +29,22 @@ class Ssh:
 
     def command(self, host: Host, arguments: Sequence[str], *more_settings: str) -> list[str]:
         settings = ("BatchMode=yes", "StrictHostKeyChecking=accept-new", f"ConnectTimeout={_ANSWER_SECONDS}")
-        options = [part for setting in (*settings, *more_settings) for part in ("-o", setting)]
+        options = [word for setting in (*settings, *more_settings) for word in ("-o", setting)]
         return ["ssh", *options, *self.options, host.name, shlex.join(arguments)]
 
 
 def survey(hosts: list[Host], ssh: Ssh, paths: list[str], details: bool = False) -> dict[Host, Facts | str]:
     """Each host's description, or why it gave none."""
+    names = [host.name for host in hosts]
 
     def ask(host: Host) -> Facts | str:
-        question: dict[str, Any] = {
-            "names": [each.name for each in hosts],
-            "paths": paths,
-            "ports": host.slots,
-            "details": details,
-        }
         if host.is_local():
-            return probe.describe(**question)
+            return probe.describe(names, paths, host.slots, details)
+        question = json.dumps({"names": names, "paths": paths, "ports": host.slots, "details": details})
+        command = ssh.command(host, [sys.executable, probe.__file__])
         try:
-            command = ssh.command(host, [sys.executable, probe.__file__])
             done = subprocess.run(
-                command,
-                input=json.dumps(question),
-                capture_output=True,
-                text=True,
-                errors="replace",
-                timeout=3 * _ANSWER_SECONDS,
+                command, input=question, capture_output=True, text=True, errors="replace", timeout=3 * _ANSWER_SECONDS
             )
         except (OSError, subprocess.TimeoutExpired) as error:
             return f"{host.name} does not answer: {error}"
@@ -79,18 +69,15 @@ def problems(answers: dict[Host, Facts], backend: str) -> list[str]:
             listed = ", ".join(f"{version} on {name}" for name, version in versions.items())
             found.append(f"The hosts have different versions of {package}: {listed}. Install the same one on all.")
     for host, facts in answers.items():
-        found += [
-            f"{path} does not exist on {host.name}. Copy it there, or share the folder." for path in facts["missing"]
-        ]
+        for path in facts["missing"]:
+            found.append(f"{path} does not exist on {host.name}. Copy it there, or share the folder.")
         if not all(each.is_local() for each in answers):
             # Gloo tells the others the address that its own host name has. gRPC listens on all of them.
             own = [facts["hostname"]] if backend == "horovod" else []
             names = [each.name for each in answers if each != host or backend == "horovod"] + own
-            found += [
-                problem
-                for name in dict.fromkeys(names)
-                if (problem := name_problem(name, facts["addresses"][name], host.name))
-            ]
+            for name in dict.fromkeys(names):
+                if problem := name_problem(name, facts["addresses"][name], host.name):
+                    found.append(problem)
     return found
 
 
@@ -103,8 +90,3 @@ def name_problem(name: str, address: str | None, host: str) -> str | None:
             "host's network address in /etc/hosts there, and name hosts in -H as the others know them."
         )
     return None
-
-
-def require_none(found: list[str]) -> None:
-    if found:
-        raise SetupError("The job was not started.\n  " + "\n  ".join(found))

@@ -11,11 +11,16 @@ import platform
 import socket
 import subprocess
 import sys
-from typing import Any
+from typing import TypedDict
 
 import psutil
 
 PACKAGES = ("tfpar", "tensorflow", "tensorflow-cpu", "keras", "horovod")
+
+
+class Gpu(TypedDict):
+    name: str
+    memory: int  # bytes, or 0 if unknown
 
 
 def free_ports(count: int) -> list[int]:
@@ -41,14 +46,14 @@ def address_of(name: str) -> str | None:
 
 
 def own_addresses() -> list[str]:
-    """Those from which this host may connect to another."""
+    """The addresses from which this host may connect to another."""
     entries = (entry for entries in psutil.net_if_addrs().values() for entry in entries)
     found = (ipaddress.ip_address(each.address) for each in entries if each.family in (socket.AF_INET, socket.AF_INET6))
     return [str(each) for each in found if not each.is_loopback and not (each.version == 6 and each.is_link_local)]
 
 
-def gpus() -> list[dict[str, Any]]:
-    """Those that CUDA_VISIBLE_DEVICES leaves, each with its name and its bytes of memory."""
+def gpus() -> list[Gpu]:
+    """The GPUs that CUDA_VISIBLE_DEVICES leaves visible."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     chosen = [each.strip() for each in (visible or "").split(",") if each.strip()]
     return [

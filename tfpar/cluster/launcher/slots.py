@@ -27,12 +27,12 @@ class Slot:
 
 
 def most_jobs(replicas: int) -> int:
-    """So many that each replica has one GPU or, without any, one core."""
+    """How many jobs fit, if each replica has one GPU or, without any, one core."""
     return max(1, (len(probe.gpu_ids()) or cores.available()) // replicas)
 
 
 def divide(jobs: int, replicas: int, processes: int) -> list[Slot]:
-    """A GPU is never shared. Cores are, by all jobs, if there are too few."""
+    """A slot for each job. Jobs never share a GPU, and share all cores if there are too few."""
     gpus, allowed = probe.gpu_ids(), sorted(os.sched_getaffinity(0))
     if gpus and jobs * replicas > len(gpus):
         raise SetupError(
@@ -42,10 +42,8 @@ def divide(jobs: int, replicas: int, processes: int) -> list[Slot]:
     each = len(allowed) // jobs
     threads = cores.thread_settings(max(1, cores.available() // (jobs * processes)))
     threads = {name: count for name, count in threads.items() if name not in cores.users_environment()}
-    return [
-        Slot(
-            allowed[index * each :][:each] if each >= replicas else allowed,
-            threads | ({"CUDA_VISIBLE_DEVICES": ",".join(gpus[index * replicas :][:replicas])} if gpus else {}),
-        )
-        for index in range(jobs)
-    ]
+    slots = []
+    for index in range(jobs):
+        own_gpus = {"CUDA_VISIBLE_DEVICES": ",".join(gpus[index * replicas :][:replicas])} if gpus else {}
+        slots.append(Slot(allowed[index * each :][:each] if each >= replicas else allowed, threads | own_gpus))
+    return slots

@@ -9,7 +9,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import psutil
 
@@ -43,7 +42,7 @@ class Supervisor:
         self._processes: list[subprocess.Popen[bytes]] = []
         self._readers: list[threading.Thread] = []
         self._failures: dict[int | None, Failure] = {}
-        self._heard: dict[int | None, float] = {}  # from each worker that is running
+        self._heard: dict[int | None, float] = {}  # when each running worker last sent a heartbeat
 
     def run(self) -> list[Failure]:
         """Waits for the job, and returns its failures, the cause first."""
@@ -59,14 +58,16 @@ class Supervisor:
             self._wait(lambda: len(self._signals) > asked, _STOP_SECONDS if asked else _SETTLE_SECONDS)
         finally:
             for process in self._processes:
-                _end_family(process)
+                _kill_tree(process)
             for reader in self._readers:
                 reader.join(2)
         return sorted(failures, key=lambda each: (each.rank is None, each.bystander))
 
     def describe(self, cause: Failure) -> str:
         who = "horovodrun" if cause.rank is None else f"rank {cause.rank} (on {self._hosts[cause.rank]})"
-        text = f"{who} failed with exit code {cause.code}{_signal_note(cause)}."
+        was_killed = not cause.text and cause.code - 128 in set(signal.Signals)
+        note = f" ({signal.Signals(cause.code - 128).name})" if was_killed else ""
+        text = f"{who} failed with exit code {cause.code}{note}."
         if cause.code == 128 + signal.SIGKILL and not cause.text:
             text += f" That is also how the kernel ends a process when memory runs out. {OUT_OF_MEMORY_ADVICE}"
         return text
@@ -91,13 +92,13 @@ class Supervisor:
             self._readers.append(threading.Thread(target=output.forward, args=arguments, daemon=True))
             self._readers[-1].start()
 
-    def _on_report(self, rank: int | None, facts: dict[str, Any]) -> None:
-        if facts.get("alive"):
+    def _on_report(self, rank: int | None, report: worker.Report) -> None:
+        if report.get("alive"):
             self._heard[rank] = time.monotonic()
             return
         self._heard.pop(rank, None)
-        if facts["code"]:
-            self._failures.setdefault(rank, Failure(rank, **facts))
+        if code := report["code"]:
+            self._failures.setdefault(rank, Failure(rank, code, report.get("text", ""), report.get("bystander", False)))
 
     def _wait(self, done: Callable[[], bool], seconds: float) -> None:
         deadline, checked = time.monotonic() + seconds, time.monotonic()
@@ -145,8 +146,8 @@ def catching_signals() -> Iterator[list[int]]:
         yield caught
 
 
-def _end_family(process: subprocess.Popen[bytes]) -> None:
-    """A process that has ended by itself has ended its descendants. While it runs, it adopts the stray ones."""
+def _kill_tree(process: subprocess.Popen[bytes]) -> None:
+    """Kills the descendants first, while the process still adopts orphans. One that has exited has killed its own."""
     deadline = time.monotonic() + 5  # one that is stuck in the kernel ends when it returns
     while process.poll() is None and time.monotonic() < deadline and _kill_descendants(process.pid):
         time.sleep(0.01)
@@ -166,9 +167,3 @@ def _kill_descendants(pid: int) -> bool:
             found |= each.status() != psutil.STATUS_ZOMBIE
             each.kill()
     return found
-
-
-def _signal_note(failure: Failure) -> str:
-    if failure.text or failure.code - 128 not in set(signal.Signals):
-        return ""
-    return f" ({signal.Signals(failure.code - 128).name})"

@@ -15,6 +15,7 @@ import signal
 import sys
 import time
 import traceback
+from typing import TypedDict, Unpack
 
 MARK = "\x1etfpar "  # opens a line on stderr that is for the launcher
 READ_ORDERS = "--orders-on-stdin"
@@ -24,7 +25,14 @@ _GRACE_SECONDS = 5  # to save a checkpoint, once the launcher is gone
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
-def report(**facts: object) -> None:
+class Report(TypedDict, total=False):
+    alive: bool  # a heartbeat has only this
+    code: int
+    text: str
+    bystander: bool
+
+
+def report(**facts: Unpack[Report]) -> None:
     with contextlib.suppress(OSError):
         os.write(2, f"{MARK}{json.dumps(facts)}\n".encode())
 
@@ -103,7 +111,7 @@ def _run(arguments: list[str]) -> None:
 
 
 def traceback_of(error: BaseException, *own_files: str) -> str:
-    """From the program's first frame."""
+    """The traceback from the program's first frame on."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename in (__file__, runpy.__file__, "<frozen runpy>", *own_files):
         frames = frames.tb_next

@@ -18,25 +18,17 @@ import struct
 import warnings
 from collections.abc import Sequence
 
-from tfpar.cluster.network import forks
 from tfpar.cluster.network.peers import Network
 
 Instruction = tuple[int, int, int, int]  # classic BPF: the code, two jumps and a constant
 
 _SO_ATTACH_REUSEPORT_CBPF, _IP_MINTTL, _IPV6_MINHOPCOUNT = 51, 21, 73
-_LOAD_WORD, _LOAD_BYTE, _STORE, _RECALL, _AND, _JUMP, _IF_EQUAL, _RETURN = (
-    0x20,
-    0x30,
-    0x02,
-    0x60,
-    0x54,
-    0x05,
-    0x15,
-    0x06,
-)
+_LOAD_WORD, _LOAD_BYTE, _STORE, _RECALL = 0x20, 0x30, 0x02, 0x60
+_AND, _JUMP, _IF_EQUAL, _RETURN = 0x54, 0x05, 0x15, 0x06
 _IP_HEADER = 2**32 - 0x100000  # SKF_NET_OFF
 _SOURCE_WORDS = {4: (12,), 6: (8, 12, 16, 20)}  # their offsets in the header, by IP version
 _MOST_INSTRUCTIONS = 4096
+_inodes: dict[int, int] = {}  # of `close_in_children`, by file descriptor, whose number may have been reused since
 
 
 class Gate:
@@ -44,24 +36,21 @@ class Gate:
 
     def __init__(self, listener: socket.socket, admitted: Sequence[Network]) -> None:
         self._family, self._address = listener.family, listener.getsockname()
-        self._is_v6_only = self._family == socket.AF_INET6 and bool(
-            listener.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY)
-        )
+        is_v6 = self._family == socket.AF_INET6
+        self._is_dual = is_v6 and not listener.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY)
         self.port: int = self._address[1]
         self._real = 0  # the kernel numbers a port's sockets in the order in which they began to listen
         self._decoy: int | None = None  # no socket object, which Python would close while it shuts down
         self.decoy_inode = 0
         if not _kernel_can_steer():
-            message = (
-                "This system cannot filter connections, so the job's ports are open to every host that has a route."
-            )
-            warnings.warn(message, stacklevel=2)
+            cause = "This system cannot filter connections"
+            warnings.warn(f"{cause}, so the job's ports are open to every host that has a route.", stacklevel=2)
             return
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
         with self.listen() as decoy:
             # No packet from an ordinary host has that many hops left, and nothing reads those that do.
             decoy.setsockopt(socket.IPPROTO_IP, _IP_MINTTL, 255)
-            if self._family == socket.AF_INET6:
+            if is_v6:
                 decoy.setsockopt(socket.IPPROTO_IPV6, _IPV6_MINHOPCOUNT, 255)
             _steer(decoy, admitted, self._real)
             self.decoy_inode, self._decoy = os.fstat(decoy.fileno()).st_ino, decoy.detach()
@@ -80,15 +69,14 @@ class Gate:
 
     def listen(self) -> socket.socket:
         """One more socket on this port."""
-        both = self._family == socket.AF_INET6 and not self._is_v6_only
         made = socket.create_server(
-            self._address, family=self._family, backlog=socket.SOMAXCONN, reuse_port=True, dualstack_ipv6=both
+            self._address, family=self._family, backlog=socket.SOMAXCONN, reuse_port=True, dualstack_ipv6=self._is_dual
         )
-        forks.keep_socket(made.fileno())
+        close_in_children(made.fileno())
         return made
 
     def admit(self, admitted: Sequence[Network]) -> None:
-        """Replaces the list."""
+        """Replaces the networks that may connect."""
         if self._decoy is not None:
             with socket.fromfd(self._decoy, self._family, socket.SOCK_STREAM) as decoy:
                 _steer(decoy, admitted, self._real)
@@ -97,6 +85,24 @@ class Gate:
         if self._decoy is not None:
             os.close(self._decoy)
         self._decoy = None
+
+
+def close_in_children(descriptor: int) -> None:
+    """A child that outlives this process, such as a data loader, would otherwise keep the next job off the port."""
+    os.set_inheritable(descriptor, False)
+    _inodes[descriptor] = os.fstat(descriptor).st_ino
+
+
+def _close_in_child() -> None:
+    while _inodes:
+        descriptor, inode = _inodes.popitem()
+        with contextlib.suppress(OSError):
+            if os.fstat(descriptor).st_ino == inode:
+                with open(os.devnull, "rb") as nothing:  # the number stays taken, since its owner may still close it
+                    os.dup2(nothing.fileno(), descriptor, inheritable=False)
+
+
+os.register_at_fork(after_in_child=_close_in_child)
 
 
 def _steer(member: socket.socket, admitted: Sequence[Network], real: int) -> None:
@@ -111,7 +117,7 @@ def _steer(member: socket.socket, admitted: Sequence[Network], real: int) -> Non
 
 
 def _program(admitted: Sequence[Network], real: int, decoy: int) -> list[Instruction]:
-    """It returns the number of the socket that gets the connection."""
+    """A BPF program that returns the number of the socket that gets the connection."""
     program = [(_LOAD_BYTE, 0, 0, _IP_HEADER), (_AND, 0, 0, 0xF0)]
     for version, offsets in _SOURCE_WORDS.items():
         block = []

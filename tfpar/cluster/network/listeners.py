@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import psutil
 
 from tfpar.cluster.environments.placement import Placement
-from tfpar.cluster.network import forks, peers
-from tfpar.cluster.network.firewall import Gate
+from tfpar.cluster.network import peers
+from tfpar.cluster.network.firewall import Gate, close_in_children
 from tfpar.cluster.network.peers import Network
 
 _PIDFD_OPEN, _PIDFD_GETFD = 434, 438  # system calls
@@ -24,7 +24,7 @@ _OF_MPI = ("mpirun", "mpiexec", "orterun", "orted", "prterun", "prted", "prte", 
 _PROGRAMS = {"horovodrun": ("horovodrun",), "mpirun": _OF_MPI, "mpiexec": _OF_MPI, "PMI": _OF_MPI}  # by launcher
 _gates: dict[int, Gate] = {}  # by the inode of the socket that each guards
 
-Copy = Callable[[int], int]  # `os.dup`, or its like for another process
+Copy = Callable[[int], int]  # `os.dup`, or the same for another process
 
 
 class OfLibrary:
@@ -36,13 +36,13 @@ class OfLibrary:
 
     @contextlib.contextmanager
     def starting(self, admitted: Sequence[Network]) -> Iterator[None]:
-        """Guards them as they appear, because the start waits for the slowest worker."""
+        """Guards the sockets as they appear, because the start waits for the slowest worker."""
         self._own = set(_sockets(os.getpid()))
         ended = threading.Event()
 
         def watch() -> None:
             while not ended.wait(_POLL_SECONDS):
-                with contextlib.suppress(OSError):  # the last try tells
+                with contextlib.suppress(OSError):  # the last try, below, warns
                     self._guard(admitted)
 
         watcher = threading.Thread(target=watch, name="tfpar-listeners", daemon=True)
@@ -69,18 +69,18 @@ class OfLibrary:
         for inode, number in listening.items():
             (self._own if number in of_python else self._found).add(inode)
             if number not in of_python:
-                forks.keep_socket(number)
+                close_in_children(number)
         for inode in (self._found - there.keys()) & _gates.keys():  # Gloo closes each after one connection
             _gates.pop(inode).close()
         _add_gates({inode: there[inode] for inode in there.keys() & self._found}, there, os.dup, admitted)
 
 
 def keep_from_children(port: int) -> None:
-    """For this process's sockets that listen on that port."""
+    """Calls `close_in_children` for this process's sockets that listen on `port`."""
     numbers = _sockets(os.getpid())
     for inode, found in _exposed_ports(numbers, os.dup).items():
         if found == port:
-            forks.keep_socket(numbers[inode])
+            close_in_children(numbers[inode])
 
 
 def close_launcher(place: Placement, addresses: Iterable[str] = ()) -> None:
@@ -97,7 +97,7 @@ def close_launcher(place: Placement, addresses: Iterable[str] = ()) -> None:
 
 
 def _add_gates(wanted: dict[int, int], numbers: dict[int, int], copy: Copy, admitted: Sequence[Network]) -> None:
-    """For those of `wanted` that listen and have none. `numbers` are all sockets of their process."""
+    """Adds a gate to each socket of `wanted` that listens without one. `numbers` are all sockets of its process."""
     ports = _exposed_ports({inode: wanted[inode] for inode in wanted.keys() - _gates.keys()}, copy)
     if not ports:
         return
@@ -122,7 +122,7 @@ def _warning(subject: str, is_wanted: bool = True) -> Iterator[None]:
 
 
 def _ancestors(programs: tuple[str, ...]) -> Iterator[tuple[int, str]]:
-    """The nearest that run one of these programs. One further up, beyond another program, has another job."""
+    """The nearest ancestors that run one of `programs`. One beyond an unrelated program belongs to another job."""
     has_found = False
     for process in psutil.Process().parents() if programs else ():
         with contextlib.suppress(psutil.Error):
@@ -164,7 +164,7 @@ def _sockets(pid: int) -> dict[int, int]:
 
 
 def _exposed_ports(numbers: dict[int, int], copy: Copy) -> dict[int, int]:
-    """By inode, the ports of those of `_sockets` that listen beyond loopback."""
+    """By inode, the ports of the sockets among `numbers` that listen beyond loopback."""
     return {
         inode: each.getsockname()[1]
         for inode, each in _copies(numbers, copy)
@@ -174,7 +174,7 @@ def _exposed_ports(numbers: dict[int, int], copy: Copy) -> dict[int, int]:
 
 
 def _copies(numbers: dict[int, int], copy: Copy) -> Iterator[tuple[int, socket.socket]]:
-    """Those of `_sockets` that are TCP's, each as a copy that is open until the next."""
+    """A copy of each TCP socket among `numbers`, with its inode. Each copy is closed before the next is yielded."""
     for inode, number in numbers.items():
         try:
             descriptor = copy(number)
