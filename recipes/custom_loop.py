@@ -15,9 +15,9 @@ import tfpar
 CURVES = ("loss", "accuracy", "val_loss", "val_accuracy")
 
 
-def main() -> None:
+def main(on_epoch_end: results.Listener | None = None) -> None:
     data, settings, model = training.prepare()
-    run = results.Run("custom_loop", settings, data)
+    run = results.Run("custom_loop", settings, data, on_epoch_end)
     optimizer, loss_of = training.make_optimizer(settings, data), training.make_loss(settings)
 
     def score(batch: tuple[tf.Tensor, tf.Tensor], training: bool = False) -> dict[str, tf.Tensor]:

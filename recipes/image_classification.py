@@ -12,9 +12,9 @@ from tfpar.recipes import results, sweeping, training
 import tfpar
 
 
-def main() -> None:
+def main(on_epoch_end: results.Listener | None = None) -> None:
     data, settings, model = training.prepare()
-    run = results.Run("fit", settings, data)
+    run = results.Run("fit", settings, data, on_epoch_end)
     model.compile(training.make_optimizer(settings, data), training.make_loss(settings), metrics=["accuracy"])
     started = time.perf_counter()
     history = tfpar.fit(

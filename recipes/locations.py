@@ -1,6 +1,8 @@
 """A flag's folder or file, which may be on a disk or in an object store."""
 
+import json
 from pathlib import Path
+from typing import Any
 
 from tfpar.storage import outputs, paths
 
@@ -16,6 +18,15 @@ def has_contents(path: Path) -> bool:
 
 
 def write(path: Path, data: bytes) -> None:
-    """Whole or not at all, through any link, and with the permissions that the file had."""
+    """Writes atomically, through any link, and keeps the permissions that the file had."""
     with outputs.drafting(path) as draft:
         draft.write_bytes(data)
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    """None if the file is missing, torn or holds no JSON object. Any other error is raised."""
+    try:
+        value = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (FileNotFoundError, json.JSONDecodeError, UnicodeError):
+        return None
+    return value if isinstance(value, dict) else None

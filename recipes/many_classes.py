@@ -1,4 +1,4 @@
-"""Trains a classifier with a very large head, which no worker ever holds whole.
+"""Trains a classifier with a very large, tensor-parallel head, of which each worker only ever holds a shard.
 
 Every image is a class of its own, as each person is in face recognition. The model must name the image that a shifted,
 noisy copy was made from.
@@ -52,9 +52,8 @@ def main() -> None:
     steps = options.epochs * -(-len(images) // options.batch_size)
     optimizer = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.005, steps))
     model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
-    tfpar.fit(
-        model, images, labels, options.batch_size, options.epochs, shard=["head"], checkpoint_dir=output / "checkpoints"
-    )
+    checkpoints = output / "checkpoints"
+    tfpar.fit(model, images, labels, options.batch_size, options.epochs, shard=["head"], checkpoint_dir=checkpoints)
     tfpar.save(model, output / "model.keras")
 
     served = tfpar.load(output / "model.keras", shard=True)  # as a job that only serves it would

@@ -29,9 +29,8 @@ def main() -> None:
     model = tfpar.load(run / "model.keras", compile=False)
     _, height, width, channels = model.input_shape
     to_grey = (lambda images, labels: (tf.image.rgb_to_grayscale(images), labels)) if channels == 1 else None
-    images = tfpar.data.image_folder(
-        root, (height, width), BATCH_SIZE.value, labelled=False, cache=None, augment=to_grey
-    )
+    size = height, width
+    images = tfpar.data.image_folder(root, size, BATCH_SIZE.value, labelled=False, cache=None, augment=to_grey)
     probabilities = tfpar.predict(model, images)
     if not tfpar.init().is_chief:
         return

@@ -2,10 +2,12 @@
 
 import dataclasses
 import hashlib
+import io
 import json
 import re
 import tempfile
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,59 +15,46 @@ import keras
 import numpy as np
 import tensorflow as tf
 from absl import flags
-from tfpar.recipes import command, figures, locations, networks, pretrained
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from tfpar.recipes import command, locations, networks
 from tfpar.recipes.datasets import Data
-from tfpar.recipes.settings import Settings, read_json
+from tfpar.recipes.settings import FORMAT, Settings, difference, read_run, refusal
 
 import tfpar
 
-FORMAT = 1  # of run.json
-after_each_epoch: list[Callable[[int, dict[str, float]], None]] = []  # a sweep's pruner listens here
+Listener = Callable[[int, dict[str, float]], None]  # gets each epoch's number and logs, as a sweep's pruner does
+_MOST_LABELLED, _MOST_NUMBERED = 40, 20  # classes in the confusion matrix
 
 
 class Run:
     """The output folder of one recipe with one set of settings and one data set. Only the chief reads or writes it."""
 
-    def __init__(self, recipe: str, settings: Settings, data: Data) -> None:
-        self._settings, self._data, self._job = settings, data, tfpar.init()
-        identity = {
-            "format": FORMAT,
-            "recipe": recipe,
-            **dataclasses.asdict(settings),
-            "class_names": data.class_names,
-            "steps_per_epoch": len(data.train),
-        }
-        if settings.batch_norm == "global":  # a run from before this flag keeps its folder, and resumes
-            del identity["batch_norm"]
-        digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:6]
+    def __init__(self, recipe: str, settings: Settings, data: Data, listener: Listener | None = None) -> None:
+        self._settings, self._data, self._listener, self._job = settings, data, listener, tfpar.init()
+        identity = {"format": FORMAT, "recipe": recipe, **dataclasses.asdict(settings)}
+        identity |= {"class_names": data.class_names, "steps_per_epoch": len(data.train)}
+        digest = hashlib.sha256(json.dumps(_as_stored(identity)).encode()).hexdigest()[:6]
         name = re.sub(r"[^\w.-]", "_", f"{Path(settings.dataset).name}-{settings.model}-{digest}")
         self.folder = locations.as_path(flags.FLAGS.output_dir or Path("runs", name))
-        self.checkpoints = {
-            "checkpoint_dir": self.folder / "checkpoints",
-            "checkpoint_every": flags.FLAGS.checkpoint_every,
-        }
-        problem, finished = self._job.broadcast(self._claim(identity) if self._job.is_chief else None) or (
-            None,
-            None,
-        )
-        if problem:
-            raise ValueError(f"{self.folder} {problem}, and is left as it is. Pass another --output_dir.")
-        if finished:
+        every = flags.FLAGS.checkpoint_every
+        self.checkpoints = {"checkpoint_dir": self.folder / "checkpoints", "checkpoint_every": every}
+        if problem := self._job.broadcast(self._claim(identity) if self._job.is_chief else None):
+            raise refusal(self.folder, problem)
+        if finished := read_metrics(self.folder):
             self._conclude(finished)
             raise SystemExit(0)
-        command.say(
-            f"Training {settings.model} on {settings.dataset}: {len(data.class_names)} classes, "
-            f"{self._job.num_replicas} replica(s), {settings.precision}"
-        )
+        counts = f"{len(data.class_names)} classes, {self._job.num_replicas} replica(s)"
+        command.say(f"Training {settings.model} on {settings.dataset}: {counts}, {settings.precision}")
 
     def log_epoch(self, epoch: int, logs: dict[str, float]) -> None:
         if self._job.is_chief:
             self._write_events(epoch, logs)
-        for listener in after_each_epoch:
-            listener(epoch, logs)
+        if self._listener:
+            self._listener(epoch, logs)
 
     def _write_events(self, epoch: int, logs: dict[str, float]) -> None:
-        """For TensorBoard, which need not be installed to write them."""
+        """Writes the logs for TensorBoard, which need not be installed for that."""
         values = [tf.compat.v1.Summary.Value(tag=name, simple_value=value) for name, value in logs.items()]
         with tempfile.TemporaryDirectory() as scratch:  # TensorFlow cannot write to every store
             writer = tf.summary.create_file_writer(scratch)
@@ -87,8 +76,8 @@ class Run:
         tfpar.save(model, self.folder / "model.keras")
         if not self._job.is_chief:
             return
-        locations.write(self.folder / "curves.png", figures.curves(history))
-        locations.write(self.folder / "confusion_matrix.png", figures.confusion_matrix(confusion, names))
+        locations.write(self.folder / "curves.png", _draw_curves(history))
+        locations.write(self.folder / "confusion_matrix.png", _draw_confusion(confusion, names))
         images = self._settings.epochs * len(self._data.train) * self._settings.batch_size
         metrics = {
             "test_accuracy": float(np.trace(confusion) / confusion.sum()),
@@ -101,46 +90,84 @@ class Run:
         _write_json(self.folder / "metrics.json", metrics)  # last: it marks the run as finished
         self._conclude(metrics)
 
-    def _conclude(self, metrics: dict[str, Any]) -> None:
-        command.say(
-            f"Test accuracy {metrics['test_accuracy']:.2%} after {metrics['train_seconds']:.0f} s of training. "
-            f"The results are in {self.folder}"
-        )
+    def _conclude(self, metrics: Mapping[str, object]) -> None:
+        accuracy, seconds = metrics["test_accuracy"], metrics["train_seconds"]
+        command.say(f"Test accuracy {accuracy:.2%} after {seconds:.0f} s of training. The results are in {self.folder}")
 
-    def _claim(self, identity: dict[str, Any]) -> tuple[str | None, Any]:
-        """Why the folder cannot be used, if so, and the metrics of a finished run."""
-        earlier = read_json(self.folder / "run.json")
-        self._resumed, now = earlier is not None, contents(self._data, self._settings.pretrained)
-        found = [self.folder / name for name in ("run.json", "model.keras", "metrics.json")]
-        if earlier is None and any(map(locations.has_contents, found)):  # a kill may have left an empty one
-            return "holds other results", None
-        if earlier is not None:
-            before, own = ({"batch_norm": "global"} | each for each in (earlier, identity))
-            may_move = ("dataset", "pretrained") if "contents" in earlier else ()
-            for name, value in own.items():
-                if name not in may_move and before.get(name) != value:
-                    return f"holds a different run ({name} was {before.get(name)!r}, and is now {value!r})", None
-            if problem := other_contents(earlier, now):
-                return problem, None
-            if "contents" not in earlier:
+    def _claim(self, identity: dict[str, object]) -> str | None:
+        """Marks an unused folder as this run's. Returns why the folder cannot be used, if so."""
+        stored, now = read_run(self.folder), contents(self._data, self._settings.pretrained)
+        self._resumed = stored is not None
+        if stored is not None:
+            problem = difference(stored, identity) or other_contents(stored, now)
+            if not problem and not stored["contents"]:
                 command.say(f"The run in {self.folder} has no record of its images, so only its settings are compared.")
-        if earlier is None:
-            used = "".join(f"--{name}={value}\n" for name, value in dataclasses.asdict(self._settings).items())
-            locations.write(self.folder / "flags.txt", used.encode())
-            _write_json(self.folder / "class_names.json", self._data.class_names)
-            _write_json(self.folder / "run.json", identity | {"contents": now})
-        return None, read_json(self.folder / "metrics.json")
+            return problem
+        if any(locations.has_contents(self.folder / name) for name in ("run.json", "model.keras", "metrics.json")):
+            return "holds other results"  # empty files do not count, since a kill may have left one
+        used = "".join(f"--{name}={value}\n" for name, value in dataclasses.asdict(self._settings).items())
+        locations.write(self.folder / "flags.txt", used.encode())
+        _write_json(self.folder / "class_names.json", self._data.class_names)
+        _write_json(self.folder / "run.json", _as_stored(identity) | {"contents": now})
+        return None
+
+
+def read_metrics(folder: Path) -> dict[str, Any] | None:
+    """The metrics of a finished run, on every worker."""
+    job = tfpar.init()
+    return job.broadcast(locations.read_json(folder / "metrics.json") if job.is_chief else None)
 
 
 def contents(data: Data, weights: str) -> dict[str, str | None]:
-    return {**data.digests(), "pretrained weights": pretrained.digest(weights) if weights else None}
+    return {**data.digests(), "pretrained weights": networks.pretrained_digest(weights) if weights else None}
 
 
-def other_contents(earlier: dict[str, Any], now: dict[str, str | None]) -> str | None:
+def other_contents(stored: Mapping[str, Any], now: dict[str, str | None]) -> str | None:
     """What to say of a run.json that was written for other images, labels or weights."""
-    changed = [name for name, before in earlier.get("contents", {}).items() if before != now[name]]
+    changed = [name for name, before in stored["contents"].items() if before != now[name]]
     return f"holds a run with other {' and other '.join(changed)}" if changed else None
 
 
-def _write_json(path: Path, value: Any) -> None:
+def _as_stored(identity: dict[str, object]) -> dict[str, object]:
+    """Format 1 leaves out batch_norm="global". The name of the default folder depends on that."""
+    return {name: value for name, value in identity.items() if (name, value) != ("batch_norm", "global")}
+
+
+def _write_json(path: Path, value: object) -> None:
     locations.write(path, f"{json.dumps(value, indent=2)}\n".encode())
+
+
+def _draw_curves(history: dict[str, list[float]]) -> bytes:
+    figure = Figure((9, 3.6), layout="constrained")
+    for axes, name in zip(figure.subplots(1, 2), ("loss", "accuracy"), strict=True):
+        for key, label in (name, "training"), (f"val_{name}", "validation"):
+            axes.plot(range(1, len(history[key]) + 1), history[key], marker="o", markersize=3, label=label)
+        axes.set(title=name.capitalize(), xlabel="epoch")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.grid(alpha=0.3)
+        axes.legend()
+    return _as_png(figure)
+
+
+def _draw_confusion(counts: np.ndarray, names: list[str]) -> bytes:
+    fractions = counts / np.maximum(1, counts.sum(1, keepdims=True))
+    side = min(12, 4 + 0.3 * len(names))
+    figure = Figure((side + 1, side), layout="constrained")
+    axes = figure.subplots()
+    image = axes.imshow(fractions, cmap="Blues", vmin=0, vmax=1)
+    figure.colorbar(image, label="fraction of the true class", shrink=0.8)
+    axes.set(title="Test images", xlabel="predicted class", ylabel="true class")
+    if len(names) <= _MOST_LABELLED:
+        short = [name if len(name) <= 24 else name[:23] + "…" for name in names]
+        axes.set_xticks(range(len(names)), short, rotation=45, ha="right", parse_math=False)
+        axes.set_yticks(range(len(names)), short, parse_math=False)
+    for row, column in np.argwhere(counts) if len(names) <= _MOST_NUMBERED else ():
+        colour = "white" if fractions[row, column] > 0.5 else "black"
+        axes.text(column, row, counts[row, column], ha="center", va="center", color=colour, fontsize=8)
+    return _as_png(figure)
+
+
+def _as_png(figure: Figure) -> bytes:
+    with warnings.catch_warnings(action="ignore"):  # about scripts that the font lacks
+        figure.savefig(file := io.BytesIO(), format="png", dpi=120)
+    return file.getvalue()

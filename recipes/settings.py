@@ -1,8 +1,8 @@
-"""The training recipes' flags, and their defaults for each kind of data."""
+"""The training recipes' settings: from the flags, else from the run's own run.json, else defaults for the data."""
 
 import dataclasses
-import json
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,18 +22,17 @@ flags.DEFINE_integer("batch_size", None, "The global batch, whatever the number 
 flags.DEFINE_float("learning_rate", None, "The peak rate. By default it follows the batch size.", lower_bound=0)
 flags.DEFINE_enum("optimizer", None, ["adamw", "lamb"], "By default lamb from a batch of 2048, else adamw.")
 flags.DEFINE_float("weight_decay", 0.05, "Decoupled, on kernels only.", lower_bound=0)
-flags.DEFINE_float("label_smoothing", 0.1, "The share of each label spread over all classes.", 0, 1)
-flags.DEFINE_float("warmup", 0.15, "The share of the steps in which the rate rises, before its cosine decay.", 0, 0.99)
+flags.DEFINE_float("label_smoothing", 0.1, "The fraction of each label spread over all classes.", 0, 1)
+flags.DEFINE_float("warmup", 0.15, "The fraction of the steps in which the rate rises, before it decays.", 0, 0.99)
 flags.DEFINE_boolean("flip", None, "Mirrors half of the training images. Default: by the data; never for digits.")
-flags.DEFINE_float("shift", None, "Moves training images by up to this share of their size.", 0, 0.5)
-flags.DEFINE_float(
-    "validation_fraction", 0.05, "Held out of the training images, if there is no such split.", 0.001, 0.5
-)
+flags.DEFINE_float("shift", None, "Moves training images by up to this fraction of their size.", 0, 0.5)
+flags.DEFINE_float("validation_fraction", 0.05, "Held out of training, if there is no such split.", 0.001, 0.5)
 flags.DEFINE_enum("precision", "auto", ["auto", "float32", "mixed_float16", "mixed_bfloat16"], "For training.")
-flags.DEFINE_enum("batch_norm", "global", ["global", "local"], "Statistics of the whole batch, or of each share.")
+flags.DEFINE_enum("batch_norm", "global", ["global", "local"], "Statistics of the global batch, or of each shard.")
 flags.DEFINE_integer("checkpoint_every", None, "Steps between checkpoints. Default: a minute.", lower_bound=1)
 flags.DEFINE_integer("seed", 0, "For weights, splits, order and augmentation.", 0, 2**31 - 1)
 
+FORMAT = 1  # of run.json
 _SYMBOLS = ("mnist", "svhn", "digit", "omniglot")
 _LARGE_BATCH = 2048
 
@@ -61,50 +60,73 @@ class Settings:
     batch_norm: str
 
 
-def resolve(dataset: str, native_size: int | None, count: int) -> Settings:
-    """The flags, with defaults for `count` images of `native_size` pixels (None for photos)."""
-    given = {field.name: flags.FLAGS[field.name].value for field in dataclasses.fields(Settings)}
-    pretrained = given["pretrained"] or ""
+NAMES = tuple(field.name for field in dataclasses.fields(Settings))
+
+
+def requested() -> dict[str, object]:
+    """The settings that flags give. If --output_dir holds a run, all others are that run's own."""
+    given = {name: flags.FLAGS[name].value for name in NAMES if _is_given(flags.FLAGS[name])}
+    if not flags.FLAGS.output_dir:  # the default folder is named after the settings, so its run has the same ones
+        return given
+    job, folder = tfpar.init(), locations.as_path(flags.FLAGS.output_dir)
+    stored = job.broadcast(read_run(folder) if job.is_chief else None)
+    if stored is None:
+        return given
+    comparable = {name: value for name, value in given.items() if name != "dataset"}  # its path is not resolved yet
+    if problem := difference(stored, {"format": FORMAT} | comparable):
+        raise refusal(folder, problem)
+    return {name: stored[name] for name in NAMES if name in stored} | given
+
+
+def resolve(given: Mapping[str, Any], dataset: str, native_size: int | None, count: int) -> Settings:
+    """The `given` settings, with defaults for `count` images of `native_size` pixels (None for photos)."""
+    pretrained, name = given.get("pretrained", ""), Path(dataset).name.lower()
     large = native_size is None and count >= 100_000  # like ImageNet
+    tiny = native_size is not None and native_size <= 28
+    brief = tiny and count >= 20_000 and not pretrained  # too short a run to overfit, so flips would only slow learning
     guess = "resnet50" if "resnet50" in pretrained or (large and not pretrained) else "resnet18"
-    model = given["model"] or (guess if pretrained or large else "small_cnn")
-    batch_size = given["batch_size"] or (256 if large else 128 if count >= 20_000 else 64 if count >= 2000 else 32)
-    optimizer = given["optimizer"] or ("lamb" if batch_size >= _LARGE_BATCH else "adamw")
+    model = given.get("model") or (guess if pretrained or large else "small_cnn")
+    batch_size = given.get("batch_size", 256 if large else 128 if count >= 20_000 else 64 if count >= 2000 else 32)
+    optimizer = given.get("optimizer", "lamb" if batch_size >= _LARGE_BATCH else "adamw")
     base_rate = (1e-3 if pretrained else 4e-3 if model == "small_cnn" else 2e-3) * (4 if optimizer == "lamb" else 1)
-    name = Path(dataset).name.lower()
-    defaults = {
-        "model": model,
+    defaults = {name: flags.FLAGS[name].default for name in NAMES} | {
         "pretrained": pretrained,
-        "epochs": 5 if pretrained else 90 if large else 12 if native_size and native_size <= 28 else 30,
+        "epochs": 5 if pretrained else 90 if large else 9 if brief else 12 if tiny else 30,
         "image_size": _image_size(model, pretrained, native_size),
         "batch_size": batch_size,
         # Adam's gradient noise falls with the square root of the batch, and its rate may rise as much.
         "learning_rate": round(base_rate * math.sqrt(batch_size / 128), 6),
         "optimizer": optimizer,
-        "flip": "fashion" in name or not any(word in name for word in _SYMBOLS),
-        "shift": 0.04 if native_size and native_size <= 28 else 0.1,
+        "flip": not brief and ("fashion" in name or not any(word in name for word in _SYMBOLS)),
+        "shift": 0.04 if tiny else 0.1,
+        "precision": _fastest_precision(),
     }
-    if native_size and native_size <= 28 and count >= 20_000 and not pretrained and not _was_begun_with(defaults):
-        defaults |= {"epochs": 9, "flip": False}  # too short a run to overfit, so flips would only slow learning
-    chosen = defaults | {name: value for name, value in given.items() if value is not None}
-    precision = _fastest_precision() if given["precision"] == "auto" else given["precision"]
-    return Settings(**chosen | {"dataset": dataset, "precision": precision})
+    return Settings(**{**defaults, **given, "dataset": dataset, "model": model})
 
 
-def _was_begun_with(defaults: dict[str, Any]) -> bool:
-    """Whether --output_dir holds a run with these epochs and flips, or the flags' own, which it then keeps."""
-    job, folder = tfpar.init(), flags.FLAGS.output_dir
-    earlier = job.broadcast(read_json(locations.as_path(folder) / "run.json") if folder and job.is_chief else None)
-    unset = [name for name in ("epochs", "flip") if flags.FLAGS[name].value is None]
-    return earlier is not None and all(earlier.get(name) == defaults[name] for name in unset)
+def read_run(folder: Path) -> dict[str, object] | None:
+    """The folder's run.json, migrated. This is all that the recipes know of older files."""
+    stored = locations.read_json(folder / "run.json")
+    # A file from before --batch_norm has no such key, and one from before the digests has no contents.
+    return None if stored is None else {"batch_norm": "global", "contents": {}} | stored
 
 
-def read_json(path: Path) -> Any:
-    """None if the file is missing or torn. Any other error is raised."""
-    try:
-        return json.loads(path.read_text(encoding="utf-8-sig"))
-    except (FileNotFoundError, json.JSONDecodeError, UnicodeError):
-        return None
+def difference(stored: Mapping[str, object], now: Mapping[str, object]) -> str | None:
+    """What to say of a stored run that differs from `now`. Files may move if the run has digests of their contents."""
+    for name, value in now.items():
+        may_move = name in ("dataset", "pretrained") and stored["contents"] and stored.get(name) and value
+        if stored.get(name) != value and not may_move:
+            return f"holds a different run ({name} was {stored.get(name)!r}, and is now {value!r})"
+    return None
+
+
+def refusal(folder: Path, problem: str) -> ValueError:
+    return ValueError(f"{folder} {problem}, and is left as it is. Pass another --output_dir.")
+
+
+def _is_given(flag: flags.Flag) -> bool:
+    """--precision=auto leaves the choice open, so a resumed run keeps its precision on any machine."""
+    return not flag.using_default_value and flag.value is not None and (flag.name, flag.value) != ("precision", "auto")
 
 
 def _image_size(model: str, pretrained: str, native_size: int | None) -> int:

@@ -10,7 +10,7 @@ import tfpar
 from tfpar.cli import main
 from tfpar.cluster.launcher import probe
 from tfpar.cluster.launcher.hosts import Host
-from tfpar.diagnostics import checkup, doctor, findings
+from tfpar.diagnostics import checkup, doctor
 from tfpar.errors import SetupError
 
 NVIDIA_SMI = """#!/bin/sh
@@ -66,9 +66,9 @@ def test_gpu_traps(facts, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     facts |= {"gpus": probe.gpus(), "gpu_processes": probe.gpu_processes()}
-    (_, shared), (_, unlike) = said(findings.of_hosts({Host("a", 2): facts}, {}))
+    (_, shared), (_, unlike) = said(doctor.host_findings({Host("a", 2): facts}, {}))
     assert "processes 71, 72 have" in shared and "H100 (86 GB) on a, Tesla T4" in unlike
-    assert "trains on the CPU" in said(findings.of_check_up("mirrored", GOOD, {Host("a", 2): facts}))[0][1]
+    assert "trains on the CPU" in said(doctor.check_up_findings("mirrored", GOOD, {Host("a", 2): facts}))[0][1]
     for visible, names in ("1", ["Tesla T4"]), ("GPU-a", ["NVIDIA H100"]), ("", []):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
         assert [gpu["name"] for gpu in probe.gpus()] == names
@@ -76,23 +76,23 @@ def test_gpu_traps(facts, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("value", "slots", "levels"), [("32", 16, ["warning"]), ("32", 2, ["note"]), ("16", 16, [])])
 def test_too_many_connections(facts, value, slots, levels):
-    found = findings.of_hosts({Host("a", slots): facts | {"max_connections": value}}, {})
+    found = doctor.host_findings({Host("a", slots): facts | {"max_connections": value}}, {})
     assert [each.level for each in found] == levels and all("=16" in each.fix for each in found)
 
 
 def test_a_host_name_on_loopback_and_a_silent_host(facts):
-    ((level, text),) = said(findings.of_hosts({Host("a", 1): facts | {"addresses": {"node": "127.0.1.1"}}}, {}))
+    ((level, text),) = said(doctor.host_findings({Host("a", 1): facts | {"addresses": {"node": "127.0.1.1"}}}, {}))
     assert level == "warning" and "127.0.1.1" in text and "/etc/hosts" in text
-    assert said(findings.of_hosts({Host("a", 1): "a is off. Start it."}, {})) == [("failure", "a is off. Start it.")]
+    assert said(doctor.host_findings({Host("a", 1): "a is off. Start it."}, {})) == [("failure", "a is off. Start it.")]
 
 
 def test_horovod_must_match_tensorflow(facts):
     host = Host("localhost", 2)
-    assert findings.against("horovod", {host: facts}, required=False) == []
-    ((level, text),) = said(findings.against("horovod", {host: facts | {"horovod_built_for": "2.1"}}, required=False))
+    assert doctor.obstacles("horovod", {host: facts}, required=False) == []
+    ((level, text),) = said(doctor.obstacles("horovod", {host: facts | {"horovod_built_for": "2.1"}}, required=False))
     assert level == "failure" and "for TensorFlow 2.1," in text and "install-horovod" in text
     facts["versions"]["horovod"] = "none"
-    assert [findings.against("horovod", {host: facts}, each)[0].level for each in (False, True)] == ["note", "failure"]
+    assert [doctor.obstacles("horovod", {host: facts}, each)[0].level for each in (False, True)] == ["note", "failure"]
 
 
 def test_a_step_that_differs_is_a_failure_and_a_gpus_compiled_step_is_verified_too(monkeypatch):
@@ -110,5 +110,5 @@ def test_a_step_that_differs_is_a_failure_and_a_gpus_compiled_step_is_verified_t
     monkeypatch.setattr(tf.config.experimental, "enable_tensor_float_32_execution", lambda _: None)
     checks = checkup.verify_training(types.SimpleNamespace(num_replicas=3))
     assert [each["is_compiled"] for each in checks] == [False, False, True, True]
-    ((level, text),) = said(findings.of_check_up("mirrored", GOOD | {"checks": checks}, {}))
+    ((level, text),) = said(doctor.check_up_findings("mirrored", GOOD | {"checks": checks}, {}))
     assert level == "failure" and "(compiled by XLA, with shard='all') failed:\nIt differs in convolution." in text

@@ -11,6 +11,7 @@ from keras import layers
 from processes import PROGRAMS, launch, run
 
 import tfpar
+from tfpar._tables import table
 from tfpar.cli import main
 from tfpar.diagnostics import scaling
 
@@ -48,7 +49,7 @@ def loop_of(model, optimizer, wrap=lambda function: function, **options):
     return tfpar.Loop(lambda batch: update(*batch), [model, optimizer], **options)
 
 
-def test_an_ordinary_step_sums_each_layers_gradients_and_nothing_else():
+def test_an_ordinary_step_all_reduces_each_layers_gradients_and_nothing_else():
     shared = layers.Dense(8, name="shared")
     model = stack(keras.Sequential([shared, layers.Dropout(0.1), shared], name="block"), layers.LSTM(2, name="lstm"))
     found = tfpar.explain(model, X, Y, replicas=4)
@@ -96,6 +97,23 @@ def test_an_op_without_a_rule_is_named_with_its_layer():
     assert data == found.as_dict() and (data["format"], data["gathered_bytes"], data["batch_size"]) == (1, 2048, 16)
 
 
+@pytest.mark.parametrize(
+    "environment", [{}, {"COLUMNS": "20", "LINES": "2"}, {"FORCE_COLOR": "1", "TTY_COMPATIBLE": "1", "TERM": "dumb"}]
+)
+def test_a_table_is_the_same_plain_text_everywhere(environment, monkeypatch):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("rich.console._is_jupyter", lambda: bool(environment))
+    long = "a long name " * 50
+    assert table([["", "size"], ["  [bold]x", "1"], [":smile:", ""], ["a\tb", "22"], [long, "333"]]) == [
+        f"{'':600}  size",
+        f"{'  [bold]x':600}     1",
+        ":smile:",
+        f"{'a       b':600}    22",
+        f"{long}   333",
+    ]
+
+
 def test_the_rows_of_a_large_embedding_are_gathered_without_a_warning():
     tokens = np.ones((ROWS, 128), "int32")
     found = tfpar.explain(stack(layers.Embedding(50_000, 64, name="table"), x=tokens), tokens, Y, batch_size=ROWS)
@@ -128,7 +146,7 @@ def test_a_loop_brings_its_options_and_may_use_the_batchs_length():
 def test_training_afterwards_is_as_without_it():
     class Noisy(layers.Layer):
         def build(self, _):
-            self.dense = layers.Dense(4)  # draws a seed, and takes a name
+            self.dense = layers.Dense(4)  # takes a seed and a name
 
         def call(self, x):
             return self.dense(x) + keras.random.normal([4])

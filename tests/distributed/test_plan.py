@@ -10,8 +10,8 @@ from PIL import Image
 from processes import run
 
 from tfpar.cli import main
-from tfpar.diagnostics import capacities, footprint, model_files, plan_views, scaling
-from tfpar.diagnostics.samples import Samples
+from tfpar.diagnostics import capacities, footprint, model_files, plans, scaling
+from tfpar.diagnostics.footprint import Samples
 from tfpar.errors import SetupError
 
 
@@ -33,7 +33,7 @@ def test_the_command(tmp_path):
     sending = scaling.LINKS["10 GbE"].seconds(scaling.METHODS[0], 2, size)
     waiting = 2 * 2 * scaling.LINKS["10 GbE"].latency + 3 * scaling.HOST_WAIT  # BatchNorm's two, and the gradients'
     assert curve["step_seconds"][1] == pytest.approx(0.002 + sending + waiting)
-    text = plan_views.as_text(result)
+    text = plans.as_text(result)
     assert 'batch_norm="local" would remove 2' in result["advice"] and result["advice"] in text
     assert all(words in text for words in ("predictions", "parameter server", "NVLink", "stop paying", "in 16.0 GB"))
     assert Image.open(tmp_path / "plan.png").format == "PNG"
@@ -46,7 +46,7 @@ def test_a_file_that_would_run_code_is_not_loaded(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("resnet5", "mean ResNet50"), ("a.h5", "only format"), ("b.keras", "whole")]
+    ("name", "message"), [("resnet5", "mean ResNet50"), ("a.h5", "only format"), ("b.keras", "complete")]
 )
 def test_other_models_that_are_refused(name, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -27,7 +27,6 @@ from tfpar.recipes import (
     image_classification,
     locations,
     networks,
-    pretrained,
     results,
     settings,
     sweeping,
@@ -39,6 +38,7 @@ from tfpar.data.pipelines import tfds
 
 FIT = ["-m", "tfpar.recipes.image_classification"]
 NAMES = ["=dark", "light"]
+OLD_RUNS = Path(__file__).parents[1] / "fixtures" / "recipe_runs"
 
 
 def photos(root, names=NAMES, count=24):
@@ -123,7 +123,7 @@ def test_a_folder_answers_for_the_same_images_only_wherever_they_are(begun, spli
 
 
 def test_a_folder_answers_for_the_same_pretrained_weights_only(begun, tmp_path, monkeypatch):
-    monkeypatch.setattr(pretrained, "load", lambda *_: 0.035)
+    monkeypatch.setattr(networks, "load_pretrained", lambda *_: 0.035)
     monkeypatch.setattr(networks, "build", lambda *_: None)
     options = begun | {"pretrained": tmp_path / "a.safetensors", "output_dir": tmp_path / "tuned"}
     options["pretrained"].write_bytes(b"first")
@@ -155,7 +155,7 @@ def test_a_run_that_cannot_be_read_is_not_taken_for_none(tmp_path, monkeypatch):
 
     monkeypatch.setattr(Path, "read_text", refusing)
     with pytest.raises(OSError, match="refused"):
-        settings.read_json(tmp_path / "metrics.json")
+        locations.read_json(tmp_path / "metrics.json")
 
 
 def test_a_result_is_written_through_a_link(tmp_path):
@@ -166,7 +166,7 @@ def test_a_result_is_written_through_a_link(tmp_path):
 
 
 @pytest.mark.parametrize(("recipe", "call"), [(image_classification, "fit"), (custom_loop, "Loop")])
-def test_batch_norm_reaches_the_engine(recipe, call, tmp_path, monkeypatch):
+def test_batch_norm_reaches_the_runtime(recipe, call, tmp_path, monkeypatch):
     monkeypatch.setattr(tfpar, call, lambda *_, batch_norm, **__: sys.exit(batch_norm), raising=False)
     flags.FLAGS.mark_as_parsed()
     values = {"dataset": str(photos(tmp_path / "photos")), "output_dir": str(tmp_path / "run"), "batch_norm": "local"}
@@ -274,11 +274,72 @@ def test_the_sample_is_small_and_the_rate_follows_the_batch():
 )
 def test_a_run_keeps_the_defaults_that_it_was_begun_with(tmp_path, begun, given, expected):
     if begun:
-        (tmp_path / "run.json").write_text(json.dumps(begun))
+        (tmp_path / "run.json").write_text(json.dumps({"format": 1} | begun))
     flags.FLAGS.mark_as_parsed()
     with flagsaver.flagsaver(output_dir=str(tmp_path), **given):
-        chosen = settings.resolve("fashion-mnist", 28, 60_000)
+        chosen = settings.resolve(settings.requested(), "fashion-mnist", 28, 60_000)
     assert (chosen.epochs, chosen.flip) == expected
+
+
+@pytest.fixture
+def many_small_images(tmp_path):
+    """Enough for the defaults that have changed: once 12 epochs with flips, and now 9 without."""
+    (folder := tmp_path / "shapes").mkdir()
+    for split, count in ("train", 20_000), ("t10k", 10):
+        idx.write(folder / f"{split}-images-idx3-ubyte.gz", np.zeros((count, 8, 8)))
+        idx.write(folder / f"{split}-labels-idx1-ubyte.gz", np.arange(count) % 2)
+    return folder
+
+
+@pytest.mark.parametrize(("name", "expected"), [("bf99486", (12, True, "global")), ("d163c56", (9, False, "local"))])
+def test_a_run_of_an_earlier_commit_resumes_with_its_own_settings(name, expected, many_small_images, tmp_path, capsys):
+    """That commit's recipe wrote the file, for a data set in a folder whose path is replaced by DATASET."""
+    text = (OLD_RUNS / f"{name}.json").read_text().replace("DATASET", str(many_small_images.resolve()))
+    (folder := tmp_path / "run").mkdir()
+    (folder / "run.json").write_text(text)
+    for values in {}, {"dataset": many_small_images, "epochs": expected[0]}:
+        _, chosen, _, opened = prepare(output_dir=folder, **values)
+        assert (chosen.epochs, chosen.flip, chosen.batch_norm) == expected and opened._resumed
+        assert "only its settings are compared" in capsys.readouterr().out
+    with pytest.raises(ValueError, match=rf"different run \(flip was {expected[1]}, and is now"):
+        prepare(output_dir=folder, flip=not expected[1])
+    with pytest.raises(ValueError, match=r"different run \(dataset was"):  # without digests, it cannot move
+        prepare(output_dir=folder, dataset=shutil.copytree(many_small_images, tmp_path / "copy"))
+    assert (folder / "run.json").read_text() == text
+
+
+def test_the_default_folder_keeps_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data, chosen, *_ = prepare(precision="float32")
+    assert results.Run("fit", chosen, data).folder == Path("runs/fashion_mnist_sample-small_cnn-2c92a9")
+
+
+def test_a_resumed_run_needs_no_flag_but_its_folder(begun, tmp_path, monkeypatch):
+    monkeypatch.setattr(networks, "load_pretrained", lambda *_: 0.07)  # which doubles the default rate, but only once
+    monkeypatch.setattr(networks, "build", lambda *_: None)
+    (weights := tmp_path / "a.safetensors").write_bytes(b"weights")
+    folder = tmp_path / "tuned"
+    monkeypatch.setattr(settings, "_fastest_precision", lambda: "mixed_bfloat16")
+    first = prepare(dataset=begun["dataset"], output_dir=folder, pretrained=weights, seed=3, batch_norm="local")[1]
+    monkeypatch.setattr(settings, "_fastest_precision", lambda: "float32")  # on another machine
+    assert prepare(output_dir=folder)[1] == prepare(output_dir=folder, precision="auto")[1] == first
+    with flagsaver.flagsaver():
+        command._parse(["recipe", f"--flagfile={folder}/flags.txt"])
+        assert prepare(output_dir=folder)[1] == first
+    for name, value in ("seed", 0), ("batch_norm", "global"), ("precision", "float32"), ("model", "small_cnn"):
+        with pytest.raises(ValueError, match=rf"different run \({name} was .*, and is now {value!r}\)"):
+            prepare(output_dir=folder, **{name: value})
+    with pytest.raises(ValueError, match=r"different run \(pretrained was '', and is now"):
+        prepare(**begun, pretrained=weights)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("[]", "other results"), ('{"epo', "other results"), ('{"format": 2}', "format was 2")]
+)
+def test_a_folder_with_another_kind_of_run_json_is_refused(begun, text, message):
+    (begun["output_dir"] / "run.json").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        prepare(**begun)
 
 
 def test_split_folders_are_used_and_must_agree(tmp_path):
@@ -312,7 +373,7 @@ def test_a_flag_file_as_windows_saves_it(tmp_path, first):
     (tmp_path / "flags.txt").write_bytes(f"\ufeff{first}--epochs=3 \r\n\r\n--noflip".encode())
     with flagsaver.flagsaver():
         assert command._parse(["recipe", f"--flagfile={tmp_path}/flags.txt"]) == ["recipe"]
-        chosen = settings.resolve("photos", None, 100)
+        chosen = settings.resolve(settings.requested(), "photos", None, 100)
     assert (chosen.epochs, chosen.flip) == (3, False)
 
 
@@ -336,7 +397,7 @@ def test_timm_weights_load_from_a_file_and_others_are_refused(tmp_path):
     tensors = {f"bn1.{name}": np.full(4, index, "float32") for index, name in enumerate(names)}
     safetensors.numpy.save_file(tensors | {"conv1.weight": kernel, "fc.bias": kernel}, tmp_path / "model.safetensors")
     model = keras.Sequential([keras.Input((4, 4, 3)), *block("")])
-    pretrained.load(model, str(tmp_path))
+    networks.load_pretrained(model, str(tmp_path))
     assert model.weights[0][0, 1, 2, 3] == kernel[3, 2, 0, 1] and [w[0] for w in model.get_weights()[1:]] == [
         0,
         1,
@@ -344,4 +405,4 @@ def test_timm_weights_load_from_a_file_and_others_are_refused(tmp_path):
         3,
     ]
     with pytest.raises(ValueError, match=r"no fitting layer1\.0\.conv1\.weight"):
-        pretrained.load(keras.Sequential([keras.Input((4, 4, 3)), *block("layer1.0.")]), str(tmp_path))
+        networks.load_pretrained(keras.Sequential([keras.Input((4, 4, 3)), *block("layer1.0.")]), str(tmp_path))

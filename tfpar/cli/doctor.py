@@ -3,11 +3,12 @@
 import argparse
 import json
 import sys
+from typing import Any
 
 from tfpar.cli import arguments
 from tfpar.cluster.environments import timeouts
 from tfpar.cluster.launcher import commands, probe
-from tfpar.diagnostics import doctor, findings
+from tfpar.diagnostics import doctor
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +24,7 @@ def run(options: argparse.Namespace) -> int:
     return 0 if result["ok"] else 1
 
 
-def _as_text(result: doctor.Result) -> str:
+def _as_text(result: dict[str, Any]) -> str:
     lines = []
     for name, facts in result["hosts"].items():
         versions = (f"{package} {version}" for package, version in facts["versions"].items() if version != "none")
@@ -37,18 +38,15 @@ def _as_text(result: doctor.Result) -> str:
             lines.append(f"{name}: {outcome['reason']}")
             continue
         built = f"; built with {', '.join(outcome['transports'])}" if outcome["transports"] else ""
-        lines.append(
-            f"{name}: {outcome['replicas']} replica(s) on {', '.join(dict.fromkeys(outcome['devices']))}{built}."
-        )
+        devices = ", ".join(dict.fromkeys(outcome["devices"]))
+        lines.append(f"{name}: {outcome['replicas']} replica(s) on {devices}{built}.")
         for check in outcome["checks"]:
             verdict = "failed; see below" if check["error"] else f"equals plain Keras's, to {check['difference']:.0e}"
-            lines.append(f"  The step of a net {findings.describe_check(check)} {verdict}.")
+            lines.append(f"  The step of a net {doctor.describe_check(check)} {verdict}.")
         if link := outcome["link"]:
-            lines.append(
-                f"  All-reduce: latency {1000 * outcome['all_reduce_seconds']:.2f} ms, bandwidth "
-                f"{link['bandwidth'] / 1e6:,.0f} MB/s. "
-                f"Side by side, computing takes {link['slowdown']:.2f} times as long."
-            )
+            speed = f"{1000 * outcome['all_reduce_seconds']:.2f} ms, bandwidth {link['bandwidth'] / 1e6:,.0f} MB/s"
+            slowdown = f"Side by side, computing takes {link['slowdown']:.2f} times as long."
+            lines.append(f"  All-reduce: latency {speed}. {slowdown}")
     for finding in result["findings"]:
         lines += [f"\n{finding['level'].upper()}: {finding['problem']}", f"  Fix: {finding['fix']}"]
     failures = sum(finding["level"] == "failure" for finding in result["findings"])

@@ -1,4 +1,4 @@
-"""Show what a model's training step sums, gathers and computes whole."""
+"""Show what a model's training step all-reduces, gathers and computes replicated."""
 
 import argparse
 import json
@@ -34,19 +34,12 @@ def run(options: argparse.Namespace) -> int:
     model = model_files.load(options.model, with_values=False)
     if not model.trainable_weights:
         raise SetupError(f"{options.model} has no trainable weights, so there is no training step to explain.")
+    shard = options.shard[0] if options.shard in (["optimizer"], ["all"]) else options.shard
+    names = "batch_size", "replicas", "batch_norm", "compression", "device", "link", "step_ms"
     try:
-        explanation = explaining.explain(
-            model_files.stand_in_loop(model, model_files.optimizer_for(model)),
-            model_files.repeated(model_files.example(model, options.lengths), options.batch_size),
-            batch_size=options.batch_size,
-            replicas=options.replicas,
-            batch_norm=options.batch_norm,
-            compression=options.compression,
-            shard=options.shard[0] if options.shard in (["optimizer"], ["all"]) else options.shard,
-            device=options.device,
-            link=options.link,
-            step_ms=options.step_ms,
-        )
+        loop = model_files.stand_in_loop(model, model_files.optimizer_for(model))
+        batch = model_files.repeated(model_files.example(model, options.lengths), options.batch_size)
+        explanation = explaining.explain(loop, batch, shard=shard, **{name: getattr(options, name) for name in names})
     except ValueError as error:
         raise SetupError(str(error)) from error
     if options.json:

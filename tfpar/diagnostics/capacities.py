@@ -9,7 +9,7 @@ USABLE = 0.9  # of a device's memory; the rest goes to its runtime and to gaps
 
 
 def parse(text: str) -> float:
-    """In bytes."""
+    """The bytes of a size such as "24GB", or of a named GPU's memory."""
     if names_gpu(text):
         return GIGABYTES[text.upper()] * 1e9
     size = re.fullmatch(r"(\d+\.?\d*) *(?:([MG])(I?)B?)?", text.strip().upper())
@@ -23,5 +23,5 @@ def names_gpu(text: str | None) -> bool:
 
 
 def bandwidth(text: str | None) -> float:
-    """Of a GPU's memory, in bytes a second."""
+    """The bytes a second of a GPU's memory."""
     return 1e9 * _BANDWIDTHS.get(str(text).upper(), _BANDWIDTHS["A100"])

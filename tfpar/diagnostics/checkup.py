@@ -19,7 +19,7 @@ from tfpar.backends.communicator import Communicator
 from tfpar.backends.job import communicator
 from tfpar.cluster import cores
 from tfpar.cluster.launcher import probe
-from tfpar.diagnostics.doctor import MARK, Result
+from tfpar.diagnostics.doctor import MARK
 from tfpar.diagnostics.scaling import Link
 from tfpar.diagnostics.verifying import verify
 from tfpar.errors import VerificationError
@@ -32,8 +32,8 @@ _LARGEST = 2**24  # bytes, about one bucket of gradients
 _LONG_ENOUGH = 0.05
 
 
-def verify_training(job: Communicator) -> list[Result]:
-    """A net with each kind of layer that has kernels of its own on a GPU, plain and sharded.
+def verify_training(job: Communicator) -> list[dict[str, Any]]:
+    """Verifies a net that has each kind of layer with GPU kernels of its own, both replicated and sharded.
 
     An LSTM makes Keras turn XLA off on a GPU, so where Keras compiles a net without one, that is verified too.
     """
@@ -46,7 +46,7 @@ def verify_training(job: Communicator) -> list[Result]:
     if (compiled := _net(recurrent=False)).jit_compile and not nets["with an LSTM"].jit_compile:
         nets["without an LSTM"] = compiled
     for (name, net), shard in itertools.product(nets.items(), [None, "all"][: job.num_replicas]):
-        check: Result = {"net": name, "shard": shard, "is_compiled": bool(net.jit_compile), "error": None}
+        check: dict[str, object] = {"net": name, "shard": shard, "is_compiled": bool(net.jit_compile), "error": None}
         try:
             found = verify(net, x, y, rows, shares=shares, shard=shard)
         except VerificationError as error:
@@ -59,7 +59,7 @@ def verify_training(job: Communicator) -> list[Result]:
 
 
 def _net(recurrent: bool) -> keras.Model:
-    """The last BatchNorm has one value a channel on a replica with one row."""
+    """On a replica with one row, the last BatchNorm sees a single value for each channel."""
     keras.utils.set_random_seed(0)
     images, words = keras.Input((16, 16, 3)), keras.Input((5,), dtype="int64")
     maps = layers.Conv2D(8, 3, padding="same", name="convolution")(images)
@@ -76,10 +76,10 @@ def _net(recurrent: bool) -> keras.Model:
 
 def measure_link(job: Communicator) -> tuple[Link, float]:
     """The link, and the seconds of an all-reduce of next to nothing."""
-    empty, size, full = _median_of(job, _steps(job, 4)), 2**18, 0.0
+    empty, size, full = _all_reduce_seconds(job, 4), 2**18, 0.0
     while size < _LARGEST and full < _LONG_ENOUGH:
         size *= 4
-        full = _median_of(job, _steps(job, size))
+        full = _all_reduce_seconds(job, size)
     alone, together, ratios = _steps(job, 0, computing=True), _steps(job, 4, computing=True), []
     for _ in range(2 * _ROUNDS):
         job.barrier()
@@ -89,7 +89,7 @@ def measure_link(job: Communicator) -> tuple[Link, float]:
 
 
 def _steps(job: Communicator, size: int, computing: bool = False) -> Callable[[], float]:
-    """A function that times steps which each sum `size` bytes. With a size of 0, one replica runs on its own."""
+    """A function that times steps which each all-reduce `size` bytes. With a size of 0, one replica runs alone."""
     backend = job.backend
     vector, images = tf.Variable(tf.zeros(max(1, size // 4))), tf.Variable(tf.zeros((64, 28, 28, 32)))
 
@@ -115,11 +115,12 @@ def _steps(job: Communicator, size: int, computing: bool = False) -> Callable[[]
     return seconds
 
 
-def _median_of(job: Communicator, seconds: Callable[[], float]) -> float:
+def _all_reduce_seconds(job: Communicator, size: int) -> float:
+    seconds = _steps(job, size)
     return float(job.all_reduce(statistics.median(seconds() for _ in range(_ROUNDS)), "mean"))
 
 
-def describe(job: Communicator) -> dict[str, Any]:
+def describe(job: Communicator) -> dict[str, object]:
     checks = verify_training(job)
     link, latency = measure_link(job) if job.num_replicas > 1 else (None, 0.0)
     gpus = tf.config.get_visible_devices("GPU")

@@ -35,7 +35,7 @@ class Quantity:
     kind: str  # "weights", an optimizer's name for its state such as "momentum", "state" or "logs"
     is_layers: bool = False
     is_learned: bool = False  # a trainable weight, or an optimizer's state for one
-    shows_scale: bool = True  # of a gradient: not a weight whose optimizer has state, as Adam's hides it
+    shows_scale: bool = True  # of its gradient; False for a weight with optimizer state, as Adam hides the scale
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,14 +1,13 @@
-"""`explain`: traces and divides a step as the engine does, and adds up its costs instead of running it."""
+"""`explain`: traces and partitions a step as the runtime does, and adds up its costs instead of running it."""
 
-import collections
 import dataclasses
 import functools
 import math
 import numbers
 import os
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import keras
 
@@ -19,29 +18,29 @@ from tfpar.compiler.ir.lengths import UNKNOWN_LENGTH
 from tfpar.compiler.ir.op_types import COLLECTIVES
 from tfpar.compiler.unit import Target
 from tfpar.diagnostics import capacities, choices, doctor, scaling, subjects
-from tfpar.diagnostics.explanation import Entry, Explanation
-from tfpar.diagnostics.waiting import Waits
-from tfpar.options import Shard, require_count
+from tfpar.diagnostics.choices import Compiler, ShardOption
+from tfpar.diagnostics.explanation import Entry, Explanation, Waits
+from tfpar.options import require_count
 from tfpar.runtime import memory
 from tfpar.runtime.step import Compilation, MicroBatchSize
 from tfpar.runtime.tracing.components import Components
 from tfpar.runtime.tracing.trace import StepSpec, Trace
 from tfpar.training.loop import Loop
 
-_LEAST_TO_COMPARE = 10e6  # bytes of variables; comparing divides the step four more times
+_LEAST_TO_COMPARE = 10e6  # bytes of variables; comparing compiles the step four more times
 _ASSUMED_LINK = "PCIe 4"
-_ASSUMED_EFFICIENCY = 0.25  # not measured: the part of a GPU's memory bandwidth at which a step writes its tensors
+_ASSUMED_EFFICIENCY = 0.25  # not measured: the fraction of a GPU's memory bandwidth at which a step writes its tensors
 
 
 def explain(
     model: keras.Model | Loop,
-    x: Any = None,
-    y: Any = None,
+    x: object = None,
+    y: object = None,
     batch_size: int | None = None,
     *,
     replicas: int = 2,
-    sample_weight: Any = None,
-    class_weight: Mapping[Any, float] | None = None,
+    sample_weight: object = None,
+    class_weight: Mapping[int, float] | None = None,
     batch_norm: str | None = None,
     compression: str | None = None,
     micro_batch_size: int | str | None = None,
@@ -50,18 +49,32 @@ def explain(
     link: str | os.PathLike[str] | None = None,
     step_ms: float | None = None,
 ) -> Explanation:
-    """What one step would sum, gather and compute whole on `replicas`. It runs no step, and needs no cluster.
+    """Shows what one step would all-reduce, gather and compute replicated. It runs no step, and needs no cluster.
 
     Args:
-        model: A compiled model, for the step of `fit`, or a `tfpar.Loop`.
-        x, y, batch_size, sample_weight, class_weight: As for `fit`. A Loop's data is `x`, as for `Loop.run`.
-            An iterator loses its first batch.
-        replicas: How many to explain it for, whatever job this process is in.
-        batch_norm, compression, micro_batch_size, shard: As for `fit`. By default, a Loop's own.
-        device: Its memory, as in "24GB", or a GPU's name. The result names the cheapest `shard` that fits it. By
-            default it is what is free here. If it names a GPU, or there is one here, the step is that of GPUs.
-        link: A file from `tfpar doctor --json`. Its latency replaces the assumed one in the time of each wait.
-        step_ms: The time of one replica's share of the step, without collectives. On GPUs, it is roughly estimated.
+        model: A compiled model, for the step of `fit`, or a `tfpar.Loop`. It is left as it was.
+        x: The inputs: arrays, a dataset or any other data that `fit` takes. For a Loop, the data of `Loop.run`. Only
+            the first batch is read, and an iterator loses it.
+        y: The targets, if `x` does not hold them.
+        batch_size: The global batch, for data that is not batched yet. By default 32.
+        replicas: The number of replicas to explain the step for, whatever job this process is in.
+        sample_weight: A weight for each row's loss.
+        class_weight: A weight for the loss of each class, by its index. Not for a Loop.
+        batch_norm: "global" for statistics of the global batch, or "local" for those of each batch shard. This option
+            and the next three default to a Loop's own, or else to the defaults of `fit`.
+        compression: "float16" or "bfloat16", the type in which gradients are sent.
+        micro_batch_size: The rows that a replica computes at a time, or "auto".
+        shard: "optimizer" (ZeRO), "all" (FSDP), or a list of layers or their names to make tensor-parallel.
+        device: A device's memory, as in "24GB", or a GPU's name; by default the memory that is free here. The result
+            names the cheapest `shard` that fits. If it names a GPU, or there is one here, the step is that of GPUs.
+        link: A file from `tfpar doctor --json`, whose latency replaces the assumed one. On CPUs it needs `step_ms`.
+        step_ms: The milliseconds of one replica's step without collectives. On GPUs, the default is a rough estimate.
+
+    Returns:
+        The step's costs by layer. Print them for a table.
+
+    Raises:
+        ValueError: An argument is invalid, the data is empty, or the step runs eagerly and so has no graph.
     """
     require_count("replicas", 0 if replicas is None else replicas)
     if step_ms is not None and not (isinstance(step_ms, numbers.Real) and 0 < step_ms < math.inf):
@@ -75,71 +88,59 @@ def explain(
     options = {name: value for name, value in given.items() if value is not None}
     with subjects.examining(model, "explain", class_weight, options) as subject:
         data = subjects.packed(model, x, y, sample_weight)
-        source, step_spec = subject.source(data, batch_size), subject.step_spec
+        source, step_spec, own = subject.source(data, batch_size), subject.step_spec, subject.step_spec.options
         # With shard="all", the optimizer's state takes no memory.
         traced = functools.partial(subject.trace, data, source, replicas, not is_on_gpu, shard="all")
         trace, components, rows = traced()
         if replicas == 1:
             return Explanation(1, rows, 0, (), 0, None, None, is_on_gpu=is_on_gpu)
-        divide = _divider(step_spec, trace, components, rows, replicas, is_on_gpu)
-        found = _explanation(step_spec, divide, components, rows, replicas, capacity)
+        compiled = _compiler(step_spec, trace, components, rows, replicas, is_on_gpu)
+        found = _explanation(compiled, own.shard, components, rows, replicas, capacity)
         if not (is_on_gpu or link):
             return found
         remaining = found.waited_collectives
         has_batch_norm = any(isinstance(each, keras.layers.BatchNormalization) for each in trace.calls.values())
-        if has_batch_norm and step_spec.options.batch_norm == "global" and not step_spec.options.micro_batch_size:
-            local = _divider(step_spec, *traced(batch_norm="local"), replicas, is_on_gpu)
-            remaining = _count_waits(local(step_spec.options.shard).partitioned.step)
-    name = min(links, key=lambda name: links[name].latency)
-    waits = Waits(
-        found.waited_collectives,
-        of_batch_norm=found.waited_collectives - remaining,
-        seconds=scaling.wait_seconds(name, links[name], scaling.METHODS[0], replicas, is_on_gpu),
-        link=name if link else f"assumed, {name}",
-        compute_seconds=step_ms / 1000 if step_ms else _gpu_seconds(divide(step_spec.options.shard), replicas, device),
-        is_compute_estimated=not step_ms,
-    )
+        if has_batch_norm and own.batch_norm == "global" and not own.micro_batch_size:
+            local = _compiler(step_spec, *traced(batch_norm="local"), replicas, is_on_gpu)
+            remaining = _count_waits(local(own.shard).partitioned.step)
+    name, count = min(links, key=lambda name: links[name].latency), found.waited_collectives
+    seconds = scaling.wait_seconds(name, links[name], scaling.METHODS[0], replicas, is_on_gpu)
+    compute = step_ms / 1000 if step_ms else _gpu_seconds(compiled(own.shard).partitioned.step, replicas, device)
+    label = name if link else f"assumed, {name}"
+    waits = Waits(count, count - remaining, seconds, label, compute, is_compute_estimated=not step_ms)
     return dataclasses.replace(found, is_on_gpu=is_on_gpu, waits=waits)
 
 
-def _divider(
+def _compiler(
     step_spec: StepSpec, trace: Trace, components: Components, rows: int, replicas: int, is_on_gpu: bool
-) -> choices.Divide:
+) -> Compiler:
     inputs, target = components.inputs(rows)[1], Target(replicas, is_on_cpu=not is_on_gpu, can_overlap=is_on_gpu)
     size = MicroBatchSize(1) if step_spec.options.micro_batch_size else None  # the graph is the same for any size
 
     @functools.cache
-    def compiled(shard: str | tuple[str, ...] | Shard | None) -> Compilation:
-        options = dataclasses.replace(step_spec.options, shard=shard)
-        return Compilation(dataclasses.replace(step_spec, options=options), trace, inputs, size, target)
+    def compiled(shard: ShardOption) -> Compilation:
+        return Compilation(subjects.with_options(step_spec, {"shard": shard}), trace, inputs, size, target)
 
     return compiled
 
 
 def _count_waits(step: Graph) -> int:
-    """A bucket of gradients that is sent during the backward pass holds nothing up."""
+    """The collectives that hold the step up. A bucket of gradients that overlaps the backward pass does not."""
     return sum(node.type in COLLECTIVES and not node.attr("overlaps") for node in step.walk())
 
 
-def _gpu_seconds(compilation: Compilation, replicas: int, device: str | None) -> float:
+def _gpu_seconds(step: Graph, replicas: int, device: str | None) -> float:
     """A rough estimate, from the bytes that a replica's ops write. It counts no multiplications."""
-    outputs = (
-        value for node in compilation.partitioned.step.walk() for value in node.outputs if value.dtype.is_floating
-    )
+    outputs = (value for node in step.walk() for value in node.outputs if value.dtype.is_floating)
     written = sum(value.bytes / (replicas if value.is_sharded else 1) for value in outputs)
     return written / (_ASSUMED_EFFICIENCY * capacities.bandwidth(device))
 
 
 def _explanation(
-    step_spec: StepSpec,
-    divide: choices.Divide,
-    components: Components,
-    rows: int,
-    replicas: int,
-    capacity: float | None,
+    compiled: Compiler, shard: ShardOption, components: Components, rows: int, replicas: int, capacity: float | None
 ) -> Explanation:
-    compilation, specs = divide(step_spec.options.shard), components.inputs(rows)[0]
-    compares = capacity or step_spec.options.shard or choices.whole_bytes(compilation.variables) >= _LEAST_TO_COMPARE
+    compilation, specs = compiled(shard), components.inputs(rows)[0]
+    compares = capacity or shard or choices.whole_bytes(compilation.variables) >= _LEAST_TO_COMPARE
     free = memory.free(devices.default()) if compares and not capacity else math.inf
     found = costs.list_costs(compilation.partitioned.step)
     is_open = any(not spec.shape[1:].is_fully_defined() for spec in specs)
@@ -148,17 +149,17 @@ def _explanation(
         rows,
         collectives=len({cost.message for cost in found} - {None}),
         entries=_entries(found, compilation),
-        deferred_bytes=sum(each.shape.num_elements() * each.dtype.size for each in compilation.partial),
+        deferred_bytes=choices.whole_bytes(compilation.partial),
         assumed_length=UNKNOWN_LENGTH if is_open else None,
         warning=compilation.costly_fallback(),
-        choices=choices.compare(divide, step_spec.options.shard, replicas) if compares else (),
+        choices=choices.compare(compiled, shard, replicas) if compares else (),
         capacity=capacity or (free if free < math.inf else None),
         waited_collectives=_count_waits(compilation.partitioned.step),
     )
 
 
 def _entries(found: list[costs.Cost], compilation: Compilation) -> tuple[Entry, ...]:
-    sizes: dict[Any, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    sizes: dict[tuple[str, str | None, str, str | None], Counter[str]] = defaultdict(Counter)
     for cost in found:
         sizes[cost.kind, compilation.layer_name(cost.tags), cost.phase, cost.inside][cost.op or "result"] += cost.bytes
     entries = (

@@ -5,21 +5,44 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from tfpar.backends import devices
+from tfpar.diagnostics.choices import whole_bytes
 from tfpar.diagnostics.model_files import optimizer_for, stand_in_loop
-from tfpar.diagnostics.samples import Samples
 from tfpar.runtime import memory
-from tfpar.runtime.variables.inventory import Inventory
+from tfpar.runtime.variables.inventory import Inventory, storage
 
 _LONGEST_STEP = 1.5  # seconds; no larger batch is run after one that took this long
 _LONGEST_FLAT_STEP = 6.0  # the same while gradients set the peak, whose growth then says too little
 _TIMED_SECONDS = 0.5
+
+
+@dataclasses.dataclass(frozen=True)
+class Samples:
+    """A quantity that grows with the batch, known at a few sizes. It is linear between them and beyond the last."""
+
+    rows: list[int]
+    values: list[float]
+
+    def at(self, rows: float) -> float:
+        within = float(np.interp(rows, self.rows, np.maximum.accumulate(self.values)))
+        return within + self._slope * max(0, rows - self.rows[-1])
+
+    def most_rows_within(self, limit: float) -> int:
+        low, high = 0, 2**31
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (middle, high) if self.at(middle) <= limit else (low, middle)
+        return low
+
+    @property
+    def _slope(self) -> float:
+        (before, last), (less, more) = [0, *self.rows][-2:], [0, *self.values][-2:]
+        return (more - less) / (last - before) if more > less else more / last
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +56,8 @@ class Footprint:
 
     def breakdown(self, rows: float) -> dict[str, int]:
         rest = max(0, round(self.step.at(rows)) - self.gradients)
-        return {"weights": self.weights, "gradients": self.gradients, "optimizer": self.optimizer, "activations": rest}
+        sizes = {"weights": self.weights, "gradients": self.gradients, "optimizer": self.optimizer, "activations": rest}
+        return sizes | {"total": sum(sizes.values())}
 
     def largest_batch(self, capacity: float) -> int:
         room = capacity - self.weights - self.optimizer
@@ -43,14 +67,14 @@ class Footprint:
 class Bench:
     """Trains a model, with its own optimizer or else Adam, on copies of one example."""
 
-    def __init__(self, model: keras.Model, example: Any) -> None:
+    def __init__(self, model: keras.Model, example: object) -> None:
         self._model, self._example = model, example
         self.optimizer = optimizer_for(model)
 
     def footprint(self, batch_size: int, recompute: bool = False) -> Footprint:
         run = self._runner(xla="off", recompute=recompute)
         run(1, 1)
-        gradients = _bytes(self._model.trainable_weights)
+        gradients = whole_bytes(map(storage, self._model.trainable_weights))
         sizes, peaks, rows, free = [], [], 1.0, memory.free(devices.default())
         while True:
             started = time.perf_counter()
@@ -64,8 +88,8 @@ class Bench:
                 break
             growth = 4 if seconds < _LONGEST_STEP / 4 and 16 * peaks[-1] < free else 2
             rows = min(growth * rows, batch_size) if rows < batch_size else growth * rows
-        optimizer = _bytes(self.optimizer.variables)
-        return Footprint(_bytes(self._model.weights), gradients, optimizer, Samples(sizes, peaks))
+        weights, optimizer = (whole_bytes(map(storage, of)) for of in (self._model.weights, self.optimizer.variables))
+        return Footprint(weights, gradients, optimizer, Samples(sizes, peaks))
 
     def step_seconds(self, sizes: list[int]) -> Samples:
         run = self._runner()
@@ -79,19 +103,18 @@ class Bench:
             seconds.insert(0, statistics.median(timings[len(timings) // 3 + 1 :]))
         return Samples(sizes, seconds)
 
-    def _runner(self, **options: Any) -> Callable[[int, int], float]:
+    def _runner(self, xla: str = "auto", recompute: bool = False) -> Callable[[int, int], float]:
         """A function of rows and steps, which returns the seconds that a step took."""
-        loop = stand_in_loop(self._model, self.optimizer, profile=True, **options)
+        loop = stand_in_loop(self._model, self.optimizer, profile=True, xla=xla, recompute=recompute)
         example = keras.tree.map_structure(tf.constant, self._example)
         totals = [0.0, 0]
 
+        def copies(count: tf.Tensor) -> object:
+            return tf.nest.map_structure(lambda each: tf.repeat(each, count, 0), example)
+
         def run(rows: int, steps: int) -> float:
-            # A count that the trace does not know, so that one trace serves every size.
-            batch = tf.data.Dataset.from_tensors(rows).map(
-                lambda count: tf.nest.map_structure(lambda each: tf.repeat(each, count, 0), example)
-            )
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # about a step that is not the user's
+            batch = tf.data.Dataset.from_tensors(rows).map(copies)  # the count is a tensor, so one trace serves all
+            with warnings.catch_warnings(action="ignore"):  # about a step that is not the user's
                 loop.run(batch.cache().repeat(steps))
             assert loop.report
             before, totals[:] = list(totals), [loop.report.workers[0].compute, loop.report.steps]
@@ -101,11 +124,7 @@ class Bench:
 
 
 def use_mixed_precision(model: keras.Layer) -> None:
-    """float16 takes the same memory, but few CPUs compute in it."""
+    """CPUs get bfloat16, which takes the same memory, because few of them compute in float16."""
     for layer in Inventory([model]).layers:
         if layer.dtype_policy.name == "float32":
             layer.dtype_policy = "mixed_float16" if "GPU" in devices.default() else "mixed_bfloat16"
-
-
-def _bytes(variables: list[Any]) -> int:
-    return sum(int(np.prod(each.shape)) * tf.as_dtype(each.dtype).size for each in variables)

@@ -32,7 +32,7 @@ def load(name: str, with_values: bool = True) -> keras.Model:
         raise SetupError(f"{name!r} is neither a file nor a keras.applications model. {hint}")
     if path.suffix != ".keras" or not zipfile.is_zipfile(path):
         raise SetupError(
-            f"{name} is not a whole .keras file, the only format with a safe mode. Save the model again with "
+            f"{name} is not a complete .keras file, the only format with a safe mode. Save the model again with "
             "model.save('model.keras')."
         )
     try:
@@ -46,7 +46,7 @@ def load(name: str, with_values: bool = True) -> keras.Model:
         ) from error
 
 
-def example(model: keras.Model, open_lengths: Sequence[int]) -> Any:
+def example(model: keras.Model, open_lengths: Sequence[int]) -> object:
     """One row of input. `open_lengths` fills the axes that the model leaves open; the last one repeats."""
     lengths = list(open_lengths)
 
@@ -55,7 +55,7 @@ def example(model: keras.Model, open_lengths: Sequence[int]) -> Any:
             raise SetupError("The model's input has an axis of any length. Give it, as in --lengths 224 224.")
         return known or (lengths.pop(0) if len(lengths) > 1 else lengths[0])
 
-    def row(tensor: Any) -> np.ndarray:
+    def row(tensor: keras.KerasTensor) -> np.ndarray:
         shape = [1, *map(length, tensor.shape[1:])]
         if tensor.dtype == "string":
             return np.full(shape, "a", object)
@@ -67,7 +67,7 @@ def example(model: keras.Model, open_lengths: Sequence[int]) -> Any:
     return keras.tree.map_structure(row, model.inputs[0] if isinstance(model, keras.Sequential) else model.input)
 
 
-def repeated(row: Any, rows: int) -> Any:
+def repeated(row: object, rows: int) -> object:
     """`rows` copies of an example, which take no memory."""
     return keras.tree.map_structure(lambda each: np.broadcast_to(each, (rows, *each.shape[1:])), row)
 
@@ -79,7 +79,7 @@ def optimizer_for(model: keras.Model) -> keras.Optimizer:
 def stand_in_loop(model: keras.Model, optimizer: keras.Optimizer, **options: Any) -> Loop:
     """A file does not tell what the targets look like, so the loss is the mean square of the outputs."""
 
-    def step(batch: Any) -> None:
+    def step(batch: object) -> None:
         with tf.GradientTape() as tape:
             outputs = [each for each in tf.nest.flatten(model(batch, training=True)) if each.dtype.is_floating]
             loss = sum(tf.reduce_mean(tf.square(tf.cast(each, tf.float32))) for each in outputs)

@@ -24,10 +24,10 @@ class UnfitError(ValueError):
 
 
 class Oracle:
-    """A `Run` of it has the values of `variables`, and then the scalars that the step returned, as `log_names` lists.
+    """Its runs have the values of `variables`, and then the scalars that the step returned, as `log_names` lists.
 
     `weights` are the indices of the variables that it trains.
-    A step that `draws` with `tf.random` is traced for each run, since its kernels keep their own state.
+    A step with stateful random ops, as from `tf.random`, is traced for each run, since their kernels keep the state.
     """
 
     def __init__(
@@ -37,11 +37,11 @@ class Oracle:
         variables: Sequence[tf.Variable],
         weights: Iterable[int],
         inventory: Inventory,
-        draws: bool,
+        has_stateful_random_ops: bool,
     ) -> None:
         self._step, self._batch, self._variables = step, batch, variables
         self._layers, self._optimizers = inventory.layers, inventory.optimizers
-        self._draws = draws
+        self._retraces = has_stateful_random_ops
         self._function: Callable[[object], list[tf.Tensor]] | None = None
         self._weights = list(weights)
         self.log_names: list[str] = []
@@ -93,7 +93,7 @@ class Oracle:
                 with contextlib.ExitStack() as stack:
                     for layer in mixed:
                         stack.enter_context(_widened(layer))
-                    run = self._run(start, is_special=True)
+                    run = self._run(start, has_own_trace=True)
                 yield run
         generator = np.random.default_rng(0)
         while True:
@@ -124,18 +124,17 @@ class Oracle:
                         "with. Check the first batch and the loss for NaN, or train in mixed_bfloat16."
                     )
 
-    def _run(self, start: Sequence[np.ndarray], is_special: bool = False) -> Run:
-        """One that `is_special` has a trace of its own."""
+    def _run(self, start: Sequence[np.ndarray], has_own_trace: bool = False) -> Run:
         self.write(start)
         try:
             with keeping_random_state():
-                function = None if is_special else self._function
+                function = None if has_own_trace else self._function
                 function = function or tf.function(self._traced, autograph=False).get_concrete_function(self._batch)
-                self._function = self._function if is_special or self._draws else function
+                self._function = self._function if has_own_trace or self._retraces else function
                 return self.with_logs(start, function(self._batch))
         except tf.errors.ResourceExhaustedError as error:
             raise UnfitError(
-                "tfpar.verify runs plain Keras on one device with the whole global batch, which does not fit in its "
+                "tfpar.verify runs plain Keras on one device with the entire global batch, which does not fit in its "
                 "memory. Pass a smaller batch_size, or a smaller model of the same layers."
             ) from error
 
@@ -153,7 +152,7 @@ def named_scalars(logs: object) -> dict[str, object]:
 
 
 def _can_widen(layer: keras.Layer) -> bool:
-    """Not one that draws, since it would get other numbers in another type."""
+    """A layer with random ops cannot be widened, since they give other numbers in another type."""
     is_leaf = not any(isinstance(each, keras.Layer | keras.random.SeedGenerator) for each in list(walk([layer]))[1:])
     return is_leaf and layer.dtype_policy.name.startswith("mixed_")
 

@@ -30,9 +30,8 @@ def describe(variables: Sequence[tf.Variable], inventory: Inventory, root: str |
         name = path.removeprefix(f"{root}/")
         owner = name.rpartition("/")[0] or name
         if key in slots:
-            return Quantity(
-                f"{name}'s {kind}", owner, kind, is_layers=True, is_learned=True, shows_scale=kind != _AVERAGE
-            )
+            name = f"{name}'s {kind}"
+            return Quantity(name, owner, kind, is_layers=True, is_learned=True, shows_scale=kind != _AVERAGE)
         is_layers = key in weights or (key in of_layers and key not in of_metrics)
         return Quantity(name, owner, kind, is_layers, key in weights, shows_scale=path not in with_slots)
 
@@ -40,7 +39,7 @@ def describe(variables: Sequence[tf.Variable], inventory: Inventory, root: str |
 
 
 def _slot(variable: keras.Variable, by_prefix: dict[str, str]) -> tuple[str, str] | None:
-    """Keras names an optimizer's state after its weight, as in "dense_kernel_momentum". Gives both parts."""
+    """The weight and the kind of an optimizer's state, which Keras names as in "dense_kernel_momentum"."""
     prefix = variable.name
     while prefix := prefix.rpartition("_")[0]:
         if prefix in by_prefix:

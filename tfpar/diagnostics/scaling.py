@@ -18,7 +18,7 @@ class Link:
     slowdown: float = 1.0  # of computing, when workers do it side by side and wait for the slowest
 
     def seconds(self, method: str, workers: int, size: float) -> float:
-        """To sum `size` bytes over the workers, and give all of them the result."""
+        """The time to all-reduce `size` bytes over the workers."""
         if workers == 1:
             return 0.0
         if method == "parameter server":  # all gradients go in, then all weights come out, over its one link
@@ -73,8 +73,8 @@ def predict(
 ) -> Curve:
     """`batches` is one worker's for each of the first counts in WORKERS, and `compute` its seconds for a batch.
 
-    The step `waits` at so many collectives, which send `size` bytes in all.
-    Sending is taken to start when computing has ended, which is the slow side of the truth on GPUs.
+    `waits` is the number of collectives that the step waits at. They send `size` bytes in all.
+    Sending is assumed to start when computing has ended. GPUs overlap the two, so they are faster than predicted.
     """
     workers = list(WORKERS[: len(batches)])
     seconds = [

@@ -25,12 +25,13 @@ from tfpar.runtime.tracing.trace import StepSpec, Trace
 from tfpar.runtime.tracing.trace_cache import TraceCache
 from tfpar.runtime.tracing.undoing import Snapshot
 from tfpar.runtime.variables import sharding
-from tfpar.training import model_steps, models
+from tfpar.training import models
 from tfpar.training.loop import Loop, step_spec_of
+from tfpar.training.model_steps import ClassWeight, training_step
 
 
 class Subject:
-    """Made by `examining`. `step_spec` is what `fit` or `Loop.run` would give the engine."""
+    """Made by `examining`. `step_spec` is what `fit` or `Loop.run` would give the runtime."""
 
     def __init__(self, step_spec: StepSpec, alone: Communicator) -> None:
         self.step_spec, self._alone = step_spec, alone
@@ -57,14 +58,12 @@ class Subject:
 
 @contextlib.contextmanager
 def examining(
-    model: keras.Model | Loop, call: str, class_weight: model_steps.ClassWeight, options: Mapping[str, object]
+    model: keras.Model | Loop, call: str, class_weight: ClassWeight, options: Mapping[str, object]
 ) -> Iterator[Subject]:
     """Afterwards, what the block has built is not built, and Python's and NumPy's generators are as they were."""
     if not isinstance(model, keras.Model | Loop):
-        raise TypeError(
-            f"tfpar.{call} takes a Keras 3 model or a tfpar.Loop first, not {type(model).__name__}. For a step of "
-            "your own, pass tfpar.Loop(step, state)."
-        )
+        fix = "For a step of your own, pass tfpar.Loop(step, state)."
+        raise TypeError(f"tfpar.{call} takes a Keras 3 model or a tfpar.Loop first, not {type(model).__name__}. {fix}")
     with keeping_random_state():
         before = Snapshot(step_spec_of(model).roots if isinstance(model, Loop) else [model])
         alone, unsettled, subject = Communicator(Single(Placement())), sharding.unsettled(), None
@@ -89,26 +88,24 @@ def with_options(step_spec: StepSpec, options: Mapping[str, Any]) -> StepSpec:
     return dataclasses.replace(step_spec, options=dataclasses.replace(step_spec.options, **options))
 
 
-def _step_spec(
-    model: keras.Model | Loop, call: str, class_weight: model_steps.ClassWeight, options: Mapping[str, Any]
-) -> StepSpec:
+def _step_spec(model: keras.Model | Loop, call: str, class_weight: ClassWeight, options: Mapping[str, Any]) -> StepSpec:
     if isinstance(model, Loop):
         if class_weight is not None:
             raise ValueError("class_weight is for a model's own step. Remove it, and weight the rows in the Loop's.")
         step_spec = with_options(step_spec_of(model), options)
     else:
         models.require_model(model, call)
-        step_spec = model_steps.training_step(model, Options(**options), class_weight)
+        step_spec = training_step(model, Options(**options), class_weight)
     if step_spec.options.run_eagerly or tf.config.functions_run_eagerly():
         raise ValueError(
-            f"This step runs eagerly, so it has no graph to {call}: every worker gathers the whole batch and runs "
+            f"This step runs eagerly, so it has no graph to {call}: every worker gathers the global batch and runs "
             "all of it. Remove run_eagerly, and any train_function of your own."
         )
     return step_spec
 
 
 def _first_batch(data: object, source: Source, spec: Spec) -> Spec:
-    """Its type."""
+    """The type of the first batch, with its shapes."""
     stages = inspection.stages(data) if isinstance(data, tf.data.Dataset) else ()
     if source.batch_size and any(inspection.kind(stage) == "Shuffle" for stage in stages):
         # Reading it would move its order on.
@@ -123,9 +120,9 @@ def _first_batch(data: object, source: Source, spec: Spec) -> Spec:
 
 
 def _can_undo(trace: Trace) -> bool:
-    """Not if objects outside the state may hold on to what was built, or a nested tf.function has made variables.
+    """False if objects outside the state may hold on to what was built, or a nested tf.function has made variables.
 
-    Such a function refuses to make them again. Its variables have a type of their own.
+    Such a function refuses to make them again. Its variables are told by their type.
     """
     listed, plain = {id(entry.variable) for entry in trace.inventory.entries}, type(tf.Variable(0.0))
     return all(id(each) in listed and (type(each) is plain or sharding.is_sharded(each)) for each in trace.variables)

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from tfpar.diagnostics.tables import size_text, table
+from tfpar._tables import size_text, table
 from tfpar.errors import VerificationError
 
 _MOST_ROWS = 12
@@ -13,7 +13,7 @@ _COARSE = 0.1
 
 @dataclasses.dataclass(frozen=True)
 class Difference:
-    """Between what tfpar's step and Keras's did to one variable, in parts of the length of Keras's change."""
+    """Between what tfpar's step and Keras's did to one variable, as fractions of the length of Keras's change."""
 
     name: str
     layer: str | None  # None for a metric, a log or an optimizer's counter
@@ -23,18 +23,31 @@ class Difference:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Verification:
-    """A step that agrees with plain Keras's to rounding. Print it for a summary."""
+    """What `tfpar.verify` returns for a step that equals plain Keras's to rounding. Print it for a summary.
 
-    difference: float  # the largest, in parts of the change that Keras made to that variable
-    variable: str | None  # in which it is
-    layers: tuple[str, ...]  # whose training was checked
-    unchecked: tuple[str, ...]  # trainable layers that Keras left as they were, or changed by no more than rounding
+    Attributes:
+        difference: The largest difference, as a fraction of the change that Keras made to that variable.
+        variable: The name of the variable with that difference, or None if no variable was checked.
+        layers: The layers whose training was checked.
+        unchecked: The trainable layers that Keras left as they were, or changed by no more than rounding.
+        replicas: The number of replicas that ran the step.
+        device: "CPU" or "GPU".
+        batch_size: The rows of the global batch.
+        xla: What XLA compiled: "model", "elementwise", "optimizer" or "off".
+        precision: The coarsest type in which the step computes or sends.
+        sharded_bytes: The global size of the variables that were sharded.
+    """
+
+    difference: float
+    variable: str | None
+    layers: tuple[str, ...]
+    unchecked: tuple[str, ...]
     replicas: int
-    device: str  # "CPU" or "GPU"
+    device: str
     batch_size: int
-    xla: str  # what XLA compiled, as in `fit`
-    precision: str  # the coarsest in the step
-    sharded_bytes: int  # of the variables that were sharded
+    xla: str
+    precision: str
+    sharded_bytes: int
 
     def __repr__(self) -> str:
         sharded = f", {size_text(self.sharded_bytes)} sharded" * bool(self.sharded_bytes)
@@ -51,6 +64,7 @@ class Verification:
 
     @property
     def caveat(self) -> str:
+        """The sentence with which `verify` warns of the unchecked layers."""
         return (
             f"The training of {_listed(self.unchecked)} was not checked, because Keras's own step changes nothing "
             "there, or no more than rounding does."

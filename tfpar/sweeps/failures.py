@@ -14,7 +14,7 @@ _OPTUNAS_REPORT = re.compile(r"Trial \d+ failed with ")
 
 
 class Failures:
-    """Of one call of `sweep`. It judges by the trials that began first, since those that fail tend to end first."""
+    """The failures of one sweep. It judges by the trials that began first, since failing ones tend to end first."""
 
     def __init__(self, trials: int, at_once: int) -> None:
         self._count, self._lock = max(_LEAST_TRIALS, at_once), threading.Lock()
@@ -36,7 +36,7 @@ class Failures:
             earlier = self._shown.setdefault(text, number)
             if number in self._first:
                 self._first[number] = text
-            # Training diverges with some parameters, and in the same words.
+            # Divergence depends on the parameters, although its message is always the same.
             self._may_stop &= not isinstance(error, FloatingPointError)
             self.are_all_alike |= self._may_stop and [*self._first.values()] == [text] * self._count
         if earlier == number:
@@ -58,7 +58,7 @@ def describe(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def without_optunas_reports() -> Iterator[None]:
-    """It would log two tracebacks for each failed trial."""
+    """Optuna would log two tracebacks for each failed trial."""
 
     def is_other(record: logging.LogRecord) -> bool:
         return not _OPTUNAS_REPORT.match(record.getMessage())

@@ -1,6 +1,4 @@
-"""`PruningCallback`."""
-
-from typing import Any
+"""The Keras callback that ends a sweep's hopeless trials."""
 
 import keras
 import optuna
@@ -16,8 +14,11 @@ class PruningCallback(keras.callbacks.Callback):
     """Reports a metric to a sweep's pruner after each epoch, and ends the trial if the pruner says so.
 
     Args:
-        trial: The objective's trial.
-        monitor: A name from the epoch's logs. It must get better in the sweep's direction.
+        trial: The trial that the objective was given.
+        monitor: The name of a metric in the epoch's logs. It must get better in the sweep's direction.
+
+    Raises:
+        ValueError: The study has several values, or the metric is known to get better in the other direction.
     """
 
     def __init__(self, trial: optuna.Trial, monitor: str = "val_loss") -> None:
@@ -33,7 +34,7 @@ class PruningCallback(keras.callbacks.Callback):
                 )
         self._trial, self.monitor, self._has_reported = trial, monitor, False
 
-    def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: dict[str, float] | None = None) -> None:
         logs = logs or {}
         if self.monitor not in logs:
             is_between_validations = self.monitor.removeprefix("val_") in logs and epoch + 1 < self.params["epochs"]

@@ -12,20 +12,21 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NoReturn
 
 import optuna
 
 from tfpar.launching import pickling
 
 _PRUNED = "pruned"
+_Call = tuple[tuple[Any, ...], dict[str, Any]]  # a method's arguments and keywords
 
 
 class Server:
     """Answers one trial's workers. They run the same objective, so each question comes once from each."""
 
     def __init__(self, trial: optuna.Trial) -> None:
-        self._targets: dict[str, Any] = {"trial": trial, "study": trial.study}
+        self._trial, self._targets = trial, {"trial": trial, "study": trial.study}
         self._lock = threading.Lock()
         self._reported = set(trial.study.get_trials(deepcopy=False)[trial.number].intermediate_values)
         self._verdicts: list[bool] = []
@@ -34,13 +35,13 @@ class Server:
 
     @contextlib.contextmanager
     def serving(self, workers: int) -> Iterator[str]:
-        """Yields the folder for `connect`."""
+        """Yields the folder of the pipes, for each worker's `Client`."""
         with tempfile.TemporaryDirectory(prefix="tfpar-") as folder, contextlib.ExitStack() as stack:
             for rank in range(workers):
                 pipes = _pipes(folder, rank)
                 for path in pipes:
                     os.mkfifo(path)
-                # These stand in for the worker until it comes. Once they close, so does a pipe that it has left.
+                # These hold the pipes open until the worker comes. Closing them lets the thread see that it has left.
                 stand_ins = [os.open(path, os.O_RDWR) for path in pipes]
                 ends = _open(pipes[0], os.O_RDONLY), _open(pipes[1], os.O_WRONLY)
                 thread = threading.Thread(target=self._serve, args=(rank, *ends), name="tfpar-trial", daemon=True)
@@ -56,12 +57,12 @@ class Server:
                 question = questions.recv_bytes()
                 try:
                     with self._lock:
-                        answer: tuple[Any, Any] = self._answer(rank, *pickling.unpack(question)), None
+                        answer: tuple[object, Exception | None] = self._answer(rank, *pickling.unpack(question)), None
                 except Exception as error:  # it is the objective's to handle
                     answer = None, error
                 answers.send_bytes(pickling.pack(answer).data)
 
-    def _answer(self, rank: int, target: str, name: str, call: tuple[Any, Any] | None) -> Any:
+    def _answer(self, rank: int, target: str, name: str, call: _Call | None) -> object:
         if name == _PRUNED:
             self.is_pruned = True
         elif call is None:
@@ -78,14 +79,14 @@ class Server:
 
     def _report(self, value: float, step: int) -> None:
         if step not in self._reported:
-            self._targets["trial"].report(value, step)
+            self._trial.report(value, step)
             self._reported.add(step)
 
     def _verdict(self, rank: int) -> bool:
         """The same for all workers, although another trial may end between their questions."""
         number = self._verdicts_given[rank]
         if number == len(self._verdicts):
-            self._verdicts.append(self._targets["trial"].should_prune())
+            self._verdicts.append(self._trial.should_prune())
         self._verdicts_given[rank] += 1
         return self._verdicts[number]
 
@@ -97,7 +98,7 @@ class Client:
         self._lock = threading.Lock()
         self.trial = _Trial(self)
 
-    def ask(self, target: str, name: str, call: tuple[Any, Any] | None = None) -> Any:
+    def ask(self, target: str, name: str, call: _Call | None = None) -> object:
         with self._lock:
             self._questions.send_bytes(pickling.pack((target, name, call)).data)
             answer, error = pickling.unpack(self._answers.recv_bytes())
@@ -108,7 +109,7 @@ class Client:
     def tell_pruned(self) -> None:
         self.ask("trial", _PRUNED)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise TypeError("A trial cannot leave its process. Pass on the values that it has suggested.")
 
 
@@ -120,7 +121,7 @@ class _Proxy:
     def __init__(self, client: Client) -> None:
         self._client = client
 
-    def __getattribute__(self, name: str) -> Any:
+    def __getattribute__(self, name: str) -> object:
         if name.startswith("_"):
             return object.__getattribute__(self, name)
         if name == "study":

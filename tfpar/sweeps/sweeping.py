@@ -1,4 +1,4 @@
-"""`sweep`."""
+"""`sweep`: runs each trial of an Optuna study as a job of its own."""
 
 import contextlib
 import functools
@@ -7,7 +7,6 @@ import queue
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import optuna
@@ -17,13 +16,14 @@ from tfpar.cluster.launcher import output, slots
 from tfpar.errors import Interrupted, WorkerError
 from tfpar.launching.calling import FunctionJob, require_count, stoppable
 from tfpar.launching.global_state import Generators
-from tfpar.sweeps import failures, remote_trials, studies, summary
+from tfpar.sweeps import failures, remote_trials, studies
+from tfpar.sweeps.failures import Failures
 
 _PIPES = "TFPAR_TRIAL_PIPES"
 
 
 def sweep(
-    objective: Callable[[optuna.Trial], Any],
+    objective: Callable[[optuna.Trial], object],
     trials: int,
     n: int | None = None,
     workers_per_trial: int = 1,
@@ -35,23 +35,30 @@ def sweep(
     pruner: optuna.pruners.BasePruner | None = None,
     backend: str | None = None,
 ) -> optuna.Study:
-    """Runs `objective(trial)` for each trial of an Optuna study, prints the best, and returns the study.
+    """Runs `objective(trial)` for each trial of an Optuna study, and prints the best trials.
 
     Each trial is a new job, as under `tfpar.launch`, on cores and GPUs of its own. One that fails is recorded, with the
-    cause in `user_attrs["error"]`, and the others go on. If the first three, or the first `n`, all fail with the same
-    error, the sweep stops with a `WorkerError`.
+    cause in `user_attrs["error"]`, and the others go on.
 
     Args:
         objective: Takes an Optuna trial, and returns its value. In a trial of several workers, each calls it.
-        trials: How many the study is to have, with those that are finished in `storage`.
-        n: How many run at once. By default as many as give each worker one GPU or, without any, one core.
+        trials: The number of trials that the study is to have, counting those already finished in `storage`.
+        n: The number of trials that run at once. By default, each worker gets one GPU or, without GPUs, one core.
         workers_per_trial: The replicas of each trial's job.
         direction: "minimize" or "maximize"; a list of them if the objective returns several values.
-        storage: The path of a file, from which a killed sweep resumes. Or a URL or storage of Optuna's.
-        study_name: Tells the studies in one storage apart.
-        sampler: Optuna's; by default TPE.
-        pruner: Optuna's; by default the median rule. `tfpar.PruningCallback` reports to it.
-        backend: That of each trial's job.
+        storage: The path of a file, from which a killed sweep resumes. Or an Optuna storage or its URL.
+            By default the study is kept in memory.
+        study_name: The study's name, which tells the studies in one storage apart.
+        sampler: An Optuna sampler; by default TPE.
+        pruner: An Optuna pruner; by default the median rule. `tfpar.PruningCallback` reports to it.
+        backend: The backend of each trial's job: "single", "mirrored", "multiworker" or "horovod".
+
+    Returns:
+        The study, with all its trials.
+
+    Raises:
+        tfpar.WorkerError: The first three trials, or the first `n` if that is more, all failed with the same error.
+        tfpar.SetupError: The storage cannot be opened, or another sweep is using it.
     """
     trials, replicas = require_count("trials", trials), require_count("workers_per_trial", workers_per_trial)
     n = slots.most_jobs(replicas) if n is None else require_count("n", n)
@@ -60,15 +67,15 @@ def sweep(
     job = FunctionJob(functools.partial(_in_worker, objective), (), replicas, backend)
     own_slots = slots.divide(n, replicas, job.processes)
     with studies.opened(storage, study_name, direction, sampler, pruner) as study, stoppable() as signals:
-        remaining = max(0, trials - studies.count_finished(study))
-        failed = failures.Failures(remaining, n)
+        remaining = max(0, trials - sum(each.state.is_finished() for each in study.get_trials(deepcopy=False)))
+        failed = Failures(remaining, n)
         try:
             with failures.without_optunas_reports():
                 study.optimize(_Trials(job, own_slots, signals, failed), remaining, n_jobs=n, catch=(Exception,))
         finally:
             output.flush(2)
             if not failed.are_all_alike:
-                print(summary.as_text(study), flush=True)
+                print(studies.summary(study), flush=True)
     if failed.are_all_alike:
         raise failed.as_error()
     return study
@@ -77,15 +84,13 @@ def sweep(
 class _Trials:
     """Optuna's objective, which it calls on as many threads as there are slots."""
 
-    def __init__(
-        self, job: FunctionJob, own_slots: list[slots.Slot], signals: list[int], failed: failures.Failures
-    ) -> None:
+    def __init__(self, job: FunctionJob, own_slots: list[slots.Slot], signals: list[int], failed: Failures) -> None:
         self._job, self._signals, self._failed, self._lock = job, signals, failed, threading.Lock()
         self._free: queue.SimpleQueue[slots.Slot] = queue.SimpleQueue()
         for slot in own_slots:
             self._free.put(slot)
 
-    def __call__(self, trial: optuna.Trial) -> Any:
+    def __call__(self, trial: optuna.Trial) -> list[float]:
         self._failed.began(trial.number)
         server, slot = remote_trials.Server(trial), self._free.get()
         with self._lock:
@@ -97,8 +102,8 @@ class _Trials:
         except BaseException as error:
             if self._signals:  # Optuna passes a SystemExit on, and leaves the trial unfinished
                 raise Interrupted(128 + self._signals[0]) from None
-            if not server.is_pruned:  # by one worker, the others have lost it
-                trial.set_user_attr(summary.ERROR, failures.describe(error))
+            if not server.is_pruned:  # if one worker was pruned, the others fail only because it has left
+                trial.set_user_attr(studies.ERROR, failures.describe(error))
                 self._failed.failed(trial.number, error)
                 if isinstance(error, Exception):
                     raise
@@ -113,7 +118,7 @@ class _Trials:
         return value
 
 
-def _in_worker(objective: Callable[[optuna.Trial], Any]) -> Any:
+def _in_worker(objective: Callable[[optuna.Trial], object]) -> list[float] | None:
     with contextlib.suppress(OSError):  # when memory runs out, the kernel is to end a trial and not the sweep
         Path("/proc/self/oom_score_adj").write_text("1000")
     rank = detection.detect(os.environ).rank
@@ -121,11 +126,12 @@ def _in_worker(objective: Callable[[optuna.Trial], Any]) -> Any:
     try:
         value = objective(client.trial)
     except optuna.TrialPruned:
-        return client.tell_pruned()
+        client.tell_pruned()
+        return None
     return None if rank else _as_numbers(value, len(client.trial.study.directions))
 
 
-def _as_numbers(value: Any, count: int) -> list[float]:
+def _as_numbers(value: object, count: int) -> list[float]:
     with contextlib.suppress(TypeError, ValueError):
         numbers = np.asarray(value, float).reshape(count)
         if not np.isnan(numbers).any():
