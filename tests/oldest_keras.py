@@ -24,9 +24,9 @@ NAMES = [
     "a_loop_divides_its_optimizer",
     # checkpoints
     "a_stored_checkpoint_of_two_workers_resumes_here",
-    "a_run_in_parts_goes_on_with_another_shard_after_a_crash",
+    "a_sharded_run_goes_on_with_another_shard_after_a_crash",
     # sharded() and load(shard=True)
-    "a_model_in_parts_trains_and_is_saved_and_loaded",
+    "a_sharded_model_trains_and_is_saved_and_loaded",
     "layers_that_compute_as_they_save_and_load_are_sharded",
     "optimizers_that_copy_the_weights_are_sharded",
     "sharding_nothing_is_refused_and_sharded_weights_are_the_chiefs_and_are_freed",
@@ -45,7 +45,7 @@ def test_case(name):
     JOB.check(name)
 
 
-def test_a_step_with_masks_and_dropout_is_divided():
+def test_a_step_with_masks_and_dropout_is_partitioned():
     for name in "layers/Masking", "layers/Dropout":
         step = keras_cases.CASES[name]()
         step.partitioned().check(step.arrays, [keras_cases.ROWS - 2, 0, 2], 1e-4)

@@ -10,12 +10,9 @@ from typing import Literal, Protocol, TypeAlias, get_args, runtime_checkable
 BatchNorm: TypeAlias = Literal["global", "local"]
 Compression: TypeAlias = Literal["float16", "bfloat16"]
 Xla: TypeAlias = Literal["auto", "model", "elementwise", "optimizer", "off"]
-_CHOICES = {
-    "reduction": ("mean", "sum"),
-    "batch_norm": get_args(BatchNorm),
-    "xla": get_args(Xla),
-    "compression": (None, *get_args(Compression)),
-}
+Auto: TypeAlias = Literal["auto"]
+ShardMode: TypeAlias = Literal["optimizer", "all"]
+_CHOICES = {"batch_norm": get_args(BatchNorm), "xla": get_args(Xla), "compression": (None, *get_args(Compression))}
 
 
 @runtime_checkable
@@ -31,21 +28,20 @@ class Shard(enum.Enum):
     CHEAPEST = enum.auto()  # for `explain`: every large weight is sharded in the way that sends less
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """See `tfpar.fit` for the meaning of each."""
+    """`tfpar.fit` describes each. Layers are replaced by their names, and sequences by tuples."""
 
-    reduction: str = "mean"  # has no effect: the traced step says how it combines its rows
     run_eagerly: bool = False
-    xla: str = "auto"
+    xla: str = "auto"  # an `Xla`
     steps_per_call: int | None = None
-    compression: str | None = None
+    compression: Compression | None = None
     profile: bool = False
     recompute: bool | Sequence[str] = False
-    micro_batch_size: int | str | None = None
-    batch_norm: str = "global"
-    shares: str | Sequence[float] | None = None
-    shard: str | Sequence[str] | Shard | None = None
+    micro_batch_size: int | Auto | None = None
+    batch_norm: BatchNorm = "global"
+    shares: Auto | Sequence[float] | None = None
+    shard: ShardMode | Sequence[str] | Shard | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "recompute", _recompute(self.recompute))
@@ -79,7 +75,7 @@ def _recompute(value: object) -> bool | tuple[str, ...]:
 def _shard(value: object) -> str | tuple[str, ...] | Shard | None:
     if value is None or value is False:
         return None
-    if isinstance(value, Shard) or (isinstance(value, str) and value in ("optimizer", "all")):
+    if isinstance(value, Shard) or (isinstance(value, str) and value in get_args(ShardMode)):
         return value
     if isinstance(value, str):
         raise ValueError(f'shard is {value!r}. Pass "optimizer" or "all"; or for a layer of that name, [{value!r}].')

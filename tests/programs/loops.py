@@ -80,13 +80,13 @@ def clipping_by_hand():
 
 
 @case
-def declared_sum():
+def summed_loss():
     model, optimizer = dense(), optimizers.SGD(0.005)
 
     def step(batch):
         return {"loss": descend(optimizer, model, lambda: tf.reduce_sum((model(batch[0]) - batch[1]) ** 2))}
 
-    return step, [model, optimizer], {"reduction": "sum"}
+    return step, [model, optimizer], {}
 
 
 @case

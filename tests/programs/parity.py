@@ -275,7 +275,7 @@ def eager_with_synchronized_batch_norm():
 
 @case
 def fused_batch_norm():
-    """Its kernels fail without rows, so the last batch runs in the step's padded form."""
+    """Its kernels fail without rows, so the last batch runs in the step's padded graph."""
     stack = [layers.Conv2D(8, 3), layers.BatchNormalization(momentum=0.5), layers.ReLU(), layers.MaxPooling2D()]
     model = keras.Sequential([keras.Input((18, 18, 1)), *stack, layers.GlobalAveragePooling2D(), layers.Dense(1)])
     model.compile(optimizers.SGD(0.1), "mse")

@@ -106,8 +106,6 @@ class WorstError(keras.Metric):
 
 
 class TotalError(keras.Metric):
-    sums_rows = True
-
     def __init__(self):
         super().__init__(name="total")
         self.total = self.add_variable((), "zeros")
@@ -120,7 +118,7 @@ class TotalError(keras.Metric):
 
 
 class MeanOfBatchPeaks(keras.Metric):
-    """Its variables are only added to, like those of `TotalError`, but 0.1.0 kept them whole."""
+    """Its variables are only added to, like those of `TotalError`, but 0.1.0 kept them replicated."""
 
     def __init__(self):
         super().__init__(name="peaks")
@@ -161,7 +159,7 @@ def epoch_end_on_one_device():
     return model, {"validation_data": table(6, seed=1)}
 
 
-def with_loop(folder=None, phase=0, stop=None, in_parts=False):
+def with_loop(folder=None, phase=0, stop=None, sharded=False):
     """As `with_fit`, for a `Loop` or a plain Python loop."""
     model, optimizer = set_start(stack(), phase), optimizers.Adam(0.02)
     error, count = metrics.MeanAbsoluteError(), tf.Variable(0)
@@ -179,7 +177,7 @@ def with_loop(folder=None, phase=0, stop=None, in_parts=False):
         return {"loss": loss}
 
     x, y = table(SIZE)
-    options = {"checkpoint_dir": folder, "checkpoint_every": stop, "shard": model.layers if in_parts and stop else None}
+    options = {"checkpoint_dir": folder, "checkpoint_every": stop, "shard": model.layers if sharded and stop else None}
     loop = folder and tfpar.Loop(step, [model, optimizer, error, count], **options)
     losses, errors = [], []
     for _ in range(EPOCHS):
@@ -197,7 +195,7 @@ def with_loop(folder=None, phase=0, stop=None, in_parts=False):
 
 JOBS = {
     "loop": Stored(with_loop),
-    "in_parts": Stored(partial(with_loop, in_parts=True), formats=(3,)),
+    "in_parts": Stored(partial(with_loop, sharded=True), formats=(3,)),
     "batch_norm": Stored(partial(with_fit, batch_norm), exact=False),
     "dropout": Stored(partial(with_fit, dropout), exact=False),
     "accumulation": Stored(partial(with_fit, accumulation)),

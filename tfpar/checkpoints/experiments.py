@@ -3,6 +3,8 @@
 import collections
 import dataclasses
 import random
+import warnings
+import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -27,6 +29,8 @@ ANOTHER_STEP = "a step with other ops or constants"
 BATCH_SIZE = "another batch size"
 _MOST_NAMED = 3
 _NO_SEED = 87654321  # what TensorFlow takes for the global seed where none was set
+# For an optimizer that is used again in this process: the program's rate, and the one that training left.
+_remembered: weakref.WeakKeyDictionary[keras.Optimizer, tuple[float, float]] = weakref.WeakKeyDictionary()
 
 
 class Verdict(NamedTuple):
@@ -53,7 +57,7 @@ class Experiment:
         self._traced: tuple[Trace, dict[str, Any]] | None = None
         self.callbacks_may_change_step = False  # so that a restart need not trace what the first run did
 
-    def contents(self) -> dict[str, Any]:
+    def contents(self) -> dict[str, object]:
         """For a checkpoint."""
         return {
             "arguments": self._arguments,
@@ -77,7 +81,7 @@ class Experiment:
     def compare_step(self, saved: Mapping[str, Any], may_trace: bool) -> Verdict:
         """The graph decides where it can. The settings name the difference, and decide elsewhere.
 
-        With `may_trace`, a step that the checkpoint's run had traced in another form is traced again, in that one.
+        With `may_trace`, the step is traced again if the checkpoint's run had other shapes or replicas.
         """
         is_other, is_complete = self._compare_graphs(saved, may_trace)
         if is_complete and not is_other and not self.callbacks_may_change_step:
@@ -105,41 +109,82 @@ class Experiment:
     def _other_settings(self, before: Mapping[str, Mapping[str, str]]) -> list[str]:
         if before.keys() != self._settings.keys():  # as when only one of the programs had built its layers
             return []
-        return [
-            f"{each} in {owner}" for owner, own in self._settings.items() for each in differences(before[owner], own)
-        ]
+        return [f"{each} in {name}" for name, own in self._settings.items() for each in differences(before[name], own)]
 
     def _step(self) -> dict[str, Any] | None:
         runner, trace = self._runner, self._runner.trace
         if trace is None:
             return None
         if self._traced is None or self._traced[0] is not trace:
-            # Only BatchNormalization is traced otherwise where the batch is divided.
-            is_divided = runner.job.num_replicas > 1 or bool(runner.step_spec.options.micro_batch_size)
-            form = batch_types.shapes_of(trace.spec), is_divided and _has_batch_norm(trace.inventory)
+            # Only BatchNormalization is traced otherwise where the batch is sharded.
+            is_sharded = runner.job.num_replicas > 1 or bool(runner.step_spec.options.micro_batch_size)
+            variant = batch_types.shapes_of(trace.spec), is_sharded and _has_batch_norm(trace.inventory)
             device = "CPU" if runner.job.backend.is_on_cpu else "GPU"  # Keras chooses some ops by it
             versions = f"tfpar {__version__}, TensorFlow {tf.__version__}, Keras {keras.__version__}, {device}"
-            self._traced = trace, {"traced with": versions, "form": form} | self._digest(trace)
+            self._traced = trace, {"traced with": versions, "form": variant} | self._digest(trace)
         return self._traced[1]
 
     def _traced_like(self, before: Mapping[str, Any]) -> dict[str, Any]:
-        runner, (shapes, is_divided) = self._runner, before["form"]
+        runner, (shapes, is_sharded) = self._runner, before["form"]
         assert runner.trace
-        step_spec = dataclasses.replace(
-            runner.step_spec, options=dataclasses.replace(runner.step_spec.options, micro_batch_size=None)
-        )
+        options = dataclasses.replace(runner.step_spec.options, micro_batch_size=None)
+        step_spec = dataclasses.replace(runner.step_spec, options=options)
         try:
             spec = batch_types.with_shapes(runner.trace.spec, shapes)
             components = Components(spec, (0,) * len(row_leaves(spec)))
-            trace = Trace(step_spec, components, 1 + is_divided, runner.job.backend.is_on_cpu)
+            trace = Trace(step_spec, components, 1 + is_sharded, runner.job.backend.is_on_cpu)
         except Exception:  # from the user's code. The checkpoint's step could be traced so, and this is another.
             return {**before, "digest": None}
         return {**before, **self._digest(trace)}
 
-    def _digest(self, trace: Trace) -> dict[str, Any]:
+    def _digest(self, trace: Trace) -> dict[str, object]:
         entries = enumerate(self._runner.state.inventory.entries)
         digest = digests.of_step(trace.function, {id(entry.variable.handle): index for index, entry in entries})
         return {"digest": digest.text, "complete": digest.is_complete}
+
+
+class LearningRates:
+    """Tells a rate that the program has changed from one that callbacks changed before the checkpoint.
+
+    A schedule is no variable, so a checkpoint never overwrites it.
+    """
+
+    def __init__(self, optimizers: list[keras.Optimizer]) -> None:
+        self._optimizers = [each for each in optimizers if isinstance(each.learning_rate, keras.Variable)]
+        self.given: list[float] = []
+        self._is_new: list[bool] = []
+        for optimizer in self._optimizers:
+            now = float(optimizer.learning_rate)
+            given, left = _remembered.get(optimizer, (now, now))
+            self.given.append(given if now == left else now)
+            self._is_new.append(now != left)
+
+    def remember(self) -> None:
+        for optimizer, given in zip(self._optimizers, self.given, strict=True):
+            _remembered[optimizer] = given, float(optimizer.learning_rate)
+
+    def now(self) -> list[float]:
+        return [float(optimizer.learning_rate) for optimizer in self._optimizers]
+
+    def set(self, rates: list[float]) -> None:
+        for optimizer, rate in zip(self._optimizers, rates, strict=False):
+            optimizer.learning_rate.assign(rate)
+
+    def differences(self, given_before: list[float]) -> list[str]:
+        pairs = zip(given_before, self.given, strict=False)
+        return [f"learning_rate={before:g} (now {now:g})" for before, now in pairs if before != now]
+
+    def honour(self, given_before: list[float]) -> None:
+        """Call it when a checkpoint has set the rates. `given_before` is what the program gave then."""
+        rates = zip(self._optimizers, self.given, self._is_new, given_before, strict=False)
+        for optimizer, given, is_new, before in rates:
+            if (is_new or given != before) and given != (saved := float(optimizer.learning_rate)):
+                optimizer.learning_rate.assign(given)
+                warnings.warn(
+                    f"The program's learning rate has changed since the checkpoint, so training goes on with {given:g} "
+                    f"in place of the saved {saved:g}.",
+                    stacklevel=2,
+                )
 
 
 def of_data(source: Source) -> Fingerprint:
@@ -174,11 +219,8 @@ def _settings(inventory: Inventory) -> dict[str, dict[str, str]]:
 def _start(inventory: Inventory) -> dict[str, int | None]:
     """Digests of the seed, and of those first values that every start of one program repeats."""
     others = {id(storage(each)) for owner in (*inventory.optimizers, *inventory.metrics) for each in owner.variables}
-    variables = [
-        entry.variable
-        for entry in inventory.entries
-        if entry.variable.dtype.is_floating and id(entry.variable) not in others
-    ]
+    floats = (entry.variable for entry in inventory.entries if entry.variable.dtype.is_floating)
+    variables = [each for each in floats if id(each) not in others]
     # Biases, scales and statistics start as constants, unless they were loaded.
     of_layers = {id(storage(each)) for layer in inventory.layers for each in layer.weights}
     repeated = [each for each in variables if each.shape.rank in ((0, 1) if id(each) in of_layers else (0,))]
@@ -188,6 +230,6 @@ def _start(inventory: Inventory) -> dict[str, int | None]:
         groups[str(repr_digest(random.getstate()))] = variables
     found: dict[str, int | None] = {"another seed": seed}
     for name, group in groups.items():
-        whole = [each for each in group if not sharding.is_sharded(each)]
-        found[f"other starting values/{name}/{len(whole)}"] = repr_digest([checksum(each.value()) for each in whole])
+        checksums = [checksum(each.value()) for each in group if not sharding.is_sharded(each)]
+        found[f"other starting values/{name}/{len(checksums)}"] = repr_digest(checksums)
     return found

@@ -14,27 +14,24 @@ from typing import Any
 import tensorflow as tf
 
 from tfpar import _signals
-from tfpar.checkpoints import migrations, shard_files, snapshots
-from tfpar.checkpoints.experiments import BATCH_SIZE, Experiment, Verdict
+from tfpar.checkpoints import migrations, snapshots
+from tfpar.checkpoints.experiments import BATCH_SIZE, Experiment, LearningRates, Verdict
 from tfpar.checkpoints.files import Folder, StoredArray
 from tfpar.checkpoints.holding import Hold
-from tfpar.checkpoints.rates import LearningRates
 from tfpar.data.digests.fingerprints import EXAMPLES, ORDER, Fingerprint
 from tfpar.data.source import ANOTHER_ORDER
 from tfpar.data.stream import Position, Stream
 from tfpar.errors import Interrupted
 from tfpar.options import require_count
-from tfpar.runtime.observers import Observer
+from tfpar.runtime.driver import Driver, Observer
 from tfpar.runtime.results import Totals
-from tfpar.runtime.runner import Runner
-from tfpar.runtime.tuning.configs import CompileConfig
 from tfpar.runtime.variables.inventory import Inventory
 
 DEFAULT_SECONDS = 60
-_TIME_PER_SAVE = 100  # by default, saving takes at most one part in this many
+_TIME_PER_SAVE = 100  # by default, saving takes at most one second in this many
 
 
-def require_folder(folder: Any, every: int | None) -> None:
+def require_folder(folder: object, every: int | None) -> None:
     require_count("checkpoint_every", every)
     if every and not folder:
         raise ValueError("checkpoint_every is set, but not where to save. Pass checkpoint_dir too.")
@@ -45,17 +42,17 @@ class _NotFinite(Exception):
 
 
 class Checkpoints(Observer):
-    """One folder's checkpoints. Only the chief touches the folder, except for variables in parts.
+    """One folder's checkpoints. Only the chief touches the folder, except for weight shards.
 
     The caller sets `experiment`, and `progress`, which gives what it needs to go on: History, epoch, results and so on.
     """
 
     experiment: Experiment
-    progress: Callable[[Totals | None], dict[str, Any]]
+    progress: Callable[[Totals | None], dict[str, object]]
 
-    def __init__(self, runner: Runner, folder: str | os.PathLike[str], every: int | None, kind: str) -> None:
-        self._runner, self.job, self._every, self._kind = runner, runner.job, every, kind
-        self._folder = Folder(folder)
+    def __init__(self, driver: Driver, folder: str | os.PathLike[str], every: int | None, kind: str) -> None:
+        self._driver, self.runner, self.job = driver, driver.runner, driver.runner.job
+        self._folder, self._every, self._kind = Folder(folder), every, kind
         self.path, self.hold = self._folder.path, Hold(self._folder)
         self._newest: int | None = None  # the steps of the last checkpoint that was read or written here
         self._other_start: list[str] = []
@@ -73,7 +70,7 @@ class Checkpoints(Observer):
     @functools.cached_property
     def rates(self) -> LearningRates:
         """As the program had them at the first call."""
-        return LearningRates(Inventory(self._runner.step_spec.roots).optimizers)
+        return LearningRates(Inventory(self.runner.step_spec.roots).optimizers)
 
     @contextlib.contextmanager
     def active(self, stream: Stream, at_end: Callable[[], None] | None = None) -> Iterator[None]:
@@ -83,8 +80,8 @@ class Checkpoints(Observer):
             stack.callback(self.rates.remember)
             if self.job.is_chief:
                 stack.enter_context(self.hold.using(at_end, self._require_untouched))
-            if not self._is_shared and shard_files.may_have_shards(self._runner):
-                shard_files.require_shared(self.job, self.path)
+            if not self._is_shared and snapshots.may_have_shards(self.runner):
+                snapshots.require_shared(self.job, self.path)
                 self._is_shared = True
             stack.callback(self._finish_writing)
             stack.enter_context(_signals.handling((signal.SIGTERM, signal.SIGINT), self._note_signal))
@@ -141,20 +138,15 @@ class Checkpoints(Observer):
         self.warn_of_old_results([*suspected, *self._other_start])
 
     def warn_of_old_results(self, differences: Sequence[str]) -> None:
-        if differences:
-            warnings.warn(
-                f"The run in {self.path} had {' and '.join(differences)}, and only returns its saved result. To start "
-                "afresh, pass another checkpoint_dir.",
-                stacklevel=2,
-            )
+        self._warn_of_another_run(differences, ", and only returns its saved result. To")
 
     def warn_of_going_on(self, differences: Sequence[str]) -> None:
+        self._warn_of_another_run(differences, ". This call goes on from its weights; to")
+
+    def _warn_of_another_run(self, differences: Sequence[str], outcome: str) -> None:
         if differences:
-            warnings.warn(
-                f"The run in {self.path} had {' and '.join(differences)}. This call goes on from its weights; to start "
-                "afresh, pass another checkpoint_dir.",
-                stacklevel=2,
-            )
+            text = f"The run in {self.path} had {' and '.join(differences)}{outcome} start afresh"
+            warnings.warn(f"{text}, pass another checkpoint_dir.", stacklevel=3)
 
     def position(self, saved: dict[str, Any], between_passes: bool) -> Position:
         """Where the data goes on. Within an epoch that needs the same run; between two, differences get a warning."""
@@ -181,25 +173,21 @@ class Checkpoints(Observer):
         return position
 
     def restore(self, saved: dict[str, Any], resuming: bool) -> Totals | None:
-        """Sets every variable. With `resuming`, a pass that was under way goes on, and its totals are returned."""
-        runner, engine, source = self._runner, saved["engine"], self._stream.source
-        if saved["data"] == self._data():
-            snapshots.restore_shapes(runner, engine)
-        runner.build(source)
-        snapshots.require_same_model(runner, engine, self.path)
-        if not self._is_judged:  # before the weights change, so that a refusal leaves the model as it was
-            snapshots.restore_derived(runner, engine)
+        """Sets every variable. With `resuming`, an epoch that was under way goes on, and its totals are returned."""
+        runner, snapshot, source = self.runner, saved["engine"], self._stream.source
+        with self._driver.restoring(snapshots.run_state(snapshot, saved["data"] == self._data())):
             runner.build(source)
-            self._judge_step(saved)
-        snapshots.restore(runner, engine)
-        if "learning rates" in saved:
-            self.rates.honour(saved["learning rates"])
-            runner.state.sync()
-        runner.build(source)  # again, if layers derive constants from what was restored
-        runner.tuner.adopt(
-            engine["xla"] and CompileConfig(engine["xla"], engine.get("strands", 1)), engine["micro_batch_size"]
-        )
-        return snapshots.resume_pass(runner, engine) if resuming and engine["totals"] else None
+            snapshots.require_same_model(runner, snapshot, self.path)
+            if not self._is_judged:  # before the weights change, so that a refusal leaves the model as it was
+                snapshots.restore_derived(runner, snapshot)
+                runner.build(source)
+                self._judge_step(saved)
+            snapshots.restore(runner, snapshot)
+            if "learning rates" in saved:
+                self.rates.honour(saved["learning rates"])
+                runner.state.sync()
+            runner.build(source)  # again, if layers derive constants from what was restored
+        return snapshots.resume_epoch(runner, snapshot) if resuming else None
 
     def steps_until_due(self) -> int | None:
         return self._every and self._every - self._steps % self._every
@@ -221,9 +209,9 @@ class Checkpoints(Observer):
 
     def offer(self, totals: Totals | None, wanted: bool = False) -> None:
         """A point at which all workers can save. They do if the chief wants to, or if any has had a signal."""
-        specs = self.job.exchange("a checkpoint", (wanted, self._signal))
-        number = max(number for _, number in specs)
-        has_begun = (specs[0][0] or number) and self._save(totals)
+        votes = self.job.exchange("a checkpoint", (wanted, self._signal))
+        number = max(number for _, number in votes)
+        has_begun = (votes[0][0] or number) and self._save(totals)
         if number:
             self._signal = 0
             saved = self.job.broadcast(self._finish_writing() and has_begun)
@@ -275,22 +263,22 @@ class Checkpoints(Observer):
             )
 
     def _save(self, totals: Totals | None) -> bool:
-        """False if some worker could not write its parts."""
+        """False if some worker could not write its weight shards."""
         started = time.monotonic()
         self._finish_writing()
         if totals is None:  # a callback may just have compiled the model again
-            self._runner.build(self._stream.source)
-        engine, progress = snapshots.take(self._runner, totals), self.progress(totals)
+            self.runner.build(self._stream.source)
+        snapshot, progress = snapshots.take(self._driver, totals), self.progress(totals)
         order = self._stream.source.own_order() if self._stream.position.offset else {}
-        watched, late_hints = snapshots.watched(self._runner), self.late_hints()
-        listed, problem = shard_files.write(self._runner, self._folder, watched)
+        watched, late_hints = snapshots.watched(self.runner), self.late_hints()
+        listed, problem = snapshots.write_shards(self.runner, self._folder, watched)
         if problem and self.job.is_chief:
             self._warn_of(problem)
-        elif self.job.is_chief:
+        elif snapshot:
             contents = {
                 "kind": self._kind,
                 "steps": self._steps,
-                "engine": engine | {"parts": listed},
+                "engine": {**snapshot, "parts": listed},
                 "progress": progress,
                 "position": dataclasses.asdict(self._stream.position),
                 "data": self._data(),
@@ -324,15 +312,14 @@ class Checkpoints(Observer):
         return True
 
     def _warn_of(self, problem: object) -> None:
-        warnings.warn(
-            f"A checkpoint could not be written to {self.path}: {problem}. The earlier ones are whole.", stacklevel=2
-        )
+        text = f"A checkpoint could not be written to {self.path}: {problem}. The earlier ones are intact."
+        warnings.warn(text, stacklevel=2)
 
-    def _data(self) -> dict[str, Any]:
+    def _data(self) -> dict[str, int | None]:
         source = self._stream.source
         return {"batches": source.length, "batch size": source.batch_size}
 
-    def _note_signal(self, number: int, _: Any) -> None:
+    def _note_signal(self, number: int, _: object) -> None:
         if self._signal == number == signal.SIGINT:
             raise KeyboardInterrupt  # a second Ctrl-C does not wait
         self._signal = number

@@ -1,65 +1,91 @@
-"""The engine's state as plain data, in a form that fits any backend and number of workers."""
+"""A run's variables and state as plain data, which fits any backend and number of workers.
 
-import copy
+Each worker writes and reads its own weight shards, so with those all workers must see the folder.
+"""
+
 import functools
 import itertools
+import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import tensorflow as tf
 
 from tfpar.backends.communicator import Communicator
 from tfpar.backends.streaming import broadcast_arrays
-from tfpar.checkpoints import shard_files
+from tfpar.checkpoints import files
+from tfpar.runtime.driver import Driver, RunState
+from tfpar.runtime.program import CompileConfig
 from tfpar.runtime.results import Totals
-from tfpar.runtime.runner import Runner
-from tfpar.runtime.variables import derived
-from tfpar.runtime.variables.inventory import is_finite, lengths_of, storage, variables_of
+from tfpar.runtime.runner import Runner, SeenShapes
+from tfpar.runtime.variables import derived, sharding
+from tfpar.runtime.variables.inventory import Inventory, is_finite, lengths_of, storage, variables_of
 
 
-def take(runner: Runner, totals: Totals | None) -> dict[str, Any]:
-    """All workers call it; only the chief's result is whole. With `totals`, a pass is under way.
+class Snapshot(TypedDict):
+    """A checkpoint's "engine" entry. The keys belong to the stored format. Arrays may still be in their files."""
 
-    A partial variable's terms are kept, since summing and splitting them again would round differently.
+    model: list[str]
+    variables: list[Any]  # None for a partial one
+    terms: dict[int, list[Any]]  # each replica's partial sum, by the variable's index
+    totals: dict[str, Any] | None  # within an epoch
+    xla: str | None
+    strands: NotRequired[int]  # thread shards
+    micro_batch_size: int | None
+    shapes: NotRequired[SeenShapes | None]
+
+
+def take(driver: Driver, totals: Totals | None) -> Snapshot | None:
+    """All workers call it, and the chief gets the result. With `totals`, an epoch is under way.
+
+    Partial sums are kept as they are, since adding them up and splitting them again would round differently.
     """
-    state = runner.state
-    terms = state.terms() if state.partial else []
-    if not runner.job.is_chief:
-        return {}
-    count = len(state.inventory.entries)
-    partial = {
-        index: [each[position] for each in terms] for position, index in enumerate(state.partial) if index < count
-    }
+    state, count = driver.runner.state, len(driver.runner.state.inventory.entries)
+    sums = state.partial_sums() if state.partial else []
+    if not driver.runner.job.is_chief:
+        return None
+    run = driver.snapshot()
+    partial = {index: [each[place] for each in sums] for place, index in enumerate(state.partial) if index < count}
     return {
-        "model": describe(runner),
-        "variables": [
-            None if index in partial or state.is_sharded(index) else state.read([index])[0] for index in range(count)
-        ],
+        "model": _describe(driver.runner),
+        "variables": [None if i in partial or state.is_sharded(i) else state.read([i])[0] for i in range(count)],
         "terms": partial,
-        "totals": totals and {name: getattr(totals, name) for name in ("steps", "rows", "sums")},
-        "xla": runner.tuner.config.xla if runner.tuner.has_chosen else None,
-        "strands": runner.tuner.config.thread_shards,
-        "micro_batch_size": runner.tuner.micro_batch_rows,
-        "shapes": {"first": runner.first_shapes, "traced": copy.deepcopy(runner.step_spec.batch_types.traced)},
+        "totals": {"steps": totals.steps, "rows": totals.rows, "sums": totals.sums} if totals else None,
+        "xla": run.config.xla if run.config else None,
+        "strands": run.config.thread_shards if run.config else 1,
+        "micro_batch_size": run.micro_batch_rows,
+        "shapes": run.shapes,
     }
 
 
-def restore(runner: Runner, snapshot: dict[str, Any]) -> None:
-    """Sets every variable, reading one at a time. A partial one gets the sum of its terms."""
-    shard_files.restore(runner, snapshot)
+def run_state(snapshot: Snapshot, has_same_data: bool) -> RunState:
+    config = CompileConfig(snapshot["xla"], snapshot.get("strands", 1)) if snapshot["xla"] else None
+    return RunState(snapshot.get("shapes") if has_same_data else None, config, snapshot["micro_batch_size"])
+
+
+def restore(runner: Runner, snapshot: Snapshot) -> None:
+    """Sets every variable, reading one at a time. One that is sharded now may have been saved in any placement."""
+    for index, entry in enumerate(runner.state.inventory.entries):
+        if sharding.is_sharded(entry.variable):
+            arrays, axis = _summands(snapshot, index), sharding.axis_of(entry.variable)
+            axis = getattr(arrays[0], "axis", None) if axis is None else axis
+            sharding.fill(runner.job, entry.variable, axis, functools.partial(_summed_rows, arrays))
     _write(runner, snapshot, range(len(snapshot["variables"])))
-    derived.follow_shards(runner.state.inventory)
+    derived.follow_shards(runner.job, runner.state.inventory)
 
 
-def restore_shapes(runner: Runner, snapshot: dict[str, Any]) -> None:
-    """Before the step is traced, so that it sees the lengths that it would have seen without the restart."""
-    if shapes := snapshot.get("shapes"):
-        runner.show(shapes["first"], shapes["traced"])
+def _summands(snapshot: Snapshot, index: int) -> list[Any]:
+    """The arrays whose sum is a variable's value."""
+    return snapshot["terms"].get(index, [snapshot["variables"][index]])
 
 
-def restore_derived(runner: Runner, snapshot: dict[str, Any]) -> None:
+def _summed_rows(arrays: list[Any], start: int, stop: int) -> np.ndarray:
+    return sum((each[start:stop] for each in arrays[1:]), arrays[0][start:stop])
+
+
+def restore_derived(runner: Runner, snapshot: Snapshot) -> None:
     """Sets only the variables from which layers derive constants, so that the step can be traced as it was."""
     state = runner.state
     sources = {id(each) for layer in filter(derived.derives, state.inventory.layers) for each in variables_of(layer)}
@@ -68,29 +94,27 @@ def restore_derived(runner: Runner, snapshot: dict[str, Any]) -> None:
         _write(runner, snapshot, indices)
 
 
-def _write(runner: Runner, snapshot: dict[str, Any], indices: Iterable[int]) -> None:
+def _write(runner: Runner, snapshot: Snapshot, indices: Iterable[int]) -> None:
     state = runner.state
     if runner.job.is_chief:
-        with derived.following(state.inventory):
+        with derived.following(runner.job, state.inventory):
             for index in itertools.filterfalse(state.is_sharded, indices):
-                terms = snapshot["terms"].get(index, [snapshot["variables"][index]])
-                state.write([index], [functools.reduce(np.add, map(np.asarray, terms))])
+                state.write([index], [functools.reduce(np.add, map(np.asarray, _summands(snapshot, index)))])
     state.sync()
 
 
-def resume_pass(runner: Runner, snapshot: dict[str, Any]) -> Totals:
-    """After `restore`, for a snapshot that was taken within a pass."""
-    terms, totals = snapshot["terms"], snapshot["totals"]
-    if terms and all(len(each) == runner.job.num_replicas for each in terms.values()):
-        runner.state.set_partial_sums(
-            list(terms), fetched(runner.job, [term for each in terms.values() for term in each])
-        )
-    return Totals(
-        totals["steps"], totals["rows"], totals["sums"] if runner.step_spec.returns == "means" else np.zeros(1)
-    )
+def resume_epoch(runner: Runner, snapshot: Snapshot) -> Totals | None:
+    """After `restore`. None unless the snapshot was taken within an epoch."""
+    partial, totals = snapshot["terms"], snapshot["totals"]
+    if not totals:
+        return None
+    if partial and all(len(each) == runner.job.num_replicas for each in partial.values()):
+        runner.state.set_partial_sums(list(partial), fetched(runner.job, [*itertools.chain(*partial.values())]))
+    sums = totals["sums"] if runner.step_spec.returns == "means" else np.zeros(1)
+    return Totals(totals["steps"], totals["rows"], sums)
 
 
-def fetched(job: Communicator, arrays: Sequence[Any]) -> Iterator[np.ndarray]:
+def fetched(job: Communicator, arrays: Sequence[np.ndarray | files.StoredArray]) -> Iterator[np.ndarray]:
     """Arrays that may still be in the chief's file, on every worker."""
     sizes = [each.nbytes for each in arrays]
     received = broadcast_arrays(job, sizes, lambda index: np.asarray(arrays[index]), root=0)
@@ -105,15 +129,14 @@ def watched(runner: Runner) -> dict[int, str]:
     return {index: entry.name for index, (entry, began) in pairs if began and id(entry.variable) not in of_metrics}
 
 
-def first_not_finite(snapshot: dict[str, Any], names: dict[int, str]) -> str | None:
+def first_not_finite(snapshot: Snapshot, names: dict[int, str]) -> str | None:
     for index, name in names.items():
-        values = snapshot["terms"].get(index, [snapshot["variables"][index]])
-        if not all(is_finite(each) for each in values if each is not None):
+        if not all(is_finite(each) for each in _summands(snapshot, index) if each is not None):
             return name
     return None
 
 
-def describe(runner: Runner) -> list[str]:
+def _describe(runner: Runner) -> list[str]:
     """What makes two models the same one. Names are left out: Keras numbers them by order of creation."""
     inventory = runner.state.inventory
     lines = []
@@ -125,10 +148,59 @@ def describe(runner: Runner) -> list[str]:
     return lines + [f"a {each.dtype.name} variable of shape {lengths_of(each)}" for each in variables]
 
 
-def require_same_model(runner: Runner, snapshot: dict[str, Any], folder: Path) -> None:
-    for saved, now in itertools.zip_longest(snapshot["model"], describe(runner), fillvalue="nothing"):
+def require_same_model(runner: Runner, snapshot: Snapshot, folder: Path) -> None:
+    for saved, now in itertools.zip_longest(snapshot["model"], _describe(runner), fillvalue="nothing"):
         if saved != now:
             raise ValueError(
                 f"{folder} holds checkpoints of a different model, optimizer or metrics: they have {saved} "
                 f"where this one has {now}. Pass another checkpoint_dir, or remove that one."
             )
+
+
+def may_have_shards(runner: Runner) -> bool:
+    lasting = (sharding.is_lasting(entry.variable) for entry in Inventory(runner.step_spec.roots).entries)
+    return runner.job.num_workers > 1 and (bool(runner.step_spec.options.shard) or any(lasting))
+
+
+def require_shared(job: Communicator, folder: Path) -> None:
+    probe = folder / job.broadcast(f"probe-{secrets.token_hex(4)}")
+    if job.is_chief:
+        probe.write_bytes(b"")
+    job.exchange("the probe of the folder", None)
+    is_seen = job.exchange("who sees the folder", probe.exists())
+    if job.is_chief:
+        probe.unlink()
+    if not all(is_seen):
+        raise ValueError(
+            f"Rank {is_seen.index(False)} does not see the chief's {folder}. With sharded weights every worker "
+            "writes its own shards, so pass a checkpoint_dir on a disk that all of them share."
+        )
+
+
+def write_shards(runner: Runner, folder: files.Folder, watched: dict[int, str]) -> tuple[object, str | None]:
+    """What the checkpoint must list of the weight shards, if there are any; and what went wrong on any worker.
+
+    Training waits for it, because a copy to write from would take the memory that sharding is meant to save.
+    """
+    job, entries = runner.job, enumerate(runner.state.inventory.entries)
+    variables = {index: entry.variable for index, entry in entries if sharding.is_sharded(entry.variable)}
+    if not variables:
+        return None, None
+    unplaced = [each for each in variables.values() if not sharding.own(each)]
+    sharding.arrange(job, [(each, sharding.longest_axis(each.shape)) for each in unplaced])
+    own = {index: [np.asarray(shard.value()) for shard in sharding.own(each)] for index, each in variables.items()}
+    broken = (watched[index] for index in own if index in watched and not all(map(is_finite, own[index])))
+    name, problem = None, next((f"{each} is not finite" for each in broken), None)
+    try:
+        name = folder.new_shards() if job.is_chief else None
+    except OSError as error:
+        problem = str(error)
+    name = job.broadcast(name)
+    try:
+        if name and not problem:
+            files.write_shards(folder.path / name, job.rank, own)
+    except OSError as error:
+        problem = f"{error}, on rank {job.rank}"
+    axes = {index: sharding.axis_of(each) for index, each in variables.items()}
+    listed = {"folder": name, "workers": job.num_workers, "axes": axes, "labelled": True}
+    return listed, next(filter(None, job.exchange("the shards of a checkpoint", problem)), None)

@@ -28,9 +28,8 @@ from tfpar.diagnostics.subjects import Subject
 from tfpar.diagnostics.verification import Verification
 from tfpar.errors import VerificationError
 from tfpar.options import Options, require_count
-from tfpar.runtime.observers import Observer
-from tfpar.runtime.runner import Runner
-from tfpar.runtime.sessions import open_passes, session
+from tfpar.runtime.driver import Driver, Observer
+from tfpar.runtime.sessions import JobState, session
 from tfpar.runtime.tracing.undoing import keeping_values
 from tfpar.runtime.tuning.rounding import coarsest
 from tfpar.runtime.variables import sharding
@@ -39,7 +38,7 @@ from tfpar.training.fitting import fit
 from tfpar.training.loop import Loop
 
 T = TypeVar("T")
-_MANY_EPOCHS = 10**6  # so that the step gets the form that the tuner remembers for a long run
+_MANY_EPOCHS = 10**6  # so that the step gets the compile config that the tuner remembers for a long run
 
 
 def verify(
@@ -58,10 +57,17 @@ def verify(
 
     Args:
         model: A compiled model, for the step of `fit`, or a `tfpar.Loop`.
-        x, y, batch_size, sample_weight, class_weight: As for `fit`. A Loop's data is `x`, as for `Loop.run`. Only the
-            first batch is used, and an iterator loses it.
-        options: Those of `fit`, such as `shard` or `xla`; by default, a Loop's own. Those that do not shape the step,
+        x: The inputs as arrays, or global batches; for a Loop, its data. Only the first batch is used, and an iterator
+            loses it.
+        y: The targets, if `x` holds arrays.
+        batch_size: The rows of the global batch, if `x` holds arrays. By default 32.
+        sample_weight: A weight in the loss for each row, if `x` holds arrays.
+        class_weight: A weight in the loss for each class number. A Loop takes none.
+        **options: Those of `fit`, such as `shard` or `xla`; by default, a Loop's own. Those that do not shape the step,
             such as `epochs` or `checkpoint_dir`, have no effect.
+
+    Returns:
+        What was compared, and the largest difference.
 
     Raises:
         tfpar.VerificationError: The steps differ by more than rounding. Its `layers` says where.
@@ -69,9 +75,9 @@ def verify(
     """
     if unknown := sorted(set(options) - set(inspect.signature(fit).parameters)):
         raise TypeError(f"tfpar.verify has no option {unknown[0]!r}. It takes those of tfpar.fit.")
-    if open_passes:
-        raise ValueError("tfpar.verify was called in the middle of an epoch. Call it before fit, or between epochs.")
     job, names = communicator(), {each.name for each in dataclasses.fields(Options)}
+    if JobState.of(job).open_epochs:
+        raise ValueError("tfpar.verify was called in the middle of an epoch. Call it before fit, or between epochs.")
     steps = options.get("steps_per_epoch")
     with (
         subjects.examining(model, "verify", class_weight, {n: options[n] for n in names & set(options)}) as subject,
@@ -95,17 +101,17 @@ def _first_batch(
     job: Communicator, subject: Subject, data: object, batch_size: int | None, steps: int | None
 ) -> SingleBatch:
     """The chief's, or the workers' own ones joined."""
-    is_divided = isinstance(data, PerWorker) and job.num_workers > 1
+    is_per_worker = isinstance(data, PerWorker) and job.num_workers > 1
     require_count("batch_size", batch_size)
     if isinstance(data, PerWorker):
         data, batch_size = data.data, math.ceil((batch_size or 32) / job.num_workers)
     source = subject.source(data, batch_size, steps)
     batch = source.sample() if source.length != 0 else None
-    offers = job.exchange("the first batch", batch if is_divided or job.is_chief else None)
+    offers = job.exchange("the first batch", batch if is_per_worker or job.is_chief else None)
     batches = [each for each in offers if each is not None]
     if not batches:
         raise UnfitError(NO_BATCHES)
-    if not is_divided:
+    if not is_per_worker:
         return SingleBatch(job, batches[0], source.spec())
     lengths = [[count_rows(leaf) for leaf in row_leaves(each)] for each in batches]
     batch = join(batches, list(zip(*lengths, strict=True)))
@@ -113,20 +119,20 @@ def _first_batch(
 
 
 class _Check:
-    """Plain Keras runs on the chief alone. Each pass gives the chief's variables to all, and checks that they agree."""
+    """Plain Keras runs on the chief alone. The driver syncs its variables to all, and checks that they agree."""
 
     def __init__(self, job: Communicator, subject: Subject, source: SingleBatch, undoing: contextlib.ExitStack) -> None:
         self._job, self._step_spec, self._source = job, subject.step_spec, source
-        _require_whole(entry.variable for entry in Inventory(self._step_spec.roots).entries)
+        _require_unsharded(entry.variable for entry in Inventory(self._step_spec.roots).entries)
         trace, _, self._rows = subject.trace(None, source, job.num_replicas, job.backend.is_on_cpu, shard=None)
-        used = trace.variables
-        _require_whole(used)
+        _require_unsharded(used := trace.variables)
         inventory = Inventory(self._step_spec.roots, used)
         undoing.enter_context(keeping_values(entry.variable for entry in inventory.entries))
         nodes = list(importer.read(trace.function).walk())
         self._on_chief(lambda: _require_comparable(nodes, job.num_replicas, self._step_spec.options, self._rows))
         self._precision, self._rounding = _rounding(nodes, job, self._step_spec.options)
-        self._draws, self._trains = any(map(_is_stateful_draw, nodes)), any(n.origin.is_backward for n in nodes)
+        self._is_random = any(map(_is_stateful_random, nodes))
+        self._trains = any(node.origin.is_backward for node in nodes)
         for metric in inventory.metrics:  # as `fit` does; earlier totals would hide a difference
             metric.reset_state()
         numeric = {id(each) for each in used if each.dtype != tf.string}
@@ -134,8 +140,9 @@ class _Check:
         models = [each for each in self._step_spec.roots if isinstance(each, keras.Model)]
         self._quantities = quantities.describe(self._variables, inventory, models[0].name if len(models) == 1 else None)
         weights = (index for index, each in enumerate(self._quantities) if each.kind == "weights")
-        self._oracle = Oracle(self._step_spec.step, source.sample(), self._variables, weights, inventory, self._draws)
-        self._runner: Runner | None = None
+        step, batch = self._step_spec.step, source.sample()
+        self._oracle = Oracle(step, batch, self._variables, weights, inventory, self._is_random)
+        self._driver: Driver | None = None
         self._sharded_bytes = 0
 
     def run(self) -> Verification:
@@ -158,7 +165,7 @@ class _Check:
                 f"In {self._precision}, rounding alone changes this step as much as a fault would, so nothing can be "
                 "verified. Pass a larger batch or learning rate, train a few steps first, or verify in float32."
             )
-        assert self._runner
+        assert self._driver
         return Verification(
             largest.distance if largest else 0.0,
             largest.name if largest else None,
@@ -167,7 +174,7 @@ class _Check:
             replicas=job.num_replicas,
             device="CPU" if job.backend.is_on_cpu else "GPU",
             batch_size=self._rows,
-            xla=self._runner.tuner.config.xla,
+            xla=self._driver.tuner.config.xla,
             precision=self._precision,
             sharded_bytes=self._sharded_bytes,
         )
@@ -188,12 +195,12 @@ class _Check:
         return self._on_chief(judge)
 
     def _step(self) -> object:
-        """As `fit` runs it, on a runner of its own, so that a later `fit` finds no trace of it."""
-        if self._runner is None or self._draws:
-            self._runner = Runner(self._job, lambda: self._step_spec)
-        self._runner.prepare(self._source)
+        """As `fit` runs it, on a driver of its own, so that a later `fit` finds no trace of it."""
+        if self._driver is None or self._is_random:
+            self._driver = Driver(self._job, lambda: self._step_spec)
+        self._driver.prepare(self._source)
         with keeping_random_state(), contextlib.closing(Stream(self._source, None, Position())) as stream:
-            logs = self._runner.run(stream, Observer(), _MANY_EPOCHS).logs
+            logs = self._driver.run(stream, Observer(), _MANY_EPOCHS).logs
         self._sharded_bytes = choices.whole_bytes(filter(sharding.is_sharded, self._variables))
         sharding.settle(self._job)
         return logs
@@ -209,7 +216,7 @@ class _Check:
         return outcome
 
 
-def _require_whole(variables: Iterable[tf.Variable]) -> None:
+def _require_unsharded(variables: Iterable[tf.Variable]) -> None:
     if any(map(sharding.is_lasting, variables)):
         raise UnfitError(
             "The model is held only in shards, so plain Keras cannot run it. Verify a copy that fits one device, "
@@ -219,15 +226,15 @@ def _require_whole(variables: Iterable[tf.Variable]) -> None:
 
 def _require_comparable(nodes: list[Node], replicas: int, options: Options, rows: int) -> None:
     size = options.micro_batch_size
-    in_pieces = isinstance(size, str) or (size is not None and size < rows)
-    if (replicas > 1 or in_pieces) and any(tags.LOCAL_STATISTICS in node.origin.tags for node in nodes):
+    has_micro_batches = isinstance(size, str) or (size is not None and size < rows)
+    if (replicas > 1 or has_micro_batches) and any(tags.LOCAL_STATISTICS in node.origin.tags for node in nodes):
         option = "micro_batch_size" if size else 'batch_norm="local"'
         raise UnfitError(
-            f"With {option}, BatchNorm does not normalise the whole batch, so the step differs from one device's by "
+            f"With {option}, BatchNorm does not normalise the global batch, so the step differs from one device's by "
             "design. Verify without that option."
         )
     for node in nodes:
-        if _is_stateful_draw(node) and not (node.attr("seed") or node.attr("seed2")):
+        if _is_stateful_random(node) and not (node.attr("seed") or node.attr("seed2")):
             raise UnfitError(
                 f"The step draws random numbers without a seed ({node.origin.name}), so no two runs of it agree. Call "
                 "keras.utils.set_random_seed(0) first, or draw with keras.random."
@@ -239,7 +246,7 @@ def _require_comparable(nodes: list[Node], replicas: int, options: Options, rows
             )
 
 
-def _is_stateful_draw(node: Node) -> bool:
+def _is_stateful_random(node: Node) -> bool:
     return node.effect is Effect.ONCE and "seed2" in node.attrs
 
 

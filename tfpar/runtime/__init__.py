@@ -1,1 +1,1 @@
-"""The compiled step, and the reduction of gradients and metrics."""
+"""Runs a step on all replicas: traces it, compiles it, tunes it, and keeps its variables in sync."""

@@ -1,7 +1,7 @@
-"""Divides and compiles a step once for each of its traces, and finds the program for each batch."""
+"""Partitions and compiles a step once for each of its traces, and finds the program for each batch."""
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -12,13 +12,20 @@ from tfpar.compiler.analysis import costs
 from tfpar.data.adapters.arrays import Arrays
 from tfpar.data.batch_shards import BatchShards, has_rows, row_leaves, spec_of, with_rows
 from tfpar.data.source import Cursor, Source
-from tfpar.runtime.program import Program, signature
+from tfpar.runtime.program import CompileConfig, Program, signature
 from tfpar.runtime.step import DistributedStep, MicroBatchSize
 from tfpar.runtime.tracing.batch_types import Shapes, Spec, fits, shapes_of, widest, with_shapes
 from tfpar.runtime.tracing.components import Components
 from tfpar.runtime.tracing.trace import StepSpec, Trace
 from tfpar.runtime.tracing.trace_cache import TraceCache
-from tfpar.runtime.tuning.configs import CompileConfig
+
+
+class ConfigPolicy(Protocol):
+    """Chooses how each step is compiled."""
+
+    def config_for(self, step: DistributedStep) -> CompileConfig: ...
+
+    def note_new(self, program: Program) -> None: ...
 
 
 class CompileCache:
@@ -26,13 +33,13 @@ class CompileCache:
         self._job, self._step_spec = job, step_spec
         rows = step_spec.options.micro_batch_size
         self.micro_batch_size = MicroBatchSize(1 if isinstance(rows, str) else rows) if rows else None
-        self._is_divided = job.num_replicas > 1 or bool(rows)
+        self._is_partitioned = job.num_replicas > 1 or bool(rows)
         self._traces = TraceCache(
             step_spec, job.num_replicas, job.backend.is_on_cpu, lambda holds: all(job.exchange("the traces", holds))
         )
         self._known_rows: list[int | None] = []  # of each leaf, as far as the source's type tells
         self._declared: Shapes | None = None
-        self._shards_specs: dict[Any, BatchShards] = {}
+        self._shards_specs: dict[Hashable, BatchShards] = {}
         self._widest: dict[str, Shapes] = {}  # by the ranks of the batches, for data whose type does not tell those
         self._steps: dict[str, DistributedStep] = {}
         self._programs: dict[Hashable, Program] = {}
@@ -52,9 +59,8 @@ class CompileCache:
         """Batches of this type will follow."""
         self._known_rows = [each.shape[0] if each.shape.rank else None for each in row_leaves(spec)]
         is_even = isinstance(source, Arrays) and not source.size % source.batch_size
-        self._declared = (
-            shapes_of(_with_lengths(spec, [source.batch_size] * len(self._known_rows))) if is_even else None
-        )
+        rows = [source.batch_size] * len(self._known_rows)
+        self._declared = shapes_of(_with_lengths(spec, rows)) if is_even else None
 
     def first_trace(self, source: Source, spec: Spec, cursor: Cursor | None, first: Shapes | None) -> Trace:
         """For the cursor's next batch; without one, for the shapes of the run's `first` batch, if they are known."""
@@ -67,34 +73,31 @@ class CompileCache:
         """Whether only Python can tell which program a batch needs."""
         spec = self._shards_spec(cursor)
         leaves = row_leaves(spec.batches[0])
-        if any(each.shape.rank is None for each in leaves) or (self._is_divided and spec.leaf_rows.shape[0] > 1):
+        if any(each.shape.rank is None for each in leaves) or (self._is_partitioned and spec.leaf_rows.shape[0] > 1):
             return True
         return self._kind(cursor) not in self._for_all and not all(isinstance(each, tf.TensorSpec) for each in leaves)
 
-    def for_next_batch(
-        self, cursor: Cursor, config_for: Callable[[DistributedStep], CompileConfig], may_guess: bool = False
-    ) -> Program:
+    def for_next_batch(self, cursor: Cursor, policy: ConfigPolicy, may_guess: bool) -> Program:
         """With `may_guess`, it may be the last batch's, whose loop then stops before any that it does not admit."""
         kind = self._kind(cursor)
         key = self._latest.get(kind)
         if self.looks_at_each_batch(cursor) or not (kind in self._for_all or (key and may_guess)):
-            trace, spec, groups, shares = self._look_at(cursor, is_run=True)
-            step = self._step(trace, groups, int(np.sum(shares.rows)))
+            trace, spec, groups, shards = self._look_at(cursor, is_run=True)
+            step = self._step(trace, groups, int(np.sum(shards.rows)))
             key = self._latest[kind] = kind, step, repr(spec)
         else:
-            step, spec, shares = self._programs[key].step, self._programs[key].spec, None
-        known, config = self._programs.get(key), config_for(step)
+            step, spec, shards = self._programs[key].step, self._programs[key].spec, None
+        known, config = self._programs.get(key), policy.config_for(step)
         if known is None or known.config != config:
-            same = (
-                each for each in self._programs.values() if (each.step, each.config, each.spec) == (step, config, spec)
-            )
+            programs = self._programs.values()
+            same = (each for each in programs if (each.step, each.config, each.spec) == (step, config, spec))
             self._programs[key] = next(same, None) or Program(step, spec, config, self._step_spec.options.profile)
             self.count += 1
         program, program.admitted = self._programs[key], None
         if kind not in self._for_all and not self.looks_at_each_batch(cursor):
             program.admitted = self._admitted.setdefault(key, [])
             with tf.device(devices.CPU):
-                if shares and (lengths := program.lengths(shares).numpy().tolist()) not in program.admitted:
+                if shards and (lengths := program.lengths(shards).numpy().tolist()) not in program.admitted:
                     program.admitted.append(lengths)
         return program
 
@@ -103,9 +106,6 @@ class CompileCache:
         for key, each in self._programs.items():
             if each.step is program.step and each.spec == program.spec:
                 self._programs[key] = program
-
-    def next_shapes(self, cursor: Cursor) -> Shapes:
-        return _shapes(cursor.peek())
 
     def _kind(self, cursor: Cursor) -> Hashable:
         return signature(cursor), tuple(self._known_rows), self._step_spec.batch_types.is_declared and self._declared
@@ -124,19 +124,18 @@ class CompileCache:
         return self._steps[repr(components)]
 
     def _look_at(self, cursor: Cursor, is_run: bool) -> tuple[Trace, BatchShards, tuple[int, ...], BatchShards]:
-        """The next batch's trace, the type of its shares, which of its leaves are equally long, and the shares."""
-        shares, spec = cursor.peek(), self._shards_spec(cursor)
-        batch, lengths = _shapes(shares), _lengths(shares)
+        """The next batch's trace, the type of its shards, which of its leaves are equally long, and the shards."""
+        shards, spec = cursor.peek(), self._shards_spec(cursor)
+        batch, lengths = global_shapes(shards), _lengths(shards)
         general = self._general(_with_lengths(spec.batches[0], self._known_rows), batch)
         trace = self._traces.choose(general, batch, self._declared, is_run)
         if is_run and self._traces.serves_all(general):
             self._for_all.add(self._kind(cursor))
         if None in shapes_of(spec.batches[0]):
             own = _with_lengths(general, [])
-            spec = BatchShards((own,) * len(shares.batches), *spec_of((shares.rows, shares.leaf_rows)))
-        if self._is_divided or spec.leaf_rows.shape[0] == 1:
-            return trace, spec, tuple(map(lengths.index, lengths)), shares
-        return trace, spec, tuple(range(len(lengths))), shares
+            spec = BatchShards((own,) * len(shards.batches), *spec_of((shards.rows, shards.leaf_rows)))
+        is_grouped = self._is_partitioned or spec.leaf_rows.shape[0] == 1
+        return trace, spec, tuple(map(lengths.index, lengths) if is_grouped else range(len(lengths))), shards
 
     def _general(self, spec: Spec, batch: Shapes) -> Spec:
         """Where `spec` has no ranks: the type of the batches so far that had those of `batch`, with any rows."""
@@ -150,7 +149,7 @@ class CompileCache:
     def _shards_spec(self, cursor: Cursor) -> BatchShards:
         """The type of what the cursor's reader yields."""
 
-        def read(fixed: Any, carry: Any) -> None:
+        def read(fixed: object, carry: object) -> None:
             self._shards_specs[signature(cursor)] = spec_of(cursor.reader.read(fixed, carry))
 
         if signature(cursor) not in self._shards_specs:
@@ -158,13 +157,13 @@ class CompileCache:
         return self._shards_specs[signature(cursor)]
 
 
-def _lengths(shares: BatchShards) -> list[int]:
+def _lengths(shards: BatchShards) -> list[int]:
     """The rows of each leaf of the global batch."""
-    return np.broadcast_to(np.sum(shares.leaf_rows, axis=1), len(row_leaves(shares.batches[0]))).tolist()
+    return np.broadcast_to(np.sum(shards.leaf_rows, axis=1), len(row_leaves(shards.batches[0]))).tolist()
 
 
-def _shapes(shares: BatchShards) -> Shapes:
-    return shapes_of(_with_lengths(spec_of(shares.batches[0]), _lengths(shares)))
+def global_shapes(shards: BatchShards) -> Shapes:
+    return shapes_of(_with_lengths(spec_of(shards.batches[0]), _lengths(shards)))
 
 
 def _with_lengths(spec: Spec, rows: Sequence[int | None]) -> Spec:

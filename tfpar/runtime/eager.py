@@ -1,9 +1,8 @@
-"""A step that is not traced, and so cannot be divided: every worker runs the whole batch."""
+"""A step that is not traced, and so cannot be partitioned: every worker runs the global batch."""
 
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -18,43 +17,39 @@ from tfpar.runtime.variables.state import State
 
 
 class EagerStep:
-    """Draws without a seed differ between workers, so after each step all take the chief's variables and result."""
+    """Unseeded random ops differ between workers, so after each step all take the chief's variables and result."""
 
     def __init__(self, job: Communicator, step_spec: StepSpec, state: State) -> None:
         self._job, self._step_spec, self._state = job, step_spec, state
-        self._logs, self._latest = Logs(None, step_spec.returns), list[tf.Tensor]()
+        self.logs, self._latest = Logs(None, step_spec.returns), list[tf.Tensor]()
         self._variables = [(each, None) for each in _reachable_variables(step_spec)]
         if job.num_workers > 1:
-            state.track(_reachable_variables(step_spec))
+            state.track(each for each, _ in self._variables)
 
-    def __call__(self, shares: BatchShards) -> Any:
+    def run_once(self, shards: BatchShards) -> object:
         job = self._job
         sharding.arrange(job, self._variables)
-        batches = [share for worker in job.exchange("the batch", shares.batches) for share in worker]
+        batches = [shard for worker in job.exchange("the batch", shards.batches) for shard in worker]
         created: list[tf.Variable] = []
         with job.inside_step(), _noting_new_variables(created.append):
-            value = self._step_spec.step(join(batches, shares.leaf_rows) if len(batches) > 1 else batches[0])
+            value = self._step_spec.step(join(batches, shards.leaf_rows) if len(batches) > 1 else batches[0])
         if self._step_spec.returns != "outputs":
-            self._logs = Logs(value, self._step_spec.returns)
-            value = self._logs.tensors
+            self.logs = Logs(value, self._step_spec.returns)
+            value = self.logs.tensors
         if job.num_workers > 1:
             self._state.track(created)
             self._state.sync()
         value = job.broadcast(value)
         if self._step_spec.returns == "outputs":
             return value
-        self._latest = value
-        return as_vector(value)
+        self._latest = tf.nest.flatten(value)
+        return as_vector(self._latest)
 
-    @property
-    def names(self) -> set[str]:
-        return self._logs.names
-
-    def logs(self, scalars: Sequence[float]) -> Any:
-        return self._logs.pack(list(map(self._logs.value_of, self._latest, scalars)))
+    def pack(self, scalars: Sequence[float]) -> object:
+        return self.logs.pack(list(map(self.logs.value_of, self._latest, scalars)))
 
 
-def build(job: Communicator, step_spec: StepSpec, batch: Any) -> None:
+def build(job: Communicator, step_spec: StepSpec, batch: object) -> None:
     """Makes the variables that the step makes on first use: runs it once, then puts every value back."""
     sharding.arrange(job, [(each, None) for each in _reachable_variables(step_spec)])
     values: list[tuple[tf.Variable, np.ndarray]] = [(each, each.numpy()) for each in _reachable_variables(step_spec)]
@@ -77,8 +72,8 @@ def _reachable_variables(step_spec: StepSpec) -> list[tf.Variable]:
 
 
 @contextlib.contextmanager
-def _noting_new_variables(note: Callable[[tf.Variable], Any]) -> Iterator[None]:
-    def create_and_note(create: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
+def _noting_new_variables(note: Callable[[tf.Variable], object]) -> Iterator[None]:
+    def create_and_note(create: Callable[..., tf.Variable], **arguments: object) -> tf.Variable:
         note(variable := create(**arguments))
         return variable
 

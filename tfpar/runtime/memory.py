@@ -18,8 +18,8 @@ from tfpar.cluster import memory
 from tfpar.cluster.launcher import probe
 from tfpar.errors import OUT_OF_MEMORY_ADVICE, WorkerError
 
-_HOST_SHARE = 0.7  # of free memory; the rest is for the input, and for the allocator's gaps
-_GPU_SHARE = 0.9
+_HOST_FRACTION = 0.7  # of free memory; the rest is for the input, and for the allocator's gaps
+_GPU_FRACTION = 0.9
 _SAMPLE_SECONDS = 0.002
 _GAP_BYTES = 2 << 20
 
@@ -51,18 +51,18 @@ def free(device: str) -> float:
     return float(total - tf.config.experimental.get_memory_info(device)["current"])
 
 
-def added_by(step_spec: Callable[[], object], device: str) -> int:
-    """The most bytes that `step_spec` holds on a device, beyond what was in use before."""
+def added_by(work: Callable[[], object], device: str) -> int:
+    """The most bytes that `work` holds on a device, beyond what was in use before."""
     try:
         tf.config.experimental.reset_memory_stats(device)
         before = tf.config.experimental.get_memory_info(device)["current"]
     except ValueError:  # without oneDNN, the CPU's allocator keeps no figures
-        return _resident_growth(step_spec)
-    step_spec()
+        return _resident_growth(work)
+    work()
     return int(tf.config.experimental.get_memory_info(device)["peak"] - before)
 
 
-def _resident_growth(step_spec: Callable[[], object]) -> int:
+def _resident_growth(work: Callable[[], object]) -> int:
     process, done = psutil.Process(), threading.Event()
     before = peak = process.memory_info().rss
 
@@ -73,7 +73,7 @@ def _resident_growth(step_spec: Callable[[], object]) -> int:
 
     threading.Thread(target=sample, daemon=True).start()
     try:
-        step_spec()
+        work()
     finally:
         done.set()
     return peak - before
@@ -82,8 +82,8 @@ def _resident_growth(step_spec: Callable[[], object]) -> int:
 def return_unused() -> None:
     """Gives the system back the free memory of oneDNN's allocator, which keeps all that it has ever used.
 
-    Parts and whole variables seldom fit into each other's gaps, so a process would hold the memory of both. The gaps
-    are taken up by tensors, whose pages are then dropped.
+    Shards and gathered variables seldom fit into each other's gaps, so a process would hold the memory of both. The
+    gaps are taken up by tensors, whose pages are then dropped.
     """
     try:
         figures = tf.config.experimental.get_memory_info(devices.CPU)
@@ -105,17 +105,16 @@ def naming_remedies() -> Iterator[None]:
 
 
 def largest_micro_batch(job: Communicator, rows: int, limit: int, trial: Callable[[int], object]) -> int:
-    """The most of `rows`, up to `limit`, that all workers can hold. `trial(size)` runs one piece of that size.
+    """The most of `rows`, up to `limit`, that all workers can hold. `trial(size)` runs one micro-batch of that size.
 
     No size is tried unless the last one's memory, in proportion, says that it fits: a host's kernel kills a
     process that takes too much, and a GPU waits ten seconds before it raises.
     """
     device = job.backend.devices[0]
-    share = _GPU_SHARE if "GPU" in device else _HOST_SHARE / job.backend.place.local_size
-    budget = share * free(device)
-    sizes = sorted({-(-rows // pieces) for pieces in range(1, rows + 1)})
-    good, bad, size = 0, rows + 1, 1
-    allowed = 1.0
+    fraction = _GPU_FRACTION if "GPU" in device else _HOST_FRACTION / job.backend.place.local_size
+    budget = fraction * free(device)
+    sizes = sorted({-(-rows // count) for count in range(1, rows + 1)})
+    good, bad, size, allowed = 0, rows + 1, 1, 1.0
     while size > good:
         try:
             with job.together("a trial of memory", runs_steps=True):

@@ -1,9 +1,8 @@
-"""What a step returns, and its totals over a pass."""
+"""What a step returns, and its totals over an epoch."""
 
 import dataclasses
 import numbers
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import numpy as np
@@ -12,14 +11,14 @@ import tensorflow as tf
 
 @dataclasses.dataclass
 class Totals:
-    """One pass so far. It is the same on all workers."""
+    """One epoch so far. It is the same on all workers."""
 
     steps: int = 0
     rows: int = 0
     sums: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(1))  # of the scalars, weighted by rows
     last: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(1))
-    outputs: list[Any] = dataclasses.field(default_factory=list)  # of each step, where all are kept
-    logs: Any = None  # once the pass has ended: what its last step returned
+    outputs: list[object] = dataclasses.field(default_factory=list)  # of each step, where all are kept
+    logs: object = None  # once the epoch has ended: what its last step returned
 
     def add(self, rows: int, scalars: np.ndarray) -> None:
         self.steps, self.rows, self.last = self.steps + 1, self.rows + rows, scalars
@@ -27,7 +26,7 @@ class Totals:
 
 
 class Logs:
-    """The form of a step's return value. Of a Loop's, whose `returns` is "means", only the real numbers count."""
+    """The structure of a step's return value. Of a Loop's, whose `returns` is "means", only the real numbers count."""
 
     def __init__(self, value: object, returns: str) -> None:
         self._is_averaged, self.template = returns == "means", template_of(value)
@@ -43,15 +42,15 @@ class Logs:
             self._leaves.append(tf.type_spec_from_value(converted))
             self.tensors += tf.nest.flatten(converted, expand_composites=True)
 
-    def pack(self, values: Sequence[object]) -> Any:
+    def pack(self, values: Sequence[object]) -> object:
         """The return value with these in the place of `tensors`. A Loop's leaves out what is None."""
         remaining = iter(values)
 
         def filled(leaf: object) -> object:
             if not isinstance(leaf, tf.TypeSpec):
                 return leaf
-            parts = [next(remaining) for _ in tf.nest.flatten(leaf, expand_composites=True)]
-            return tf.nest.pack_sequence_as(leaf, parts, expand_composites=True)
+            components = [next(remaining) for _ in tf.nest.flatten(leaf, expand_composites=True)]
+            return tf.nest.pack_sequence_as(leaf, components, expand_composites=True)
 
         value = tf.nest.pack_sequence_as(self.template, list(map(filled, self._leaves)))
         if isinstance(value, dict) and self._is_averaged:
@@ -63,7 +62,7 @@ class Logs:
         return number if is_number(tensor) else None if self._is_averaged else tensor
 
 
-def template_of(value: object) -> Any:
+def template_of(value: object) -> object:
     return tf.nest.map_structure(lambda _: None, value)
 
 

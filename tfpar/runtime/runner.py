@@ -1,11 +1,12 @@
-"""Makes passes over data with one step: the driver behind `fit`, `evaluate`, `predict` and `Loop`."""
+"""Traces one step and runs it on batches. `driver.py` has the loop around it, and everything that watches it."""
 
 import contextlib
+import copy
 import dataclasses
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 import tensorflow as tf
@@ -15,156 +16,204 @@ from tfpar.compiler.lowering import emit
 from tfpar.data.source import NO_BATCHES, Cursor, Source
 from tfpar.data.stream import Stream
 from tfpar.runtime import eager, memory
-from tfpar.runtime.compile_cache import CompileCache
-from tfpar.runtime.observers import Observer
+from tfpar.runtime.compile_cache import CompileCache, ConfigPolicy, global_shapes
 from tfpar.runtime.program import Program
 from tfpar.runtime.results import Totals
-from tfpar.runtime.sessions import open_passes
-from tfpar.runtime.starvation import StarvationWatch
+from tfpar.runtime.sessions import JobState
 from tfpar.runtime.stopwatch import Stopwatch
-from tfpar.runtime.tracing.batch_types import Shapes
+from tfpar.runtime.tracing.batch_types import Shapes, Spec
 from tfpar.runtime.tracing.trace import StepSpec, Trace
-from tfpar.runtime.tuning.autotuner import Autotuner
-from tfpar.runtime.tuning.balancing import Balancer
-from tfpar.runtime.variables import derived, sharding
+from tfpar.runtime.variables import sharding
 from tfpar.runtime.variables.inventory import Inventory, is_finite
 from tfpar.runtime.variables.state import State
 
 
+class SeenShapes(TypedDict):
+    """The batch shapes that decide how the step is traced. A restart needs them to get the same trace."""
+
+    first: Shapes | None
+    traced: dict[str, list[Shapes]]
+
+
+@dataclasses.dataclass
+class Epoch:
+    """An epoch under way, as monitors see it."""
+
+    runner: "Runner"
+    stream: Stream
+    cursor: Cursor
+    totals: Totals
+    planned: int | None  # how many more epochs may follow
+    fills_cache: bool
+    has_batch_hooks: bool = False
+    stopped: bool = False  # by an observer
+    # The latest `advance`: its steps, its time here and on the slowest worker (which the tuner exchanges; 0 if it
+    # compiled), and for each timed graph call its steps, rows, seconds, and each local replica's wait in collectives.
+    steps: int = 0
+    seconds: float = 0.0
+    slowest_seconds: float = 0.0
+    calls: list[tuple[int, int, float, list[float]]] = dataclasses.field(default_factory=list)
+
+    @property
+    def trains(self) -> bool:
+        return self.runner.program is not None and self.runner.program.step.graphs.trains
+
+
+class Monitor:
+    """One of the runtime's own watchers. All workers call it at the same points, so it may exchange values."""
+
+    def after_steps(self, epoch: Epoch) -> None:
+        pass
+
+    def after_epoch(self, epoch: Epoch) -> None:
+        pass
+
+
 class Runner:
-    """`current_step` gives the same object for as long as its trace holds."""
+    """Other code reads its attributes and never sets them. `current_step` gives a new object after a `compile`."""
+
+    state: State
+    programs: CompileCache
 
     def __init__(self, job: Communicator, current_step: Callable[[], StepSpec]) -> None:
-        self.job, self._current_step = job, current_step
+        self.job, self._job_state, self._current_step = job, JobState.of(job), current_step
         self.stopwatch = Stopwatch()
-        self._starvation = StarvationWatch(job, self.stopwatch)
-        self.state: State
-        self.began_finite: list[bool] = []  # for each variable of the inventory, where variables are needed
-        self.must_build = True  # before the next step; whoever sets it does so on all workers
-        self._programs: CompileCache
-        self._eager: eager.EagerStep | None = None
-        self._program: Program | None = None  # the one that ran last
-        self._generation: int | None = None  # of derived values at the last trace; None before the first
-        self._spec: Any = None
         self.trace: Trace | None = None  # of the first batch; None for a step that runs eagerly
-        self.first_shapes: Shapes | None = None  # of that batch
-        self._needs_variables = self._has_stepped = False
+        self.program: Program | None = None  # the one that ran last in this epoch
+        self.began_finite: list[bool] = []  # for each variable of the inventory, with `needs_variables`
+        self._eager: eager.EagerStep | None = None
+        self._traced_at: int | None = None  # the job's `derived_changes` at the last trace; None before the first
+        self._spec: Spec = None
+        self._first_shapes: Shapes | None = None
+        self._needs_variables = self._has_stepped = self._must_build = False
         self._take_on(current_step())
-        self.balancer = Balancer(job, self.step_spec.options.shares)
 
-    def prepare(self, source: Source, needs_variables: bool = False) -> None:
+    def prepare(self, source: Source, needs_variables: bool) -> None:
         """Checks the workers' data. With `needs_variables`, `build` also makes those of an eager step."""
-        job = self.job
-        if self.balancer.weights:
-            source.weigh(self.balancer.weights)
+        job, self._needs_variables = self.job, needs_variables
         job.require_same("the data", source.facts() | {"tfpar options": self.step_spec.options})
-        is_built = all(job.exchange("the step", self._generation is not None))
+        is_built = all(job.exchange("the step", self._traced_at is not None))
         self._spec = source.spec() if source.length != 0 else None
         if source.length == 0 or (self._spec is None and not is_built):
             raise ValueError(NO_BATCHES)
         source.sync()
-        self._needs_variables = needs_variables
         if is_built:
-            self._programs.expect(source, self._spec)
+            self.programs.expect(source, self._spec)
         else:
-            self.state, self._generation = State.before_tracing(job, Inventory(self.step_spec.roots)), None
+            self.state, self._traced_at = State.before_tracing(job, Inventory(self.step_spec.roots)), None
 
-    def show(self, first: Shapes | None, traced: dict[str, list[Shapes]]) -> None:
-        """Takes over the shapes that the step was shown before a restart."""
-        self.first_shapes, self._current_step().batch_types.traced = first, traced
+    def seen_shapes(self) -> SeenShapes:
+        return {"first": self._first_shapes, "traced": copy.deepcopy(self.step_spec.batch_types.traced)}
+
+    def restore_shapes(self, shapes: SeenShapes) -> None:
+        self._first_shapes, self._current_step().batch_types.traced = shapes["first"], shapes["traced"]
 
     def is_stale(self) -> bool:
-        return self._generation != derived.generation or self._current_step() is not self._given
+        return self._traced_at != self._job_state.derived_changes or self._current_step() is not self._given
+
+    def request_build(self) -> None:
+        """Makes the epoch `build` before its next step. Call it on all workers or on none."""
+        self._must_build = True
 
     def build(self, source: Source, cursor: Cursor | None = None) -> None:
-        """Traces the step and creates its variables, unless its last trace still holds on all workers.
-
-        As in Keras this waits for the first step, so the trace sees what callbacks have changed until then.
-        """
+        """Traces the step and creates its variables, unless its last trace still holds on all workers."""
         while any(self.job.exchange("the trace", self.is_stale())):
             with self.stopwatch.section("start-up"), memory.without_collections():
                 self.state.keep_partial([])
-                if self._generation is not None or self._current_step() is not self._given:
-                    self.stopwatch.retraces += self._generation is not None
+                if self._traced_at is not None or self._current_step() is not self._given:
+                    self.stopwatch.retraces += self._traced_at is not None
                     self._take_on(self._current_step())
                 self._trace(source, cursor)
         if self._needs_variables and not self.began_finite:
-            self.began_finite = [
-                self.state.is_sharded(index) or is_finite(entry.variable.value())
-                for index, entry in enumerate(self.state.inventory.entries)
-            ]
+            variables = (entry.variable for entry in self.state.inventory.entries)
+            self.began_finite = [sharding.is_sharded(each) or is_finite(each.value()) for each in variables]
 
-    def run(self, stream: Stream, observer: Observer, planned: int | None, totals: Totals | None = None) -> Totals:
-        """One epoch. `planned` is how many more epochs may follow, which decides whether tuning repays.
-
-        `totals` continue an epoch that a checkpoint has restored.
-        """
-        if totals is None:
+    @contextlib.contextmanager
+    def in_epoch(self, stream: Stream, planned: int | None, resumed: Totals | None) -> Iterator[Epoch]:
+        """Opens an epoch. After an exception it stays open, and the session repairs its variables."""
+        if resumed is None:
             self.state.sync()
-            totals = Totals()
-        open_passes.append(self.state)
-        self._program = None  # until a step has run, the variables are not as a program expects them
-        self.must_build = True
-        stopwatch, source = self.stopwatch, stream.source
-        fills_cache = source.caches and not (self._has_stepped and (stream.position.passes or stream.has_yielded))
-        watched = not (self.step_spec.options.profile or fills_cache)
-        with stopwatch.section("compute"), memory.naming_remedies():
+        self._job_state.open_epochs.append(self.state.repair)
+        self.program, self._must_build = None, True  # until a step has run, the variables suit no program
+        totals, is_repeat = resumed or Totals(), self._has_stepped and (stream.position.passes or stream.has_yielded)
+        with self.stopwatch.section("compute"), memory.naming_remedies():
             with self._reading():
                 cursor = stream.begin_epoch(totals.steps)
-            stopped = False
-            while not stopped and (left := stream.steps_left(totals.steps)) != 0 and self._fill(cursor):
-                due = observer.steps_until_due()
-                with stopwatch.section("callbacks"):
-                    observer.before(totals)
-                    if self.must_build:
-                        self._build_in_pass(source, cursor)
-                with stopwatch.section("start-up"):
-                    self.tuner.expect(left, stream.epoch_length, planned)
-                    self._tune(cursor)
-                limits = (left, observer.stride or self.tuner.steps_per_call, due)
-                before, started = totals.steps, time.perf_counter()
-                until = totals.steps + min(filter(None, limits))
-                while totals.steps < until and self._fill(cursor):
-                    self._call(cursor, 1 if cursor.one_at_a_time else until - totals.steps, totals)
-                stream.position.offset += totals.steps - before
-                seconds = self.tuner.record(totals.steps - before, time.perf_counter() - started)
-                if self.balancer.look(seconds):
-                    cursor.reweigh()
-                with stopwatch.section("callbacks"):
-                    stopped = observer.after(totals)
-                self._watch_input(watched, end_of_pass=False)
-            with stopwatch.section("start-up"):  # tf.data can be slow to end its threads, however fast the input
-                stream.end_epoch(totals.steps, stopped)
-            stopwatch.count_as_start_up()
-            totals.logs = self.latest(totals) if totals.steps else {}
-            self.state.keep_partial([])
-            if self._may_have_drifted(observer, planned):
-                self.state.refuse_drift(totals.steps)
-            if planned and not stopped and self._program and self._program.step.graphs.trains:
-                self.state.watch()
-        self._watch_input(watched, end_of_pass=True)
-        open_passes.pop()
-        self.tuner.passes += 1
-        return totals
+            yield Epoch(self, stream, cursor, totals, planned, fills_cache=stream.source.caches and not is_repeat)
+        self._job_state.open_epochs.pop()
+        self.epochs += 1
 
-    def means(self, totals: Totals) -> Any:
+    def build_if_requested(self, epoch: Epoch) -> None:
+        """As in Keras, tracing waits for the first step, so that it sees what callbacks have changed until then."""
+        if self._must_build:
+            self.build(epoch.stream.source, epoch.cursor)
+            self._job_state.open_epochs[-1], self._must_build = self.state.repair, False
+
+    def has_batch(self, cursor: Cursor) -> bool:
+        with self._reading():
+            return cursor.fill()
+
+    def advance(self, epoch: Epoch, limit: int, policy: ConfigPolicy) -> None:
+        """Makes `limit` steps, or as many as there are batches, and notes their times in `epoch`."""
+        cursor, totals = epoch.cursor, epoch.totals
+        first, started, epoch.calls = totals.steps, time.perf_counter(), []
+        while (left := first + limit - totals.steps) > 0 and self.has_batch(cursor):
+            self._call(epoch, 1 if cursor.one_at_a_time else left, policy)
+        epoch.steps, epoch.seconds = totals.steps - first, time.perf_counter() - started
+        epoch.stream.position.offset += epoch.steps
+
+    def end_epoch(self, epoch: Epoch) -> None:
+        with self.stopwatch.section("start-up"):  # tf.data can be slow to end its threads, however fast the input
+            epoch.stream.end_epoch(epoch.totals.steps, epoch.stopped)
+        self.stopwatch.count_as_start_up()
+        epoch.totals.logs = self.latest(epoch.totals) if epoch.totals.steps else {}
+        self.state.keep_partial([])
+
+    def program_for(self, cursor: Cursor, policy: ConfigPolicy, may_guess: bool = False) -> Program:
+        """The program for the next batch, with the variables placed as it expects them."""
+        types, count = len(self.programs), self.programs.count
+        with memory.without_collections():
+            program = self.programs.for_next_batch(cursor, policy, may_guess)
+        compilation = program.step.compilation
+        if self.programs.count > count:
+            self.stopwatch.retraces += 0 < types < len(self.programs)
+            policy.note_new(program)
+            self.state.sync(indices=self.state.track(compilation.variables))
+        if any(axis is not None and not sharding.is_sharded(each) for each, axis in compilation.axes):
+            # What is about to be sharded must not be a partial sum. The others stay so: an all-reduce would round them.
+            self.state.keep_partial(each for each in compilation.partial if not sharding.is_sharded(each))
+            if self.program:  # it was gathered for a callback, and each replica will keep a shard of its own copy
+                self.state.refuse_drift(steps=1)
+        sharding.arrange(self.job, compilation.axes)
+        self.state.keep_partial(compilation.partial)
+        self.program = program
+        return program
+
+    def book_collectives(self) -> list[float]:
+        """Moves their time to the stopwatch, if they are timed. Returns each local replica's."""
+        durations = [log.take() for log in self.program.step.timings] if self.program else []
+        if durations:  # a process is idle only while all its replicas are
+            self.stopwatch.add_collectives(np.min(durations, axis=0).tolist())
+        return [float(np.sum(each)) for each in durations]
+
+    def means(self, totals: Totals) -> object:
         """The row-weighted mean of each scalar that the step has returned."""
         return self._logs(totals.sums / max(1, totals.rows))
 
-    def latest(self, totals: Totals) -> Any:
+    def latest(self, totals: Totals) -> object:
         """What the last step returned. All workers call it together."""
         return {"outputs": totals.outputs[-1]} if totals.outputs else self._logs(totals.last)
 
     @property
     def has_lasting_effects(self) -> bool:
         """Whether the step may change something besides variables, such as a metric's state in Python."""
-        return bool(self._eager) or self._programs.has_lasting_effects
+        return bool(self._eager) or self.programs.has_lasting_effects
 
     @property
     def returned_names(self) -> set[str]:
         if self._eager:
-            return self._eager.names
-        return self._program.step.compilation.trace.logs.names if self._program else set()
+            return self._eager.logs.names
+        return self.program.step.compilation.trace.logs.names if self.program else set()
 
     def _take_on(self, step_spec: StepSpec) -> None:
         job, options, self._given = self.job, step_spec.options, step_spec
@@ -172,147 +221,80 @@ class Runner:
             choices = " or ".join(map(repr, job.backend.compressed_types))
             raise ValueError(f"The {job.name!r} backend cannot sum {options.compression}. Pass compression={choices}.")
         if options.run_eagerly and (options.recompute or options.micro_batch_size or options.shard):
-            warnings.warn(
-                "shard, recompute and micro_batch_size have no effect on a step that runs eagerly.", stacklevel=2
-            )
+            text = "shard, recompute and micro_batch_size have no effect on a step that runs eagerly."
+            warnings.warn(text, stacklevel=2)
             options = dataclasses.replace(options, recompute=False, micro_batch_size=None, shard=None)
         self.step_spec = dataclasses.replace(step_spec, options=options)
-        self.tuner = Autotuner(job, self.step_spec)
+        self.epochs = 0  # that this `step_spec` has finished
 
     def _trace(self, source: Source, cursor: Cursor | None) -> None:
-        job, step_spec, generation = self.job, self.step_spec, derived.generation
-        self._generation, self._program, self.began_finite = None, None, []
+        job, step_spec, changes = self.job, self.step_spec, self._job_state.derived_changes
+        self._traced_at, self.trace, self.program, self.began_finite = None, None, None, []
         first_rows = tf.Variable(0.0, trainable=False, name="first_batch_rows")  # unused; checkpoints have its place
         step_spec.batch_types.traced = job.broadcast(step_spec.batch_types.traced)  # only some may have compiled again
-        self._programs, self.trace = CompileCache(job, step_spec), None
-        self._programs.expect(source, self._spec)
-        if step_spec.options.run_eagerly and self._needs_variables:
-            eager.build(job, step_spec, source.sample())
+        self.programs = CompileCache(job, step_spec)
+        self.programs.expect(source, self._spec)
         if not step_spec.options.run_eagerly:
-            self.first_shapes = self._programs.next_shapes(cursor) if cursor else self.first_shapes
-            self.trace = self._programs.first_trace(source, self._spec, cursor, self.first_shapes)
+            self._first_shapes = global_shapes(cursor.peek()) if cursor else self._first_shapes
+            self.trace = self.programs.first_trace(source, self._spec, cursor, self._first_shapes)
+        elif self._needs_variables:
+            eager.build(job, step_spec, source.sample())
         state = State(job, Inventory((*step_spec.roots, first_rows), self.trace.variables if self.trace else ()))
         self._eager = eager.EagerStep(job, step_spec, state) if step_spec.options.run_eagerly else None
         state.require_alike()
         state.sync()
-        self.state, self._generation = state, generation
+        self.state, self._traced_at = state, changes
 
-    def _build_in_pass(self, source: Source, cursor: Cursor) -> None:
-        self.build(source, cursor)
-        open_passes[-1], self.must_build = self.state, False
-
-    def _logs(self, scalars: np.ndarray) -> Any:
+    def _logs(self, scalars: np.ndarray) -> object:
         if self._eager:
-            return self._eager.logs(scalars.tolist())
-        if self._program is None:
+            return self._eager.pack(scalars.tolist())
+        if self.program is None:
             return {}
-        step = self._program.step
-        with contextlib.nullcontext() if step.has_logged else self.stopwatch.section("start-up"):
-            logs = step.logs(scalars.tolist())
-            self._book_collectives()
+        with contextlib.nullcontext() if self.program.step.has_logged else self.stopwatch.section("start-up"):
+            logs = self.program.step.logs(scalars.tolist())
+            self.book_collectives()
         return logs
-
-    def _may_have_drifted(self, observer: Observer, planned: int | None) -> bool:
-        """Only the user's Python can make replicas differ by more than rounding, which the next pass evens out.
-
-        Reading all variables is slow for large tables, so without such code just the last pass is checked, and ever
-        fewer of those before.
-        """
-        if self._program is None or self.step_spec.returns == "outputs":
-            return False
-        is_due = not planned or (self.tuner.passes + 1).bit_count() == 1
-        return is_due or observer.stride is not None or self._programs.has_lasting_effects
-
-    def _watch_input(self, watched: bool, end_of_pass: bool) -> None:
-        if watched and self._program and self._program.step.graphs.trains:
-            self._starvation.look(end_of_pass)
-        else:
-            self._starvation.start_again()
 
     def _reading(self) -> contextlib.AbstractContextManager[None]:
         return self.stopwatch.section("input" if self._has_stepped else "start-up")
 
-    def _fill(self, cursor: Cursor) -> bool:
-        with self._reading():
-            return cursor.fill()
-
-    def _call(self, cursor: Cursor, limit: int, totals: Totals, may_guess: bool = True) -> None:
+    def _call(self, epoch: Epoch, limit: int, policy: ConfigPolicy, may_guess: bool = True) -> None:
         """One graph call, of up to `limit` steps."""
-        stopwatch, steps, rows = self.stopwatch, totals.steps, totals.rows
+        stopwatch, cursor, totals = self.stopwatch, epoch.cursor, epoch.totals
+        steps, rows, keeps_outputs = totals.steps, totals.rows, self.step_spec.returns == "outputs"
         if self.step_spec.returns == "logs":
             totals.sums = np.zeros(1)  # nothing reads them, and another trace may return other scalars
         with stopwatch.section("start-up"):
-            keeps_outputs = self.step_spec.returns == "outputs"
-            program = None if self._eager else self._ready_program(cursor, may_guess and not keeps_outputs)
-        is_looped = program and not keeps_outputs and not self._programs.looks_at_each_batch(cursor)
+            program = None if self._eager else self.program_for(cursor, policy, may_guess and not keeps_outputs)
+        is_looped = program and not keeps_outputs and not self.programs.looks_at_each_batch(cursor)
         # A graph's first call also optimises it, so it makes one step, which does not count as training time.
         is_cold = not (program.has_run(cursor if is_looped else None) if program else self._has_stepped)
-        with stopwatch.section("start-up" if is_cold else "compute"), self._with_users_lines():
+        with stopwatch.section("start-up" if is_cold else "compute"):
             started = time.perf_counter()
-            if program and is_looped:
-                stopwatch.move(program.advance(cursor, 1 if is_cold else limit, totals), "input")
-            was_guess = bool(program and may_guess and is_looped and program.admitted)
-            if totals.steps == steps and not was_guess:
-                self._step_once(cursor, program.run_once if program else self._eager, totals)
-            seconds = time.perf_counter() - started
-            if (waits := self._book_collectives()) and not is_cold:
-                self.balancer.add(totals.steps - steps, totals.rows - rows, seconds, waits)
+            try:
+                if program and is_looped:
+                    stopwatch.move(program.advance(cursor, 1 if is_cold else limit, totals), "input")
+                if totals.steps == steps and not (program and may_guess and is_looped and program.admitted):
+                    self._step_once(cursor, program or self._eager, totals)
+                seconds, waits = time.perf_counter() - started, self.book_collectives()
+            except tf.errors.OpError as error:
+                if program is None:
+                    raise
+                raise emit.with_users_lines(error, program.step.graphs.step) from None
+            if waits and not is_cold:
+                epoch.calls.append((totals.steps - steps, totals.rows - rows, seconds, waits))
             if stopwatch.is_training:
                 stopwatch.steps += totals.steps - steps
                 stopwatch.rows += totals.rows - rows
-        if totals.steps == steps:
-            self._call(cursor, limit, totals, may_guess=False)
+        if totals.steps == steps:  # the last batch's program was a wrong guess
+            self._call(epoch, limit, policy, may_guess=False)
         self._has_stepped = True
 
-    def _step_once(self, cursor: Cursor, step: Any, totals: Totals) -> None:
-        shares = cursor.peek()
-        value, keeps_outputs = step(shares), self.step_spec.returns == "outputs"
-        totals.add(int(np.sum(shares.rows)), np.zeros(1) if keeps_outputs else np.asarray(value))
+    def _step_once(self, cursor: Cursor, step: Program | eager.EagerStep | None, totals: Totals) -> None:
+        assert step
+        shards, keeps_outputs = cursor.peek(), self.step_spec.returns == "outputs"
+        value = step.run_once(shards)
+        totals.add(int(np.sum(shards.rows)), np.zeros(1) if keeps_outputs else np.asarray(value))
         totals.outputs += [value] * keeps_outputs
         with self._reading():
             cursor.drop()
-
-    def _ready_program(self, cursor: Cursor, may_guess: bool = False) -> Program:
-        """The program for the next batch, with the variables in the state that it expects."""
-        types, count = len(self._programs), self._programs.count
-        with memory.without_collections():
-            program = self._programs.for_next_batch(cursor, self.tuner.config_for, may_guess)
-        if self._programs.count > count:
-            self.stopwatch.retraces += 0 < types < len(self._programs)
-            self.tuner.note_new(program)
-            self.state.sync(indices=self.state.track(program.step.compilation.variables))
-        compilation = program.step.compilation
-        if any(axis is not None and not sharding.is_sharded(each) for each, axis in compilation.axes):
-            # What is about to be divided must not hold a term. The others keep theirs, since a sum would round them.
-            self.state.keep_partial(each for each in compilation.partial if not sharding.is_sharded(each))
-            if self._program:  # a callback has had it whole, and each replica will keep a part of its own copy
-                self.state.refuse_drift(steps=1)
-        sharding.arrange(self.job, compilation.axes)
-        self.state.keep_partial(compilation.partial)
-        self._program = program
-        return program
-
-    @contextlib.contextmanager
-    def _with_users_lines(self) -> Iterator[None]:
-        try:
-            yield
-        except tf.errors.OpError as error:
-            if self._program is None:
-                raise
-            raise emit.with_users_lines(error, self._program.step.graphs.step) from None
-
-    def _book_collectives(self) -> list[float]:
-        """Returns each local replica's time in them, if they are timed."""
-        durations = [log.take() for log in self._program.step.timings] if self._program else []
-        if durations:  # a process is idle only while all its replicas are
-            self.stopwatch.add_collectives(np.min(durations, axis=0).tolist())
-        return [float(np.sum(each)) for each in durations]
-
-    def _tune(self, cursor: Cursor) -> None:
-        micro_batch_size = self._programs.micro_batch_size
-        if micro_batch_size and self.tuner.wants_micro_batch_size:
-            self.tuner.size_micro_batches(self._ready_program(cursor), micro_batch_size, self.state, cursor.peek())
-            self._book_collectives()
-        while self.tuner.wants_trial():
-            self._programs.adopt(self.tuner.try_next(self._ready_program(cursor), self.state, cursor.peek()))
-            self._book_collectives()

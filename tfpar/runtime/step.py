@@ -1,12 +1,10 @@
-"""A step that was traced for one device, divided among replicas."""
+"""A step that was traced for one device, partitioned among replicas."""
 
 import contextlib
 import itertools
 import random
 import warnings
-import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import keras
 import tensorflow as tf
@@ -22,6 +20,7 @@ from tfpar.compiler.pipeline import PartitionedStep
 from tfpar.compiler.unit import Input, Result, Target, TracedStep
 from tfpar.data.batch_shards import BatchShards, Replicas, row_leaves
 from tfpar.runtime.results import as_vector, is_number
+from tfpar.runtime.sessions import JobState
 from tfpar.runtime.stopwatch import CollectiveLog
 from tfpar.runtime.tracing import hooks
 from tfpar.runtime.tracing.components import Components
@@ -29,8 +28,6 @@ from tfpar.runtime.tracing.trace import StepSpec, Trace
 from tfpar.runtime.variables import sharding, sharding_specs
 
 ALL = 2**30
-# Models and Loops' steps. Validation and batches of another type would repeat a warning.
-_warned: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class MicroBatchSize:
@@ -41,21 +38,16 @@ class MicroBatchSize:
             self.limits = tf.Variable([0, 0], trainable=False)
         self.set(rows)
 
-    def set(self, rows: int, pieces: int = ALL) -> None:
-        """A trial runs only the first `pieces`."""
-        self.limits.assign([min(rows, ALL), pieces])
+    def set(self, rows: int, count: int = ALL) -> None:
+        """A trial runs only the first `count` micro-batches."""
+        self.limits.assign([min(rows, ALL), count])
 
 
 class Compilation:
-    """Divides a trace among `replicas`. It needs no job, so it also serves to explain a step."""
+    """Partitions a trace among `replicas`. It needs no job, so it also serves to explain a step."""
 
     def __init__(
-        self,
-        step_spec: StepSpec,
-        trace: Trace,
-        inputs: Sequence[Input],
-        micro_batch_size: MicroBatchSize | None,
-        target: Target,
+        self, step_spec: StepSpec, trace: Trace, inputs: Sequence[Input], size: MicroBatchSize | None, target: Target
     ) -> None:
         self.trace, self.variables = trace, trace.variables
         self._models = [each for each in step_spec.roots if isinstance(each, keras.Model)]
@@ -69,7 +61,7 @@ class Compilation:
             specs=sharding_specs.for_step(step_spec.options.shard, trace, target.replicas),
             keeps_partial=True,
             generator=self._generator if target.thread_shards == 1 else None,  # threads cannot move a kernel's state
-            micro_batch_limits=micro_batch_size and micro_batch_size.limits.handle,
+            micro_batch_limits=size and size.limits.handle,
             layer_name=self.layer_name,
             layer_tags=self._tags_of,
         )
@@ -100,8 +92,8 @@ class Compilation:
         layer = self.layer_name(gather.tags)
         return (
             f"{f'The layer {layer!r}' if layer else 'The step'} uses the op {gather.op} ({gather.name}) in a way that "
-            f"needs the whole batch. Every replica gathers {gather.bytes / 1e6:.1f} MB for it in each step, and "
-            "computes it whole. The result is exact, but more replicas or micro-batches will gain little."
+            f"needs the global batch. Every replica gathers {gather.bytes / 1e6:.1f} MB for it in each step, and "
+            "computes all of it. The result is exact, but more replicas or micro-batches will gain little."
         )
 
     def _tags_of(self, names: Sequence[str]) -> set[str]:
@@ -139,24 +131,23 @@ class DistributedStep:
         )
         self.compilation = Compilation(step_spec, trace, components.inputs(example_rows)[1], micro_batch_size, target)
         self.graphs = self.compilation.partitioned
-        self._copies = {
-            id(each.handle): sharding.local_variables(job, each, axis) for each, axis in self.compilation.axes
-        }
+        axes = self.compilation.axes
+        self._copies = {id(each.handle): sharding.local_variables(job, each, axis) for each, axis in axes}
         is_timed = (step_spec.options.profile or step_spec.options.shares == "auto") and job.num_replicas > 1
         self.timings = [CollectiveLog() for _ in backend.devices if is_timed]
-        self._read: Any = None
+        self._read: Callable[[], list[tf.Tensor]] | None = None
         self._latest = self._holders() if step_spec.returns != "outputs" else {}
         self._in_thread_shards: dict[int, PartitionedStep | None] = {}
         if job.is_chief:
             self._warn()
 
-    def __call__(self, shares: BatchShards, graph: Graph) -> Any:
+    def __call__(self, shards: BatchShards, graph: Graph) -> object:
         """The step's scalars as a vector, or else its outputs."""
-        rows, gpus = shares.leaf_rows, self._replicas.gpus or itertools.repeat(None)
+        rows, gpus = shards.leaf_rows, self._replicas.gpus or itertools.repeat(None)
         with tf.device(devices.CPU):
             arguments = [
-                [*self._components.of_shard(share, rows, replica, gpu), rows]
-                for share, replica, gpu in zip(shares.batches, self._replicas.local, gpus, strict=False)
+                [*self._components.of_shard(shard, rows, replica, gpu), rows]
+                for shard, replica, gpu in zip(shards.batches, self._replicas.local, gpus, strict=False)
             ]
         results = self._emit(graph, arguments, "step")
         if self._step_spec.returns != "outputs":
@@ -164,9 +155,9 @@ class DistributedStep:
                 holder.assign(results[index], read_value=False)
             with tf.device(self.first_device):
                 return as_vector(results)
-        form, remaining = self.compilation.trace.function.structured_outputs, iter(results)
-        leaves = [None if leaf is None else next(remaining) for leaf in tf.nest.flatten(form, expand_composites=True)]
-        return tf.nest.pack_sequence_as(form, leaves, expand_composites=True)
+        nest, remaining = self.compilation.trace.function.structured_outputs, iter(results)
+        leaves = [None if leaf is None else next(remaining) for leaf in tf.nest.flatten(nest, expand_composites=True)]
+        return tf.nest.pack_sequence_as(nest, leaves, expand_composites=True)
 
     @property
     def has_fixed_shapes(self) -> bool:
@@ -181,22 +172,21 @@ class DistributedStep:
         return is_plain and self._job.backend.is_on_cpu and self._job.num_replicas == 1 and self.has_fixed_shapes
 
     def in_thread_shards(self, count: int) -> PartitionedStep | None:
-        """The same step with its batch in so many strands, if it can run that way."""
+        """The same step with its batch in so many thread shards, if it can run that way."""
         if count not in self._in_thread_shards:
             self._in_thread_shards[count] = None
             if self.may_have_thread_shards and self._components.is_of_one_length:
-                inputs = self._components.inputs(self.example_rows)[1]
+                inputs, target = self._components.inputs(self.example_rows)[1], Target(thread_shards=count)
                 with contextlib.suppress(thread_shards.Unfoldable):
-                    self._in_thread_shards[count] = Compilation(
-                        self._step_spec, self.compilation.trace, inputs, None, Target(thread_shards=count)
-                    ).partitioned
+                    compilation = Compilation(self._step_spec, self.compilation.trace, inputs, None, target)
+                    self._in_thread_shards[count] = compilation.partitioned
         return self._in_thread_shards[count]
 
     @property
     def has_logged(self) -> bool:
         return self._read is not None
 
-    def logs(self, scalars: Sequence[float]) -> Any:
+    def logs(self, scalars: Sequence[float]) -> object:
         """The step's return value: these scalars, and what it read from variables, as they are now."""
         if self._read is None:
             arguments = [[tf.zeros([0, self._replicas.count], tf.int32)]] * len(self._replicas.local)
@@ -204,7 +194,7 @@ class DistributedStep:
             self._read = read.get_concrete_function() if self.graphs.readings.results else list
         logs, latest = self.compilation.trace.logs, self._latest
         steps = (logs.value_of(latest[i].value(), each) if i in latest else each for i, each in enumerate(scalars))
-        sources: dict[Result, Any] = {Result.STEP: steps, Result.READING: iter(self._read())}
+        sources: dict[Result, Iterator[object]] = {Result.STEP: steps, Result.READING: iter(self._read())}
         return logs.pack([next(sources[kind]) if kind in sources else None for kind in self.graphs.results])
 
     def _holders(self) -> dict[int, tf.Variable]:
@@ -218,16 +208,15 @@ class DistributedStep:
                 if not is_number(each)
             }
 
-    def _emit(self, graph: Graph, arguments: list[list[Any]], name: str) -> list[tf.Tensor]:
+    def _emit(self, graph: Graph, arguments: list[list[tf.Tensor]], name: str) -> list[tf.Tensor]:
         backend, timings = self._job.backend, self.timings
 
         def on_replica(local: int) -> list[tf.Tensor]:
             def own(tensor: tf.Tensor) -> tf.Tensor:
                 return self._copies[id(tensor)][local].handle if id(tensor) in self._copies else tensor
 
-            replica = emit.Replica(
-                backend.collectives(local), own, local == 0, timings[local].timed if timings else None
-            )
+            timed = timings[local].timed if timings else None
+            replica = emit.Replica(backend.collectives(local), own, local == 0, timed)
             with _private.independent_of_other_replicas() if local else contextlib.nullcontext():
                 return emit.emit(graph, arguments[local], replica, name)
 
@@ -241,6 +230,7 @@ class DistributedStep:
                 stacklevel=2,
             )
         owner = self._step_spec.step if self._step_spec.returns == "means" else self._step_spec.roots[0]
-        if owner not in _warned and (text := self.compilation.costly_fallback()):
-            _warned.add(owner)
+        warned = JobState.of(self._job).warned_of_gathers  # or validation and other batch types would repeat it
+        if owner not in warned and (text := self.compilation.costly_fallback()):
+            warned.add(owner)
             warnings.warn(f"{text} tfpar.explain tells more.", stacklevel=2)

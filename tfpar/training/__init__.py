@@ -1,1 +1,1 @@
-"""fit, evaluate, predict and Loop: the engine with callbacks and progress around it."""
+"""fit, evaluate, predict and Loop: the runtime with callbacks and progress around it."""

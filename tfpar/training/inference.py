@@ -14,41 +14,52 @@ from tfpar.backends.job import communicator
 from tfpar.data.adapters.inputs import as_source
 from tfpar.data.source import NO_BATCHES, Source
 from tfpar.data.stream import Position
-from tfpar.options import Options
-from tfpar.runtime.observers import Observer, Observers
+from tfpar.options import Options, Xla
+from tfpar.runtime.driver import Observer, Observers
 from tfpar.runtime.runner import Runner
 from tfpar.runtime.sessions import session
 from tfpar.runtime.variables import sharding
 from tfpar.training import model_steps, models, overrides, saving
-from tfpar.training.callbacks import BatchHooks, Callbacks, chiefs_logs
+from tfpar.training.callbacks import BatchHooks, Callbacks, GivenCallbacks, Logs, chiefs_logs
 
 
 @overrides.overridable
 def evaluate(
     model: keras.Model,
-    x: Any = None,
-    y: Any = None,
+    x: object = None,
+    y: object = None,
     batch_size: int | None = None,
     verbose: int | str = "auto",
-    sample_weight: Any = None,
+    sample_weight: object = None,
     steps: int | None = None,
-    callbacks: Any = None,
+    callbacks: GivenCallbacks = None,
     return_dict: bool = False,
     *,
-    reduction: str = "mean",
     run_eagerly: bool = False,
-    xla: str = "auto",
+    xla: Xla = "auto",
 ) -> Any:
     """`model.evaluate` on all replicas. Every worker returns the result for all of the data.
 
-    The keyword-only options are those of `tfpar.Loop`.
+    Args:
+        model: A compiled Keras model.
+        x: The inputs as arrays, or global batches from a `tf.data.Dataset`, pipeline, PyDataset or iterator.
+        y: The targets, if `x` holds arrays.
+        batch_size: The rows of the global batch, over all replicas, if `x` holds arrays. By default 32.
+        verbose: 0 is silent, 1 and "auto" show a progress bar on the chief, and 2 one line at the end.
+        sample_weight: A weight for each row, if `x` holds arrays.
+        steps: Stops after this many batches. Data that never ends needs it.
+        callbacks: Keras callbacks. Those of Keras that write files or print progress run on the chief alone.
+        return_dict: Returns the loss and metrics by name. Otherwise they come as a list, and a lone loss as a number.
+        run_eagerly: Runs the step without tracing it, for debugging. Every worker then runs the global batch.
+        xla: What XLA compiles: "model" (the entire step), "elementwise" (all but convolutions and large products) or
+            "off". "auto" measures which is fastest.
     """
     job = communicator()
     with session(job, "tfpar.evaluate"):
         models.require_model(model, "evaluate")
         saving.make_saves_atomic(job, [model])
         source = as_source(job, models.pack(x, y, sample_weight), batch_size, steps, shuffle=False)
-        evaluation = Evaluation(job, model, source, steps, Options(reduction, run_eagerly, xla))
+        evaluation = Evaluation(job, model, source, steps, Options(run_eagerly=run_eagerly, xla=xla))
         evaluation.prepare()
         length = evaluation.stream.epoch_length
         logs = evaluation.run(Callbacks(job, model, callbacks, verbose=verbose, epochs=1, steps=length), planned=0)
@@ -58,29 +69,39 @@ def evaluate(
 @overrides.overridable
 def predict(
     model: keras.Model,
-    x: Any,
+    x: object,
     batch_size: int | None = None,
     verbose: int | str = "auto",
     steps: int | None = None,
-    callbacks: Any = None,
+    callbacks: GivenCallbacks = None,
     *,
     run_eagerly: bool = False,
 ) -> Any:
-    """`model.predict` on all replicas. Every worker returns all of the outputs, in the order of `x`."""
+    """`model.predict` on all replicas. Every worker returns all of the outputs, in the order of `x`.
+
+    Args:
+        model: A Keras model. It need not be compiled.
+        x: The inputs as arrays, or global batches from a `tf.data.Dataset`, pipeline, PyDataset or iterator.
+        batch_size: The rows of the global batch, over all replicas, if `x` holds arrays. By default 32.
+        verbose: 0 is silent, 1 and "auto" show a progress bar on the chief, and 2 one line at the end.
+        steps: Stops after this many batches. Data that never ends needs it.
+        callbacks: Keras callbacks. Those of Keras that write files or print progress run on the chief alone.
+        run_eagerly: Runs the step without tracing it, for debugging. Every worker then runs the global batch.
+    """
     job = communicator()
     with session(job, "tfpar.predict"):
         models.require_model(model, "predict", compiled=False)
         source = as_source(job, models.pack(x, None, None), batch_size, steps, shuffle=False, ordered=True)
         saving.make_saves_atomic(job, [model])
         stream = models.stream_for(model, source, models.steps_like_keras(steps), Position())
-        runner = model_steps.runner_for(job, model, "predict", Options(run_eagerly=run_eagerly))
-        runner.prepare(source)
+        driver = model_steps.driver_for(job, model, "predict", Options(run_eagerly=run_eagerly))
+        driver.prepare(source)
         stream.position.seed = models.agreed_seed(job, model, "predict")
         hooks = Callbacks(job, model, callbacks, verbose=verbose, epochs=1, steps=stream.epoch_length)
         model.stop_predicting = False
         hooks.list.on_predict_begin()
         with contextlib.closing(stream):
-            batches = runner.run(stream, BatchHooks(hooks, runner, model, "predict"), planned=0).outputs
+            batches = driver.run(stream, BatchHooks(hooks, driver.runner, model, "predict"), planned=0).outputs
         hooks.list.on_predict_end()
         if not batches:
             raise ValueError(NO_BATCHES)
@@ -95,24 +116,25 @@ class Evaluation:
     ) -> None:
         self._job, self._model = job, model
         self.stream = models.stream_for(model, source, models.steps_like_keras(steps), Position())
-        self._runner = model_steps.runner_for(job, model, "test", options)
+        self._driver = model_steps.driver_for(job, model, "test", options)
         self._is_prepared = False
 
     def prepare(self) -> None:
         if not self._is_prepared:
-            self._runner.prepare(self.stream.source)
+            self._driver.prepare(self.stream.source)
             self.stream.position.seed = self.stream.position.seed or models.agreed_seed(self._job, self._model, "test")
         self._is_prepared = True
 
-    def run(self, callbacks: Callbacks, planned: int, observer: Observer | None = None) -> dict[str, Any]:
-        model, runner = self._model, self._runner
+    def run(self, callbacks: Callbacks, planned: int, observer: Observer | None = None) -> Logs:
+        model, runner = self._model, self._driver.runner
         self.prepare()
         self.stream.source.restart()
         model.stop_evaluating = False
         callbacks.list.on_test_begin()
         model.reset_metrics()
         try:
-            totals = runner.run(self.stream, Observers(BatchHooks(callbacks, runner, model, "test"), observer), planned)
+            observer = Observers(BatchHooks(callbacks, runner, model, "test"), observer)
+            totals = self._driver.run(self.stream, observer, planned)
         finally:
             self.stream.close()
             self.stream.position.offset = 0  # each evaluation starts at the first batch
@@ -132,12 +154,12 @@ class Validation(Evaluation):
         source = as_source(job, data, arguments["batch_size"], arguments["steps"], shuffle=False)
         super().__init__(job, model, source, arguments["steps"], options)
 
-    def run(self, callbacks: Callbacks, planned: int, observer: Observer | None = None) -> dict[str, Any]:
+    def run(self, callbacks: Callbacks, planned: int, observer: Observer | None = None) -> Logs:
         model, run = self._model, super().run
         if not overrides.is_overridden(model, "evaluate"):
             return run(callbacks, planned, observer)
 
-        def inner(*args: Any, **kwargs: Any) -> Any:
+        def inner(*args: Any, **kwargs: Any) -> object:
             if not kwargs.pop(_private.CACHED_VALIDATION_FLAG, False):
                 return evaluate(model, *args, **kwargs)
             logs = run(callbacks, planned, observer)
@@ -148,7 +170,7 @@ class Validation(Evaluation):
         return dict(overrides.run(model, "evaluate", inner, (), self._arguments | more, has_options=False))
 
 
-def final_logs(model: keras.Model, runner: Runner, latest: Any) -> dict[str, Any]:
+def final_logs(model: keras.Model, runner: Runner, latest: object) -> Logs:
     """As in Keras: the model's metrics, or what the last step returned if that is something else.
 
     They are the chief's, which alone runs the step's Python calls, and so alone has a metric's state in Python.
@@ -161,19 +183,19 @@ def final_logs(model: keras.Model, runner: Runner, latest: Any) -> dict[str, Any
     return chiefs_logs(job, logs)
 
 
-def _as_python(logs: dict[str, Any]) -> dict[str, Any]:
-    result: dict[str, Any] = {}
+def _as_python(logs: Any) -> Logs:
+    result: Logs = {}
     for name, value in logs.items():
         if isinstance(value, dict):
             result |= _as_python(value)
         else:
-            result[name] = np.asarray(value) if isinstance(value, tf.Tensor) else value
+            result[name] = value = np.asarray(value) if isinstance(value, tf.Tensor) else value
             with contextlib.suppress(TypeError, ValueError):
-                result[name] = float(result[name])
+                result[name] = float(value)
     return result
 
 
-def _joined(*batches: Any) -> Any:
+def _joined(*batches: tf.Tensor) -> object:
     """Joins outputs along their rows. As in Keras, batches of different widths give a ragged tensor."""
     if batches[0] is None:
         return None

@@ -1,4 +1,4 @@
-"""`Loop`: a custom training or evaluation step on the engine behind `fit`."""
+"""`Loop`: a custom training or evaluation step on the runtime behind `fit`."""
 
 import contextlib
 import os
@@ -15,10 +15,9 @@ from tfpar.checkpoints.saving import require_folder
 from tfpar.data.adapters.inputs import as_source
 from tfpar.data.source import NO_BATCHES
 from tfpar.data.stream import Position, Stream
-from tfpar.options import Options
-from tfpar.runtime.observers import Observer, Observers
+from tfpar.options import Auto, BatchNorm, Compression, Options, ShardMode, Xla
+from tfpar.runtime.driver import Driver, Observer, Observers
 from tfpar.runtime.results import Totals
-from tfpar.runtime.runner import Runner
 from tfpar.runtime.sessions import session
 from tfpar.runtime.tracing.trace import StepSpec
 from tfpar.runtime.variables.inventory import require_state
@@ -38,45 +37,32 @@ class Loop:
         checkpoint_dir: Saves there, and resumes from there. After a restart, the runs that were finished
             return their results at once, so the program needs no change to go on. The Loop holds the folder from its
             first run until it is deleted.
-        checkpoint_every: Steps between checkpoints. By default, about a minute.
-        profile: Measures where the time goes. `loop.report` then covers all runs so far.
-        recompute: Saves memory by computing activations again in the backward pass. True divides the step into
-            blocks; a list of layers, or of their names, makes those the blocks.
-        micro_batch_size: Saves memory by running each replica's share in pieces of at most this many rows, with
-            one update for all. "auto" finds the largest that fits.
-        batch_norm: "global" normalises with the whole batch's statistics. "local" uses each replica's own, which
-            saves two all-reduces a layer, and gives another result than one device.
-        shares: For unlike devices: a weight for each replica, in proportion to which it gets rows of each batch. "auto"
-            measures their speeds. The result is that of equal shares.
-        shard: Saves memory by giving each replica a part of the large variables. "optimizer" divides the optimizer's
-            state and the update. "all" also gathers each weight only while it is used. A list of layers, or of their
-            names, makes those model-parallel. The result is that of one device.
-        reduction: Has no effect. The step itself shows how it combines its rows.
-        run_eagerly: Runs the step without tracing it, for debugging.
-        xla: What XLA compiles: "model" (the whole step), "elementwise" (all but convolutions and large products),
-            "optimizer" or "off". "auto" measures.
-        steps_per_call: Steps in one graph call. By default, as many as take about a third of a second.
-        compression: "float16" or "bfloat16" halves what gradients take on the network, and rounds them.
+        checkpoint_every: Steps between checkpoints. By default, about a minute's.
+        profile: Measures where the time goes, and puts the result in `report`.
+        recompute, micro_batch_size, batch_norm, shares, shard, run_eagerly, xla, steps_per_call, compression: The
+            options of `tfpar.fit`, with the same meanings. The layers that they concern must be in `state`.
+
+    Attributes:
+        report: With `profile`, where the time of all runs so far went. Otherwise None.
     """
 
     def __init__(
         self,
-        step: Callable[[Any], Any],
-        state: Iterable[Any] = (),
+        step: Callable[[Any], object],
+        state: Iterable[object] = (),
         *,
         checkpoint_dir: str | os.PathLike[str] | None = None,
         checkpoint_every: int | None = None,
         profile: bool = False,
         recompute: bool | Sequence[str | keras.Layer] = False,
-        micro_batch_size: int | str | None = None,
-        batch_norm: str = "global",
-        shares: Sequence[float] | str | None = None,
-        shard: str | Sequence[str | keras.Layer] | None = None,
-        reduction: str = "mean",
+        micro_batch_size: int | Auto | None = None,
+        batch_norm: BatchNorm = "global",
+        shares: Sequence[float] | Auto | None = None,
+        shard: ShardMode | Sequence[str | keras.Layer] | None = None,
         run_eagerly: bool = False,
-        xla: str = "auto",
+        xla: Xla = "auto",
         steps_per_call: int | None = None,
-        compression: str | None = None,
+        compression: Compression | None = None,
     ) -> None:
         if not callable(step):
             raise TypeError(f"step is a {type(step).__name__}. Pass a function that takes one batch.")
@@ -88,36 +74,34 @@ class Loop:
             step = step.python_function
         eager = run_eagerly or tf.config.functions_run_eagerly()
         options = Options(
-            reduction,
-            eager,
-            xla,
-            steps_per_call,
-            compression,
-            profile,
-            recompute,
-            micro_batch_size,
-            batch_norm,
-            shares,
-            shard,
+            profile=profile,
+            recompute=recompute,
+            micro_batch_size=micro_batch_size,
+            batch_norm=batch_norm,
+            shares=shares,
+            shard=shard,
+            run_eagerly=eager,
+            xla=xla,
+            steps_per_call=steps_per_call,
+            compression=compression,
         )
         self._job = communicator()
         porting.require_plain(roots)
         porting.warn_of_another_horovod_job(self._job)
         step_spec = StepSpec(step if eager else _private.with_autograph(step), roots, options, "means")
-        self._runner = Runner(self._job, lambda: step_spec)
+        self._driver = Driver(self._job, lambda: step_spec)
         self._seed: int | None = None
         self._runs = 0
-        self._profiler = Profiler(self._runner) if profile else None
+        self._profiler = Profiler(self._driver.runner) if profile else None
         self.report: Report | None = None
-        self._resuming = (
-            CheckpointedRuns(self._runner, step, checkpoint_dir, checkpoint_every) if checkpoint_dir else None
-        )
-        if self._resuming:
+        self._resuming: CheckpointedRuns | None = None
+        if checkpoint_dir:
+            self._resuming = CheckpointedRuns(self._driver, step, checkpoint_dir, checkpoint_every)
             weakref.finalize(self, self._resuming.end)
 
     def run(
         self,
-        data: Any,
+        data: object,
         batch_size: int | None = None,
         steps: int | None = None,
         shuffle: bool = False,
@@ -134,50 +118,50 @@ class Loop:
             shuffle: Gives arrays and PyDatasets a new order in each run.
             verbose: 1 shows a progress bar on the chief, 2 one line at the end.
         """
-        job, runner = self._job, self._runner
+        job, driver = self._job, self._driver
         with session(job, "Loop.run"):
             source = as_source(job, data, batch_size, steps, shuffle)
             job.require_same("the arguments", {"steps": steps, "checkpointing": bool(self._resuming)})
             if not self._runs:
-                saving.make_saves_atomic(job, runner.step_spec.roots)
+                saving.make_saves_atomic(job, driver.runner.step_spec.roots)
             stream = Stream(source, steps, Position(passes=self._runs))
-            runner.prepare(source, needs_variables=bool(self._resuming))
+            driver.prepare(source, needs_variables=bool(self._resuming))
             stream.position.seed = models.agreed_seed(job, self, "Loop") if self._seed is None else self._seed
-            progress = _Progress(runner, stream.epoch_length, job.broadcast(verbose), self._profiler)
+            progress = _Progress(driver, stream.epoch_length, job.broadcast(verbose), self._profiler)
             with contextlib.closing(stream), self._profiler.active() if self._profiler else contextlib.nullcontext():
                 if self._resuming:
                     arguments = {"batch_size": source.batch_size, "steps": steps, "shuffle": bool(shuffle)}
                     result = self._resuming.run(data, arguments, stream, progress.make_pass)
                 else:
-                    result = progress.make_pass(stream)[1]
+                    result = progress.make_pass(stream, None, None)[1]
             self._seed, self._runs = stream.position.seed, self._runs + 1
             self.report = self._profiler.report() if self._profiler else None
         return result
 
 
 def step_spec_of(loop: Loop) -> StepSpec:
-    return loop._runner.step_spec
+    return loop._driver.runner.step_spec
 
 
 class _Progress(Observer):
-    def __init__(self, runner: Runner, length: int | None, verbose: int, profiler: Profiler | None) -> None:
-        self._runner, self._verbose, self._profiler = runner, verbose, profiler
-        self._bar = keras.utils.Progbar(length, verbose=verbose) if verbose and runner.job.is_chief else None
+    def __init__(self, driver: Driver, length: int | None, verbose: int, profiler: Profiler | None) -> None:
+        self._driver, self._verbose, self._profiler = driver, verbose, profiler
+        self._bar = keras.utils.Progbar(length, verbose=verbose) if verbose and driver.runner.job.is_chief else None
 
     def after(self, totals: Totals) -> bool:
         if self._verbose == 1:
             self._show(totals, final=False)
         return False
 
-    def make_pass(self, stream: Stream, also: Observer | None = None, totals: Totals | None = None) -> tuple[int, Any]:
+    def make_pass(self, stream: Stream, also: Observer | None, totals: Totals | None) -> tuple[int, object]:
         """The number of steps, and the means."""
-        totals = self._runner.run(stream, Observers(self._profiler, self, also), None, totals)
+        totals = self._driver.run(stream, Observers(self._profiler, self, also), None, totals)
         if not totals.steps:
             raise ValueError(NO_BATCHES)
         return totals.steps, self._show(totals, final=True)
 
-    def _show(self, totals: Totals, final: bool) -> Any:
-        means = self._runner.means(totals)
+    def _show(self, totals: Totals, final: bool) -> object:
+        means = self._driver.runner.means(totals)
         if self._bar:
             named = means if isinstance(means, dict) else {"value": means}
             shown = [(name, value) for name, value in named.items() if isinstance(value, float)]

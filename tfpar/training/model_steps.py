@@ -1,10 +1,9 @@
-"""A Keras model's train, test or predict step as work for the engine, for as long as Keras would keep its trace."""
+"""A Keras model's train, test or predict step as a `StepSpec`, for as long as Keras would keep its trace."""
 
 import copy
 import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -12,31 +11,31 @@ import tensorflow as tf
 from tfpar import _private
 from tfpar.backends.communicator import Communicator
 from tfpar.options import Options
-from tfpar.runtime.runner import Runner
+from tfpar.runtime.driver import Driver
 from tfpar.runtime.tracing.batch_types import BatchTypes
 from tfpar.runtime.tracing.trace import StepSpec
 
-Step = Callable[[Any], Any]
-ClassWeight = Mapping[Any, float] | None
+Step = Callable[[object], object]
+ClassWeight = Mapping[int, float] | None
 
 
-def runner_for(
+def driver_for(
     job: Communicator, model: keras.Model, mode: str, options: Options, class_weight: ClassWeight = None
-) -> Runner:
+) -> Driver:
     getattr(model, f"make_{mode}_function")()
     # Kept on Keras's function, so that `compile` and `make_train_function(force=True)` discard both.
-    known = vars(keras_function(model, mode)).setdefault("tfpar_runners", {})
+    known = vars(keras_function(model, mode)).setdefault("tfpar_drivers", {})
     key = (_with_models_settings(options, model), repr(class_weight))
     if key not in known:
         steps = _ModelSteps(model, mode, options, class_weight)
-        known[key] = steps, Runner(job, steps.current)
-    steps, runner = known[key]
+        known[key] = steps, Driver(job, steps.current)
+    steps, driver = known[key]
     steps.warn_if_frozen_since()
-    return runner
+    return driver
 
 
 def training_step(model: keras.Model, options: Options, class_weight: ClassWeight) -> StepSpec:
-    """What `fit` would run now, for a caller that leaves the model's own runners alone."""
+    """What `fit` would run now, for a caller that leaves the model's own drivers alone."""
     step_spec = _ModelSteps(model, "train", options, class_weight).current()
     return dataclasses.replace(step_spec, batch_types=copy.deepcopy(step_spec.batch_types))
 
@@ -53,7 +52,7 @@ def step_spec_for(
     return StepSpec(step, (model,), options, "outputs" if mode == "predict" else "logs", types, f"{mode}_step")
 
 
-def keras_function(model: keras.Model, mode: str) -> Any:
+def keras_function(model: keras.Model, mode: str) -> Step:
     if getattr(model, f"{mode}_function") is None:
         getattr(model, f"make_{mode}_function")()
     return getattr(model, f"{mode}_function")
@@ -86,17 +85,16 @@ class _ModelSteps:
         model, mode = self._model, self._mode
         options, step = _with_models_settings(self._options, model), getattr(model, f"{mode}_step")
         self._trained: list[int] | None = None
-        function = self._function
-        if not _is_keras_own(function):
+        if not _is_keras_own(self._function):
             warnings.warn(
-                f"The model has a {mode}_function of its own, which tfpar cannot divide: every worker runs it on the "
-                f"whole batch. Override {mode}_step instead.",
+                f"The model has a {mode}_function of its own, which tfpar cannot partition: every worker runs it on "
+                f"the global batch. Override {mode}_step instead.",
                 stacklevel=2,
             )
             options = dataclasses.replace(options, run_eagerly=True)
-            return step_spec_for(model, mode, options, self._class_weight, _on_one_batch(function, mode))
+            return step_spec_for(model, mode, options, self._class_weight, _on_one_batch(self._function, mode))
 
-        def noting_what_is_trained(data: Any) -> Any:
+        def noting_what_is_trained(data: object) -> object:
             result = step(data)
             self._trained = _trainable(model) if mode == "train" and not options.run_eagerly else None
             return result
@@ -115,7 +113,7 @@ def _trainable(model: keras.Model) -> list[int]:
     return list(map(id, model.trainable_weights))
 
 
-def _is_keras_own(function: Any) -> bool:
+def _is_keras_own(function: object) -> bool:
     """By its code, since a wrapper may have copied its name."""
     function = getattr(function, "python_function", function)
     while (module := getattr(function, "__globals__", {}).get("__name__", "")).startswith("tensorflow."):
@@ -123,19 +121,19 @@ def _is_keras_own(function: Any) -> bool:
     return bool(module.startswith("keras."))
 
 
-def _on_one_batch(function: Any, mode: str) -> Step:
+def _on_one_batch(function: Step, mode: str) -> Step:
     if mode == "predict":
         return lambda data: function([data])
     return lambda data: function(iter(tf.data.Dataset.from_tensors(data)))
 
 
-def _with_class_weights(step: Step, class_weight: Mapping[Any, float]) -> Step:
+def _with_class_weights(step: Step, class_weight: Mapping[int, float]) -> Step:
     try:
         weights = {int(label): float(weight) for label, weight in class_weight.items()}
     except (AttributeError, TypeError, ValueError):
         raise ValueError(f"class_weight is {class_weight!r}. Pass a dict from class numbers to weights.") from None
 
-    def weighted(data: Any) -> Any:
+    def weighted(data: object) -> object:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
         if sample_weight is not None or y is None or tf.nest.is_nested(y):
             raise ValueError("class_weight needs one array of targets and no sample weights. Use sample_weight alone.")

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfpar.runtime import memory
-from tfpar.runtime.observers import Observer
+from tfpar.runtime.driver import Observer
 from tfpar.runtime.results import Totals
 from tfpar.runtime.runner import Runner
 from tfpar.training.report import Report, WorkerTimes

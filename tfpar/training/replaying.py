@@ -15,13 +15,12 @@ from tfpar.checkpoints import descriptions, experiments
 from tfpar.checkpoints.saving import Checkpoints
 from tfpar.data.digests.fingerprints import CONTENTS, EXAMPLES, Fingerprint
 from tfpar.data.stream import Stream
-from tfpar.runtime.observers import Observer
+from tfpar.runtime.driver import Driver, Observer
 from tfpar.runtime.results import Totals
-from tfpar.runtime.runner import Runner
 from tfpar.runtime.variables.inventory import Inventory
 from tfpar.storage import paths
 
-MakePass = Callable[[Stream, Observer, Totals | None], tuple[int, Any]]
+MakePass = Callable[[Stream, Observer, Totals | None], tuple[int, object]]
 _LONG_RUN_SECONDS = 1
 _FINISHED = "whose program has ended"
 
@@ -70,18 +69,18 @@ def _last_error() -> int:
 
 
 class CheckpointedRuns:
-    def __init__(self, runner: Runner, step: object, folder: str | os.PathLike[str], every: int | None) -> None:
-        self._runner, self._step, self._every = runner, step, every
-        self._checkpoints = Checkpoints(runner, folder, every, "Loop")
+    def __init__(self, driver: Driver, step: object, folder: str | os.PathLike[str], every: int | None) -> None:
+        self._runner, self._step, self._every = driver.runner, step, every
+        self._checkpoints = Checkpoints(driver, folder, every, "Loop")
         self._checkpoints.progress = lambda totals: {
             "runs": list(self._runs),
             "examples": list(self._examples),
             "contents": list(self._contents),
             "rates": list(self._rates),
             "arguments": dict(self._arguments),
-            "means": totals and runner.means(totals),
+            "means": totals and driver.runner.means(totals),
         }
-        self._runs: list[tuple[int, Any]] = []  # the steps and the result of each
+        self._runs: list[tuple[int, object]] = []  # the steps and the result of each
         self._examples: list[int | None] = []  # the digest of a sample of each one's data
         self._contents: list[int | None] = []  # and of all of it
         self._rates: list[list[float]] = []  # the learning rates that each one left
@@ -90,10 +89,10 @@ class CheckpointedRuns:
         self._is_finished = False  # whether the program that made the checkpoint has ended
         self._of_losses: Fingerprint | None = None
         self._ending, self.end = _Ending(self._checkpoints.path), self._checkpoints.hold.end
-        self._last_data: list[Any] = []
+        self._last_data: list[object] = []
         self._fingerprint = Fingerprint()
 
-    def run(self, data: Any, arguments: Mapping[str, object], stream: Stream, make_pass: MakePass) -> Any:
+    def run(self, data: object, arguments: Mapping[str, object], stream: Stream, make_pass: MakePass) -> object:
         checkpoints = self._checkpoints
         with checkpoints.active(stream, self._ending):
             self._ending.note_run()
@@ -122,7 +121,7 @@ class CheckpointedRuns:
             return steps >= self._every
         return self._checkpoints.is_cheap() and (len(self._runs) == 1 or seconds > _LONG_RUN_SECONDS)
 
-    def _identify(self, data: Any, arguments: Mapping[str, object], stream: Stream) -> None:
+    def _identify(self, data: object, arguments: Mapping[str, object], stream: Stream) -> None:
         if self._of_losses is None:
             losses = descriptions.of_losses(Inventory(self._runner.step_spec.roots).layers)
             self._of_losses = Fingerprint({f"another loss/{descriptions.VERSIONS}": losses})
@@ -157,13 +156,13 @@ class CheckpointedRuns:
             checkpoints.warn_of_going_on(checkpoints.experiment.other_arguments(saved["experiment"]))
         return saved
 
-    def _note(self, steps: int, result: Any) -> None:
+    def _note(self, steps: int, result: object) -> None:
         self._runs.append((steps, result))
         self._examples.append(self._fingerprint.facts.get(EXAMPLES))
         self._contents.append(self._fingerprint.facts.get(CONTENTS))
         self._rates.append(self._checkpoints.rates.now())
 
-    def _replay(self, saved: dict[str, Any], stream: Stream) -> Any:
+    def _replay(self, saved: dict[str, Any], stream: Stream) -> object:
         finished, checkpoints = saved["progress"]["runs"], self._checkpoints
         self._judge(saved)
         # At the last one too, since the program may have changed variables between its runs.

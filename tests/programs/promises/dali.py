@@ -37,7 +37,7 @@ def small_model():
 
 
 @check(workers=2)
-def dali_is_read_whole_or_in_shards(job):
+def dali_is_read_in_full_or_in_shards(job):
     root = shared_folder("dali")
     with job.chief_first():
         photos(root) if job.is_chief else None

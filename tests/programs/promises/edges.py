@@ -177,7 +177,7 @@ class Counting(layers.Layer):
 
 
 @check(replicas=2)
-def hooks_see_and_set_whole_counters(job):
+def hooks_see_and_set_all_reduced_counters(job):
     def program(calls):
         counter, seen = Counting(), []
 

@@ -88,9 +88,9 @@ def each_link_carries_one_share_and_no_more_round_trips_than_keras(job):
     for kind in INPUTS:
         stock, ours = traffic_of_a_step(stock_fit, twin, "dataset"), traffic_of_a_step(fit, model, kind)
         gpus = np.flatnonzero(ours[HOST, :, 0])
-        shares = ours[HOST, gpus, 0] / BATCH_BYTES
-        print(f"{kind}: batches to each GPU {shares}; copies back {ours[gpus, HOST, 1]}, Keras {stock[0, HOST, 1]}")
-        np.testing.assert_allclose(shares, [1 / job.num_replicas] * (job.num_replicas // job.num_workers), atol=0.01)
+        fractions = ours[HOST, gpus, 0] / BATCH_BYTES
+        print(f"{kind}: batches to each GPU {fractions}; copies back {ours[gpus, HOST, 1]}, Keras {stock[0, HOST, 1]}")
+        np.testing.assert_allclose(fractions, [1 / job.num_replicas] * (job.num_replicas // job.num_workers), atol=0.01)
         assert ours[:HOST, :, 0].sum() < 0.05 * BATCH_BYTES, kind
         if job.num_workers == 1:  # without NCCL, what goes to another worker passes through the host
             assert ours[gpus, HOST, 1].max() < stock[0, HOST, 1].round() + 0.5, kind
@@ -139,8 +139,8 @@ def the_next_share_is_on_the_gpu_during_a_step(job):
         data, before = make(3), stand_in.traffic()[HOST, job.num_replicas - 1, 0]
         copied.clear()
         fit(model, **data, callbacks=[Watch()])
-        shares = (np.array(copied) - before) / (BATCH_BYTES / job.num_replicas)
-        assert all(shares >= [1, 2, 3]), (kind, shares)
+        fractions = (np.array(copied) - before) / (BATCH_BYTES / job.num_replicas)
+        assert all(fractions >= [1, 2, 3]), (kind, fractions)
 
 
 @check

@@ -1,4 +1,4 @@
-"""What a divided step does besides computing: draws, side effects, errors and local statistics."""
+"""What a partitioned step does besides computing: random ops, side effects, errors and local statistics."""
 
 from unittest import mock
 
@@ -41,18 +41,18 @@ def plain_regression():
 
 
 @check(replicas=2)
-def draws_without_a_seed_differ_by_row_and_not_by_replica(job):
+def unseeded_random_ops_differ_by_row_and_not_by_replica(job):
     for run_eagerly in False, True:
         tf.random.set_seed(None)
-        whole, by_row = tf.Variable(tf.zeros(64)), tf.Variable(tf.zeros(BATCH))
+        replicated, by_row = tf.Variable(tf.zeros(64)), tf.Variable(tf.zeros(BATCH))
 
-        def step(rows, whole=whole, by_row=by_row):
-            whole.assign_add(tf.random.normal([64]) + tf.random.shuffle(tf.range(64.0)))
+        def step(rows, replicated=replicated, by_row=by_row):
+            replicated.assign_add(tf.random.normal([64]) + tf.random.shuffle(tf.range(64.0)))
             by_row.assign(rows + tf.random.uniform(tf.shape(rows), dtype=tf.float32))
 
-        tfpar.Loop(step, [whole, by_row], run_eagerly=run_eagerly).run(np.zeros(2 * BATCH, "float32"), BATCH)
-        assert len(np.unique(by_row)) == BATCH and len(np.unique(whole)) == 64
-        everywhere_alike(job, [whole.numpy(), by_row.numpy()])
+        tfpar.Loop(step, [replicated, by_row], run_eagerly=run_eagerly).run(np.zeros(2 * BATCH, "float32"), BATCH)
+        assert len(np.unique(by_row)) == BATCH and len(np.unique(replicated)) == 64
+        everywhere_alike(job, [replicated.numpy(), by_row.numpy()])
 
 
 @check(replicas=2)
@@ -142,8 +142,8 @@ def an_error_in_the_step_shows_its_line(job):
 
 
 @check(replicas=2)
-def local_batch_norm_uses_each_share(job):
-    """Each share holds the same two rows around a centre of its own."""
+def local_batch_norm_uses_each_batch_shard(job):
+    """Each batch shard holds the same two rows around a centre of its own."""
     centres = np.repeat(np.arange(job.num_replicas), 2)
     x = (10 * centres + np.tile([-1, 1], job.num_replicas)).astype("float32")[:, None]
     for batch_norm, variance in ("local", 1), ("global", x.var()):

@@ -1,4 +1,4 @@
-"""Checks of `shard=`, of models in parts and of their files, for every worker of a job."""
+"""Checks of `shard=`, of sharded models and of their files, for every worker of a job."""
 
 import contextlib
 import gc
@@ -38,7 +38,7 @@ def assert_same(model, oracle):
 
 
 @check(replicas=2)
-def a_run_in_parts_goes_on_with_another_shard_after_a_crash(job):
+def a_sharded_run_goes_on_with_another_shard_after_a_crash(job):
     oracle, model, folder = classifier(), classifier(), shared_folder("parts")
     seen, held = {id(oracle): [], id(model): []}, []
 
@@ -47,7 +47,7 @@ def a_run_in_parts_goes_on_with_another_shard_after_a_crash(job):
 
     class Schedule:  # Keras's scheduler is known not to look at the weights
         def __call__(self, epoch, rate):
-            held.append([part.shape[1] for part in sharding.own(crashing.layers[-1].kernel.value)])
+            held.append([each.shape[1] for each in sharding.own(crashing.layers[-1].kernel.value)])
             return resumable.crash() if epoch else rate
 
     expected = oracle.fit(**FIT | {"epochs": 3}, validation_data=(X, Y), callbacks=[looking(oracle)]).history
@@ -56,7 +56,7 @@ def a_run_in_parts_goes_on_with_another_shard_after_a_crash(job):
     with pytest.raises(resumable.Crash):
         tfpar.fit(crashing, **FIT, **options, shard=["head", "table"], callbacks=[scheduler])
     assert sum(map(sum, job.all_gather(held[1]))) == 503
-    np.testing.assert_allclose(crashing.get_weights()[-2], seen[id(oracle)][0], atol=2e-5)  # whole again
+    np.testing.assert_allclose(crashing.get_weights()[-2], seen[id(oracle)][0], atol=2e-5)  # gathered again
     assert len(list(folder.glob("*.parts/*.zip"))) == job.num_workers
     actual = tfpar.fit(model, **FIT | {"epochs": 3}, **options, shard="all", callbacks=[looking(model)]).history
     assert_same(model, oracle)
@@ -66,7 +66,7 @@ def a_run_in_parts_goes_on_with_another_shard_after_a_crash(job):
 
 
 @check(replicas=2)
-def a_run_in_parts_that_stops_within_an_epoch_ends_with_the_same_bits(job):
+def a_sharded_run_that_stops_within_an_epoch_ends_with_the_same_bits(job):
     x = np.random.default_rng(0).normal(size=(96, 64)).astype("float32")
 
     def trained(name, *watching):
@@ -85,18 +85,18 @@ def a_run_in_parts_that_stops_within_an_epoch_ends_with_the_same_bits(job):
 
 
 @check(replicas=2)
-def a_model_in_parts_trains_and_is_saved_and_loaded(job):
+def a_sharded_model_trains_and_is_saved_and_loaded(job):
     oracle, path = classifier(), shared_folder("large/model.keras")
     with tfpar.sharded():
         model = classifier(seed=1 + job.rank)  # the chief's initial values count
     for use in model.get_weights, lambda: model(X), lambda: model.predict(X, verbose=0):
         with pytest.raises(ValueError, match="is in parts"):
             use()
-    with pytest.raises(ValueError, match="EarlyStopping would take whole weights"):
+    with pytest.raises(ValueError, match="EarlyStopping would gather all weights"):
         tfpar.fit(model, **FIT, callbacks=[callbacks.EarlyStopping("loss", restore_best_weights=True)])
     oracle.fit(**FIT)
     tfpar.fit(model, **FIT)
-    with mock.patch("tfpar.runtime.variables.row_blocks.joined", side_effect=AssertionError("a weight was made whole")):
+    with mock.patch("tfpar.runtime.variables.row_blocks.joined", side_effect=AssertionError("a weight was gathered")):
         tfpar.save(model, path)
         loaded = tfpar.load(path, shard=True)
     assert_same(tfpar.load(path), oracle)

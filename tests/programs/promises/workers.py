@@ -102,7 +102,7 @@ def per_worker_takes_every_kind_of_data(job):
 
 
 @check(workers=2)
-def an_augment_that_mixes_rows_sees_whole_batches(job):
+def an_augment_that_mixes_rows_sees_global_batches(job):
     def mix_up(x, seed):
         return x * tf.random.experimental.stateless_shuffle(x, seed)
 
@@ -154,7 +154,7 @@ def the_chief_saves_prints_and_goes_first(job):
 
 
 @check(workers=2)
-def large_variables_and_terms_are_sent_in_pieces(job):
+def large_variables_and_partial_sums_are_sent_in_chunks(job):
     def run(stop):
         weights, count = tf.Variable(tf.range(2**21, dtype=tf.float32) + job.rank), tf.Variable(0)
         sums = tf.Variable(tf.zeros(2**11))

@@ -36,8 +36,8 @@ class Blocks(keras.Model):
 
 
 def repeated_activations(model):
-    ((_, runner),) = model.train_function.tfpar_runners.values()
-    names = [node.origin.name for node in runner._program.step.graphs.step.walk() if node.type == "Tanh"]
+    ((_, driver),) = model.train_function.tfpar_drivers.values()
+    names = [node.origin.name for node in driver.runner.program.step.graphs.step.walk() if node.type == "Tanh"]
     return len(names) - len(set(names))
 
 
@@ -108,7 +108,7 @@ def counting_step():
         counting_step,
     ],
 )
-def test_a_custom_step_in_pieces_gives_its_own_result(case):
+def test_a_custom_step_in_micro_batches_gives_its_own_result(case):
     results = []
     for size in None, 3:
         keras.utils.set_random_seed(1)
@@ -130,7 +130,7 @@ def test_a_custom_step_in_pieces_gives_its_own_result(case):
         lambda: dense(loss=lambda y, output: ops.mean(output @ ops.transpose(y))),
     ],
 )
-def test_a_model_whose_rows_depend_on_each_other_trains_as_on_whole_batches(make):
+def test_a_model_whose_rows_depend_on_each_other_trains_as_on_global_batches(make):
     results = []
     for fit in keras.Model.fit, functools.partial(tfpar.fit, micro_batch_size=3):
         keras.utils.set_random_seed(1)
@@ -154,7 +154,7 @@ def centring(turns):
     return step, weight
 
 
-def test_a_loop_that_needs_all_rows_runs_whole():
+def test_a_loop_that_needs_all_rows_runs_on_the_global_batch():
     results = []
     for size in None, 2:
         step, weight = centring(lambda: tf.range(3))
@@ -170,8 +170,8 @@ def test_a_step_that_cannot_be_split_is_refused_untouched():
     assert weight == 1
 
 
-def test_pieces_are_even_and_cover_each_row_once():
-    """BatchNorm normalises each piece, so its outputs show where the pieces end."""
+def test_micro_batches_are_even_and_cover_each_row_once():
+    """BatchNorm normalises each micro-batch, so its outputs show where they end."""
     norm, outputs = layers.BatchNormalization(epsilon=1e-9), tf.Variable(tf.zeros(0), shape=[None])
     norm.build((None, 1))
     loop = tfpar.Loop(lambda rows: outputs.assign(norm(rows, training=True)[:, 0]), [norm], micro_batch_size=4)
@@ -179,15 +179,15 @@ def test_pieces_are_even_and_cover_each_row_once():
     @given(st.integers(2, 30))
     def covers(size):
         loop.run(np.arange(size, dtype="float32")[:, None], size)
-        pieces = np.split(outputs.numpy(), np.flatnonzero(np.diff(outputs.numpy()) < 0) + 1)
-        lengths = list(map(len, pieces))
-        assert sum(lengths) == size and len(pieces) == -(-size // 4) and max(lengths) - min(lengths) <= 1
+        batches = np.split(outputs.numpy(), np.flatnonzero(np.diff(outputs.numpy()) < 0) + 1)
+        lengths = list(map(len, batches))
+        assert sum(lengths) == size and len(batches) == -(-size // 4) and max(lengths) - min(lengths) <= 1
 
     covers()
 
 
 @given(rows=st.integers(1, 300), fitting=st.integers(1, 400), raises=st.booleans())
-def test_the_search_finds_the_fewest_pieces(rows, fitting, raises):
+def test_the_search_finds_the_fewest_micro_batches(rows, fitting, raises):
     """An allocator may raise before the figures say so. Where they are right, no trial takes too much."""
 
     def trial(size):
@@ -198,7 +198,7 @@ def test_the_search_finds_the_fewest_pieces(rows, fitting, raises):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(memory, "added_by", lambda work, _: work() * (not raises))
-        patch.setattr(memory.memory, "available", lambda: (1000 * fitting + 1) / memory._HOST_SHARE)
+        patch.setattr(memory.memory, "available", lambda: (1000 * fitting + 1) / memory._HOST_FRACTION)
         size = memory.largest_micro_batch(communicator(), rows, rows, trial)
     assert size <= fitting and -(-rows // size) == -(-rows // fitting)
 

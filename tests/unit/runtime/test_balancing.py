@@ -18,15 +18,15 @@ WEIGHTS = st.lists(st.floats(0.01, 100), min_size=1, max_size=6)
 
 @given(WEIGHTS, st.integers(0, 5000))
 def test_rows_add_up_follow_the_weights_and_grow_with_the_batch(weights, total):
-    shares = ShardRatios(weights)
-    rows = shares.rows(total)
-    assert rows.sum() == total and (shares.rows(total + 1) >= rows).all()
+    ratios = ShardRatios(weights)
+    rows = ratios.rows(total)
+    assert rows.sum() == total and (ratios.rows(total + 1) >= rows).all()
     assert np.abs(rows - total * np.divide(weights, sum(weights))).max() <= len(weights) / 2 * (1 + total // 1024)
-    np.testing.assert_array_equal(shares.rows(tf.constant(total)), rows)
+    np.testing.assert_array_equal(ratios.rows(tf.constant(total)), rows)
 
 
 @given(st.sampled_from([1, 2, 4, 8]), st.integers(0, 5000))
-def test_equal_weights_give_even_shares(count, total):
+def test_equal_weights_give_even_batch_shards(count, total):
     np.testing.assert_array_equal(ShardRatios([3] * count).rows(total), Replicas(count, ()).rows(total))
 
 
@@ -36,9 +36,9 @@ def test_a_pipelines_batches_do_not_depend_on_the_weights(weights, size, batch_s
         order = lanes.members()[lanes.order(np.random.default_rng(1))]
         return [order[step * lanes.width :][:rows] for step, rows in enumerate(lanes.rows()[:, lanes.rank])]
 
-    parts = [batches(Lanes(size, batch_size, len(weights), rank, tuple(weights))) for rank in range(len(weights))]
-    for whole, *shares in zip(batches(Lanes(size, batch_size, 1, 0)), *parts, strict=True):
-        np.testing.assert_array_equal(np.concatenate(shares), whole)
+    by_rank = [batches(Lanes(size, batch_size, len(weights), rank, tuple(weights))) for rank in range(len(weights))]
+    for batch, *shards in zip(batches(Lanes(size, batch_size, 1, 0)), *by_rank, strict=True):
+        np.testing.assert_array_equal(np.concatenate(shards), batch)
 
 
 @pytest.mark.parametrize("shares", ["even", [], [1, 0], [1, -2], [1, np.nan], [np.inf, 1], ["1", "2"], 2, {0: 1}, True])
@@ -52,7 +52,7 @@ def test_shares_may_be_any_sequence_of_numbers():
 
 
 def simulate(balancer, speeds, calls):
-    """Replicas that take a fixed time and a time for each row. Returns how often the shares changed."""
+    """Replicas that take a fixed time and a time for each row. Returns how often the ratios changed."""
     changes = 0
     for _ in range(calls):
         busy = 0.002 + balancer.weights.rows(120) / np.array(speeds)

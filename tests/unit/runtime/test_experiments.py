@@ -130,7 +130,7 @@ def test_a_checkpoint_without_its_experiment_is_compared_as_far_as_it_goes(finis
         train(finished, batch_size=4)
 
 
-def test_a_step_is_compared_in_the_form_in_which_it_was_saved(finished, first_run):
+def test_a_step_is_compared_as_it_was_traced_when_saved(finished, first_run):
     """Micro-batches trace BatchNormalization as several replicas do."""
     rewrite(finished, lambda saved: saved["experiment"]["arguments"].pop("micro_batch_size"))
     assert train(finished, micro_batch_size=4) == first_run[1]

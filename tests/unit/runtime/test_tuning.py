@@ -1,4 +1,4 @@
-"""The tuner takes a form only for a step whose results it has kept."""
+"""The tuner takes a config only for a step whose results it has kept."""
 
 import keras
 import numpy as np
@@ -8,7 +8,7 @@ from keras import layers
 
 import tfpar
 from tfpar.runtime import program
-from tfpar.runtime.tuning import autotuner, configs
+from tfpar.runtime.tuning import autotuner
 
 X = np.random.RandomState(0).randn(48, 4).astype("float32")
 HARMLESS, HARMFUL = 1.1, 1000.0
@@ -27,7 +27,7 @@ class Overflowing(layers.Layer):
 
 @pytest.fixture
 def train(monkeypatch):
-    """Makes trials free, and the whole step's XLA their winner. Gives the form of each step that has trained."""
+    """Makes trials free, and the whole step's XLA their winner. Gives the config of each step that has trained."""
 
     def advance(self, *arguments):
         used.append(self.config.xla)
@@ -45,7 +45,7 @@ def train(monkeypatch):
     monkeypatch.setattr(program.Program, "advance", advance)
     monkeypatch.setattr(autotuner, "_TRIAL_SECONDS", 0)
     monkeypatch.setattr(autotuner.Autotuner, "expect", lambda self, *_: setattr(self, "_steps_to_come", 1e12))
-    monkeypatch.setattr(autotuner.Autotuner, "_candidates", lambda *_: [configs.CompileConfig("model")])
+    monkeypatch.setattr(autotuner.Autotuner, "_candidates", lambda *_: [program.CompileConfig("model")])
     monkeypatch.setattr(autotuner.Autotuner, "_compare", lambda *_: 0.5)
     return run
 
@@ -54,7 +54,7 @@ def scaled(scale):
     return lambda: [Overflowing(scale)]
 
 
-def test_a_faster_form_with_other_results_is_neither_chosen_nor_remembered(train):
+def test_a_faster_config_with_other_results_is_neither_chosen_nor_remembered(train):
     for _ in range(2):
         assert set(train(scaled(HARMFUL))) == {"off"}
 
@@ -66,7 +66,7 @@ def test_a_winner_is_compared_again_for_a_step_with_other_constants(train):
 
 
 @pytest.mark.parametrize(("scale", "resumed"), [(HARMLESS, "model"), (HARMFUL, "off")])
-def test_a_checkpoints_form_is_compared_before_the_first_step(train, tmp_path, scale, resumed):
+def test_a_checkpoints_config_is_compared_before_the_first_step(train, tmp_path, scale, resumed):
     class Stop(keras.callbacks.Callback):
         def on_epoch_begin(self, epoch, logs=None):
             if epoch == last:

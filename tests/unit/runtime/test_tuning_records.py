@@ -2,7 +2,8 @@
 
 import pytest
 
-from tfpar.runtime.tuning.configs import CompileConfig, Record, Winner
+from tfpar.runtime.program import CompileConfig
+from tfpar.runtime.tuning.autotuner import Record, Winner
 
 WINNER = Winner(CompileConfig("model", 2), 0.01, 3.0, [CompileConfig("model"), CompileConfig("model", 2)])
 

@@ -11,7 +11,7 @@ from keras import layers, optimizers
 
 import tfpar
 from tfpar.diagnostics.oracle import Oracle
-from tfpar.runtime.runner import Runner
+from tfpar.runtime.driver import Driver
 
 _generator = np.random.default_rng(0)
 X, Y = _generator.normal(size=(16, 6)).astype("float32"), _generator.normal(size=(16, 1)).astype("float32")
@@ -151,14 +151,14 @@ def test_training_afterwards_is_as_without_it_also_after_an_exception(monkeypatc
         first = tfpar.fit(model, data, verbose=0)
         if verifies:
             with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-                patch.setattr(Runner, "run", interrupted)
+                patch.setattr(Driver, "run", interrupted)
                 tfpar.verify(model, data)
         assert model.history is first
         metrics, second = model.get_metrics_result(), tfpar.fit(model, data, verbose=0).history
         values = [(each.path, each.numpy()) for each in [*model.variables, *model.optimizer.variables]]
         return first.history, metrics, second, values, random.random(), np.random.random()
 
-    run = Runner.run
+    run = Driver.run
     np.testing.assert_equal(train(True), train(False))
 
 

@@ -1,1 +1,1 @@
-"""Measures a running step, and chooses how to compile it and how to divide its batch."""
+"""Measures a running step, and chooses how to compile it and how to shard its batch."""

@@ -1,6 +1,6 @@
-"""Whether two forms of a step compute the same, judged by one step of each from the same state.
+"""Whether two compile configs of a step compute the same, judged by one step of each from the same state.
 
-No fixed tolerance tells that: Adam turns a gradient that is nothing but rounding into a full update. So where the forms
+No fixed tolerance tells that: Adam turns a gradient that is nothing but rounding into a full update. So where they
 differ, the trusted one runs again from weights that are off by one rounding, which shows each variable's noise.
 """
 
@@ -31,7 +31,7 @@ class _Sketch(NamedTuple):
     floor: float  # the distance that storing the elements explains
 
 
-def give_same_result(job: Communicator, state: State, trusted: Program, other: Program, shares: BatchShards) -> bool:
+def give_same_result(job: Communicator, state: State, trusted: Program, other: Program, shards: BatchShards) -> bool:
     """All workers call it together, and get the same answer. The variables are put back."""
     step = trusted.step
     held = [sharding.local_variables(job, each, axis) for each, axis in step.compilation.axes]
@@ -45,7 +45,7 @@ def give_same_result(job: Communicator, state: State, trusted: Program, other: P
         with state.undoing():
             if probe is not None:
                 _disturb(weights, error * (-1) ** probe, seed=probe // 2)
-            logs = step.logs(program.once(shares).numpy().tolist())
+            logs = step.logs(program.once(shards).numpy().tolist())
             return [*variables(), *map(_sketch, tf.nest.flatten(logs, expand_composites=True))]
 
     before, expected, actual = variables(), outcome(trusted), outcome(other)
@@ -68,10 +68,8 @@ def give_same_result(job: Communicator, state: State, trusted: Program, other: P
 
 def _rounding(step: DistributedStep) -> float:
     """The relative error of the coarsest type in which the step computes or sends."""
-    compression = step.graphs.options.compression
-    types = {value.dtype for node in step.graphs.step.walk() for value in node.outputs} | {
-        compression and tf.as_dtype(compression)
-    }
+    types = {value.dtype for node in step.graphs.step.walk() for value in node.outputs}
+    types |= {tf.as_dtype(name)} if (name := step.graphs.options.compression) else set()
     has_tf32 = not step.graphs.target.is_on_cpu and tf.config.experimental.tensor_float_32_execution_enabled()
     return rounding.coarsest(types, has_tf32)[1]
 
@@ -85,13 +83,13 @@ def _disturb(weights: list[list[tf.Variable]], size: float, seed: int) -> None:
 
 def _sketch(value: object) -> _Sketch:
     array = np.asarray(value)
-    if array.dtype.kind in "OSU":  # XLA has no part in text
+    if array.dtype.kind in "OSU":  # XLA does not compute text
         return _Sketch(array.shape, np.zeros(0), 0.0)
     flat = array.reshape(-1).view(array.real.dtype) if array.dtype.kind == "c" else array.reshape(-1)
-    whole = flat.size - flat.size % _WIDTH
+    folded = flat.size - flat.size % _WIDTH
     with np.errstate(invalid="ignore", over="ignore"):
-        sums = flat[:whole].reshape(-1, _WIDTH).sum(0, np.float64)
-        sums[: flat.size - whole] += flat[whole:].astype(np.float64)
+        sums = flat[:folded].reshape(-1, _WIDTH).sum(0, np.float64)
+        sums[: flat.size - folded] += flat[folded:].astype(np.float64)
     return _Sketch(array.shape, sums, 4 * rounding.ERRORS.get(tf.as_dtype(flat.dtype), 0.0) * _length(sums))
 
 

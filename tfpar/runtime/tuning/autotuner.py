@@ -1,29 +1,36 @@
-"""Chooses steps per call, the step's form and the micro-batch by measuring them. All workers reach the same choice.
+"""Chooses steps per call, the compile config and the micro-batch size by measuring them, alike on all workers.
 
-A form that the user has not asked for runs a step only after it has given that very step's results.
+A config that the user has not asked for runs a step only after it has given that very step's results.
 """
 
+import contextlib
 import dataclasses
+import json
+import os
+import platform
 import time
 import warnings
+from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 
 from tfpar import _private
+from tfpar._digests import hashed
+from tfpar._version import __version__
 from tfpar.backends.communicator import Communicator
-from tfpar.cluster import cores
+from tfpar.cluster import cache, cores
 from tfpar.compiler.analysis import costs, digests
 from tfpar.compiler.lowering import xla_selection
 from tfpar.compiler.passes import reconcile
 from tfpar.data.batch_shards import BatchShards
 from tfpar.errors import WorkerError
 from tfpar.runtime import memory
-from tfpar.runtime.program import Program
+from tfpar.runtime.program import CompileConfig, Program
+from tfpar.runtime.runner import Epoch, Monitor
 from tfpar.runtime.step import DistributedStep, MicroBatchSize
 from tfpar.runtime.tracing.trace import StepSpec
 from tfpar.runtime.tuning import agreement
-from tfpar.runtime.tuning.configs import CompileConfig, Record, Winner
 from tfpar.runtime.variables.state import State
 
 # Long enough to hide Python, short enough for progress bars, signals and checkpoints.
@@ -36,14 +43,47 @@ _TRIAL_SECONDS = 0.04
 _MARGIN = 0.97  # a candidate must beat noise
 _HOPELESS = 1.5
 _MOST_THREAD_SHARDS = 4  # each adds a copy of the graph to compile
-_FEWEST_ROWS_IN_A_STRAND = 8
-_MOST_BYTES_IN_PARTS = 64 << 20  # on one replica
+_FEWEST_ROWS_PER_THREAD = 8
+_MOST_SHARDED_BYTES = 64 << 20  # on one replica
 _MOST_DIGESTS = 256  # in a record
 
 
-class Autotuner:
+@dataclasses.dataclass(frozen=True)
+class Winner:
+    config: CompileConfig
+    saving: float  # seconds in each step, against the plain config
+    start_up: float  # seconds that it takes to compile
+    tried: list[CompileConfig]
+    compared: list[str] = dataclasses.field(default_factory=list)  # the digests of the steps whose results it kept
+
+
+class Record:
+    """The file that keeps the winner for steps with the same ops and shapes. Losing it costs only time."""
+
+    def __init__(self, step: object, devices: list[str]) -> None:
+        names = [tf.config.experimental.get_device_details(each) for each in tf.config.get_visible_devices("GPU")]
+        settings = [os.environ.get(name) for name in cores.settings(os.cpu_count() or 1)]
+        machine = (_processor(), cores.available(), devices, names, settings, tf.__version__, __version__)
+        self._path = cache.folder("tuning") / f"{hashed((step, machine))}.json"
+
+    def read(self) -> Winner | None:
+        try:
+            found = json.loads(self._path.read_text())
+            tried = [CompileConfig(*each) for each in found["tried"]]
+            seconds = float(found["saving"]), float(found["start_up"])
+            return Winner(CompileConfig(*found["config"]), *seconds, tried, list(found["compared"]))
+        except (OSError, ValueError, TypeError, KeyError):
+            return None
+
+    def write(self, winner: Winner) -> None:
+        with contextlib.suppress(OSError):  # a torn file reads as none
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.write_text(json.dumps(dataclasses.asdict(winner)))
+
+
+class Autotuner(Monitor):
     def __init__(self, job: Communicator, step_spec: StepSpec) -> None:
-        self._job, self._options = job, (options := step_spec.options)
+        self._job, self.step_spec, self._options = job, step_spec, (options := step_spec.options)
         self._timed = not _private.op_determinism_enabled()
         self.config = CompileConfig("off" if options.xla == "auto" or options.run_eagerly else options.xla)
         self.settled = options.xla != "auto" or options.run_eagerly or not self._timed or step_spec.returns == "outputs"
@@ -61,13 +101,13 @@ class Autotuner:
         self.steps_per_call = options.steps_per_call or (2 if self._timed else _UNTIMED_STEPS_PER_CALL)
         self._step_seconds: float | None = None
         self._trial_cost = self._overhead = self._spent = self._spent_on_trials = self._steps_to_come = 0.0
-        # This worker's trial cost and overhead. Choices use only what `record` has shared, or workers would hang.
+        # This worker's trial cost and overhead. Choices use only what `after_steps` exchanged, or workers would hang.
         self._own_estimates = 0.0, 0.0
-        self._steps = self.passes = 0
+        self._steps = 0
         self._cold = True  # the next call includes tracing or compiling
         self._record: Record | None = None
         self._winner = Winner(self.config, 0.0, 0.0, [])
-        self.wants_micro_batch_size = options.sizes_micro_batches
+        self._wants_micro_batch_size = options.sizes_micro_batches
         self.micro_batch_rows: int | None = None
 
     @property
@@ -80,22 +120,33 @@ class Autotuner:
             self.config, self.settled, self._wants_comparison = config, True, config != self._given
         self.micro_batch_rows = micro_batch_rows
 
-    def size_micro_batches(self, program: Program, size: MicroBatchSize, state: State, shares: BatchShards) -> None:
+    def before_steps(self, epoch: Epoch, left: int | None) -> None:
+        """Runs the trials that are due, on the next batch. `left` steps remain of this epoch."""
+        runner, cursor = epoch.runner, epoch.cursor
+        self.expect(left, epoch.stream.epoch_length, epoch.planned, runner.epochs)
+        if self._wants_micro_batch_size and (size := runner.programs.micro_batch_size):
+            self._size_micro_batches(runner.program_for(cursor, self), size, runner.state, cursor.peek())
+            runner.book_collectives()
+        while self.wants_trial():
+            runner.programs.adopt(self._try_next(runner.program_for(cursor, self), runner.state, cursor.peek()))
+            runner.book_collectives()
+
+    def _size_micro_batches(self, program: Program, size: MicroBatchSize, state: State, shards: BatchShards) -> None:
         """Finds the largest micro-batch. After a restart it is no larger than before, and may have to be smaller."""
 
         def trial(rows: int) -> None:
-            size.set(rows, pieces=1)
-            program.once(shares).numpy()
+            size.set(rows, count=1)
+            program.once(shards).numpy()
 
-        share = int(np.max(shares.rows))
+        most = int(np.max(shards.rows))
         with state.undoing():
-            self.micro_batch_rows = memory.largest_micro_batch(self._job, share, self.micro_batch_rows or share, trial)
+            self.micro_batch_rows = memory.largest_micro_batch(self._job, most, self.micro_batch_rows or most, trial)
         size.set(self.micro_batch_rows)
-        self.wants_micro_batch_size = False
+        self._wants_micro_batch_size = False
 
-    def expect(self, left: int | None, epoch_length: int | None, planned: int | None) -> None:
-        """`left` steps remain of this epoch, and `planned` more epochs."""
-        epochs = _ASSUMED_EPOCHS[bool(self.passes)] if planned is None else planned
+    def expect(self, left: int | None, epoch_length: int | None, planned: int | None, epochs_done: int) -> None:
+        """Estimates the steps to come, which decide whether tuning repays."""
+        epochs = _ASSUMED_EPOCHS[bool(epochs_done)] if planned is None else planned
         self._steps_to_come = (left or 0) + epochs * (epoch_length or 0)
         if planned is None or epoch_length is None:  # what has run this long may run as long again
             self._steps_to_come = max(self._steps_to_come, self._steps)
@@ -123,42 +174,34 @@ class Autotuner:
         trial_cost = _COMPILE_SECONDS + 4 * program.build_seconds
         self._own_estimates = trial_cost, costs.avoidable_seconds(program.step.graphs.step)
 
-    def record(self, steps: int, seconds: float) -> float:
-        """Takes the time of one call, and returns the slowest worker's, or 0 if it compiled. Workers meet here."""
-        reports = self._job.exchange("the next steps", (seconds, *self._own_estimates, self._cold))
+    def after_steps(self, epoch: Epoch) -> None:
+        """Workers meet here, and from now on all go by the slowest one's time."""
+        reports = self._job.exchange("the next steps", (epoch.seconds, *self._own_estimates, self._cold))
         seconds, self._trial_cost, self._overhead, cold = np.max(reports, axis=0).tolist()
-        self._cold = False
+        self._cold, epoch.slowest_seconds = False, 0.0 if cold else seconds
         if cold or not self._timed:
-            return 0.0 if cold else seconds
-        self._spent, self._steps = self._spent + seconds, self._steps + steps
-        self._step_seconds = seconds / steps
+            return
+        self._spent, self._steps = self._spent + seconds, self._steps + epoch.steps
+        self._step_seconds = seconds / epoch.steps
         if self._options.steps_per_call is None:
-            wanted = _CALL_SECONDS / self._step_seconds
-            self.steps_per_call = int(np.clip(wanted, 1, 8 * self.steps_per_call))
-        return seconds
+            self.steps_per_call = int(np.clip(_CALL_SECONDS / self._step_seconds, 1, 8 * self.steps_per_call))
 
     def wants_trial(self) -> bool:
         """Whether what trials can be expected to save on the rest of the job exceeds their cost."""
         if self._wants_comparison:
             return True
-        if (
-            self.settled
-            or self._step_seconds is None
-            or self._spent < _TRIAL_SECONDS
-            or self.config != self._winner.config
-        ):
+        seconds = self._step_seconds
+        if self.settled or seconds is None or self._spent < _TRIAL_SECONDS or self.config != self._winner.config:
             return False
         least = 0.04 if self._job.backend.is_on_cpu else 0.2
-        saving = self._steps_to_come * float(
-            np.clip(self._overhead, least * self._step_seconds, self._step_seconds / 2)
-        )
-        return saving > self._spent_on_trials + self._trial_cost + 8 * self._step_seconds
+        saving = self._steps_to_come * float(np.clip(self._overhead, least * seconds, seconds / 2))
+        return saving > self._spent_on_trials + self._trial_cost + 8 * seconds
 
-    def try_next(self, best: Program, state: State, shares: BatchShards) -> Program:
+    def _try_next(self, best: Program, state: State, shards: BatchShards) -> Program:
         """Tries one more candidate. The variables are put back, and the batch is not used up."""
         if self._wants_comparison:
             self._wants_comparison = False
-            return best if self._may_run(best.step) else self._confirm(best, state, shares)
+            return best if self._may_run(best.step) else self._confirm(best, state, shards)
         winner, started = self._winner, time.perf_counter()
         untried = [config for config in self._candidates(best.step, self.config) if config not in winner.tried]
         config = self._job.broadcast(untried[0] if untried else None)
@@ -167,7 +210,7 @@ class Autotuner:
             return best
         winner.tried.append(config)
         can_run = config.thread_shards == 1 or best.step.in_thread_shards(config.thread_shards)
-        trial = self._trial(config, best, state, shares, is_timed=True) if can_run else None
+        trial = self._trial(config, best, state, shards, is_timed=True) if can_run else None
         self._spent_on_trials += float(self._job.all_reduce(time.perf_counter() - started, "max"))
         if trial:
             assert self._step_seconds is not None
@@ -181,10 +224,10 @@ class Autotuner:
     def _may_run(self, step: DistributedStep) -> bool:
         return self.config == self._given or (step, self.config) in self._compared
 
-    def _confirm(self, plain: Program, state: State, shares: BatchShards) -> Program:
-        """The form has won elsewhere, so only its results are in question."""
+    def _confirm(self, plain: Program, state: State, shards: BatchShards) -> Program:
+        """The config has won elsewhere, so only its results are in question."""
         can_try = self._allows_trials(plain.step)
-        trial = self._trial(self.config, plain, state, shares, is_timed=False) if can_try else None
+        trial = self._trial(self.config, plain, state, shards, is_timed=False) if can_try else None
         if trial is None:
             self.config, self._winner = self._given, Winner(self._given, 0.0, 0.0, [*self._winner.tried, self.config])
             return plain
@@ -203,9 +246,9 @@ class Autotuner:
             self._record.write(self._winner)
 
     def _trial(
-        self, config: CompileConfig, best: Program, state: State, shares: BatchShards, is_timed: bool
+        self, config: CompileConfig, best: Program, state: State, shards: BatchShards, is_timed: bool
     ) -> tuple[Program, float, float] | None:
-        """The program in that form, the seconds until its first step had run, and its time over the best one's.
+        """The program with that config, the seconds until its first step had run, and its time over the best one's.
 
         None if it is no faster, gives other results, or cannot be compiled.
         """
@@ -215,18 +258,18 @@ class Autotuner:
                 candidate = best.with_config(config)
                 if is_timed:
                     with state.undoing():
-                        candidate.once(shares).numpy()
+                        candidate.once(shards).numpy()
                         start_up = time.perf_counter() - started - best.build_seconds
                         start_up = float(self._job.all_reduce(start_up, "max"))
-                        ratio = self._compare(candidate, best, shares)
-                is_better = ratio < _MARGIN and agreement.give_same_result(self._job, state, best, candidate, shares)
+                        ratio = self._compare(candidate, best, shards)
+                is_better = ratio < _MARGIN and agreement.give_same_result(self._job, state, best, candidate, shards)
         except (tf.errors.OpError, WorkerError, TypeError, ValueError) as error:
             if self._job.broken or self._job.has_ended(error):
                 raise
             return None
         return (candidate, start_up, ratio) if is_better else None
 
-    def _compare(self, candidate: Program, best: Program, shares: BatchShards) -> float:
+    def _compare(self, candidate: Program, best: Program, shards: BatchShards) -> float:
         """The candidate's time over the best one's, interleaved, on the slowest worker."""
         assert self._step_seconds is not None
         repeats = int(np.clip(_TRIAL_SECONDS / self._step_seconds, 1, 50))
@@ -234,10 +277,10 @@ class Autotuner:
         def seconds(program: Program) -> float:
             started = time.perf_counter()
             for _ in range(repeats):
-                program.once(shares).numpy()
+                program.once(shards).numpy()
             return time.perf_counter() - started
 
-        best.once(shares).numpy()
+        best.once(shards).numpy()
         ratios: list[float] = []
         while len(ratios) < 2 or (len(ratios) < 5 and min(ratios) < _HOPELESS):
             ratios.append(float(np.divide(*self._job.all_reduce(np.array([seconds(candidate), seconds(best)]), "max"))))
@@ -249,7 +292,7 @@ class Autotuner:
         if self._job.backend.uses_nccl:  # a candidate that XLA cannot compile would end the job
             return False
         # Undoing a trial takes a copy of every variable.
-        return step.compilation.sharded_bytes <= _MOST_BYTES_IN_PARTS * self._job.num_replicas
+        return step.compilation.sharded_bytes <= _MOST_SHARDED_BYTES * self._job.num_replicas
 
     def _candidates(self, step: DistributedStep, best: CompileConfig) -> list[CompileConfig]:
         """The likeliest first."""
@@ -259,10 +302,9 @@ class Autotuner:
         optimizer = [CompileConfig("optimizer")] * step.graphs.trains
         if not step.has_fixed_shapes or self._options.recompute:  # XLA compiles again for each new shape
             return optimizer
-        thread_shards = min(
-            cores.share(backend.place.local_size), _MOST_THREAD_SHARDS, step.example_rows // _FEWEST_ROWS_IN_A_STRAND
-        )
-        in_thread_shards = [CompileConfig("model", thread_shards)] * (thread_shards > 1 and step.may_have_thread_shards)
+        own_cores = cores.share(backend.place.local_size)
+        threads = min(own_cores, _MOST_THREAD_SHARDS, step.example_rows // _FEWEST_ROWS_PER_THREAD)
+        in_thread_shards = [CompileConfig("model", threads)] * (threads > 1 and step.may_have_thread_shards)
         elementwise = [CompileConfig("elementwise")] * bool(xla_selection.library_kernels(graph))
         if backend.is_on_cpu and xla_selection.has_convolutions(graph):  # of which XLA's are mostly the slower
             return [*elementwise, *optimizer, CompileConfig("model"), *in_thread_shards * (best.xla == "model")]
@@ -274,3 +316,11 @@ def _digest(step: DistributedStep) -> str | None:
     trace = step.compilation.trace
     digest = digests.of_step(trace.function, {id(each.handle): index for index, each in enumerate(trace.variables)})
     return digest.text if digest.is_complete else None
+
+
+def _processor() -> list[str] | str:
+    """Its model and features, since hosts that share a home folder may differ."""
+    with contextlib.suppress(OSError):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        return sorted({line for line in lines if line.startswith(("model name", "flags", "Features"))})
+    return platform.processor()

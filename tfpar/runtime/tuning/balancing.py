@@ -6,21 +6,16 @@ import numpy as np
 
 from tfpar.backends.communicator import Communicator
 from tfpar.data.batch_shards import ShardRatios
+from tfpar.runtime.runner import Epoch, Monitor
 
-# The seconds of training between two looks. New shares make XLA compile again, so looks get rarer.
+# The seconds of training between two looks. New ratios make XLA compile again, so looks get rarer.
 _FIRST_WINDOW, _LONGEST_WINDOW = 0.5, 30.0
 _LEAST_GAIN = 0.04
-_LEAST_SHARE = 0.05  # of an even one, so that a replica's speed can still be measured
+_LEAST_WEIGHT = 0.05  # of an even batch shard, so that a replica's speed can still be measured
 
 
-class Balancer:
+class Balancer(Monitor):
     """Holds the weights of `shares=`. With "auto", all workers call `add` and `look` together."""
-
-    _steps: int
-    _rows: int
-    _seconds: float
-    _busy: np.ndarray
-    _has_warmed_up: bool
 
     def __init__(self, job: Communicator, shares: Sequence[float] | str | None) -> None:
         self._job = job
@@ -35,6 +30,16 @@ class Balancer:
             self.weights = ShardRatios([1.0] * job.num_replicas if isinstance(shares, str) else shares, is_auto)
         self._window = _FIRST_WINDOW
         self._start_again()
+
+    def _start_again(self) -> None:
+        self._steps, self._rows, self._seconds, self._busy = 0, 0, 0.0, np.zeros(len(self._job.backend.devices))
+        self._has_warmed_up = False  # the first call with new ratios also compiles
+
+    def after_steps(self, epoch: Epoch) -> None:
+        for call in epoch.calls:
+            self.add(*call)
+        if self.look(epoch.slowest_seconds):
+            epoch.cursor.reweigh()
 
     def add(self, steps: int, rows: int, seconds: float, waits: Sequence[float]) -> None:
         """Takes one graph call, and how long each of this process's replicas was in collectives."""
@@ -59,14 +64,10 @@ class Balancer:
             self.weights.change(weights)
         return weights is not None
 
-    def _start_again(self) -> None:
-        self._steps, self._rows, self._seconds, self._busy = 0, 0, 0.0, np.zeros(len(self._job.backend.devices))
-        self._has_warmed_up = False  # the first call with new shares also compiles
-
 
 def balanced(rows: np.ndarray, busy: np.ndarray) -> list[float] | None:
     """Weights in proportion to the replicas' speeds; None unless the slowest would then finish clearly sooner."""
     speeds = np.maximum(rows, 1) / busy
-    weights = np.maximum(speeds / speeds.mean(), _LEAST_SHARE).tolist()
+    weights = np.maximum(speeds / speeds.mean(), _LEAST_WEIGHT).tolist()
     longest = np.max(ShardRatios(weights).rows(int(rows.sum())) / speeds)
     return weights if longest < (1 - _LEAST_GAIN) * np.max(rows / speeds) else None

@@ -2,53 +2,50 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import keras
 import numpy as np
 
+from tfpar.backends.communicator import Communicator
 from tfpar.data.batch_shards import checksum
+from tfpar.runtime.sessions import JobState
 from tfpar.runtime.variables import sharding
 from tfpar.runtime.variables.inventory import Inventory, variables_of
 
-# Counts the changes. A graph that was traced before one may hold the old values as constants.
-generation = 0
-
 
 @contextlib.contextmanager
-def following(inventory: Inventory) -> Iterator[None]:
+def following(job: Communicator, inventory: Inventory) -> Iterator[None]:
     """Layers whose variables are overwritten in the block then do what they do when Keras has loaded them."""
     layers = [each for each in filter(derives, inventory.layers) if not _is_sharded(each)]
     before = [checksum(variables_of(layer)) for layer in layers]
     yield
     changed = [layer for layer, old in zip(layers, before, strict=True) if checksum(variables_of(layer)) != old]
-    _refresh(inventory, changed)
+    _refresh(job, inventory, changed)
 
 
-def follow_shards(inventory: Inventory) -> None:
+def follow_shards(job: Communicator, inventory: Inventory) -> None:
     """The same for layers whose sharded variables were overwritten. All workers call it together."""
     with sharding.accessing(sharding.GATHERING):
-        _refresh(inventory, [each for each in filter(derives, inventory.layers) if _is_sharded(each)])
+        _refresh(job, inventory, [each for each in filter(derives, inventory.layers) if _is_sharded(each)])
 
 
 def _is_sharded(layer: keras.Layer) -> bool:
     return any(map(sharding.is_sharded, variables_of(layer)))
 
 
-def _refresh(inventory: Inventory, changed: list[keras.Layer]) -> None:
-    global generation
+def _refresh(job: Communicator, inventory: Inventory, changed: list[keras.Layer]) -> None:
     for layer in changed[::-1]:  # inner layers first
         if _loads_itself(layer):
             held = (sharding.own(each) if sharding.is_sharded(each) else [each] for each in variables_of(layer))
             values = [(each, each.value()) for holders in held for each in holders]
-            layer.save_own_variables(store := dict[str, Any]())
+            layer.save_own_variables(store := dict[str, object]())
             layer.load_own_variables({name: np.asarray(value) for name, value in store.items()})
             for variable, value in values:  # saving may round them, or merge LoRA's factors
                 variable.assign(value)
         if hasattr(layer, "finalize_state"):
             layer.finalize_state()
     if changed:
-        generation += 1
+        JobState.of(job).derived_changes += 1
         for model in (each for each in inventory.layers if isinstance(each, keras.Model)):
             for mode in "train", "test", "predict":
                 if getattr(model, f"{mode}_function") is not None:

@@ -1,14 +1,12 @@
-"""Keeps a step's variables in agreement across replicas.
+"""Keeps a step's variables in sync across replicas.
 
-Between passes every replica holds the same values. During one, a variable that the step only adds to, such as a
-metric's or a gradient accumulator, may be *partial*: each replica holds one term, and they are summed when somebody
-looks.
+Between epochs they are replicated. During one, a variable that the step only adds to, such as a metric's or a gradient
+accumulator, may be *partial*: each replica holds a partial sum, and they are all-reduced when somebody reads it.
 """
 
 import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -20,7 +18,7 @@ from tfpar.data.batch_shards import Replicas, checksum
 from tfpar.runtime.variables import derived, mirrors, sharding
 from tfpar.runtime.variables.inventory import Entry, Inventory, lengths_of, storage
 
-Values = list[Any]  # one array for each variable of a selection
+Values = list[np.ndarray]  # one array for each variable of a selection
 _WORTH_A_ROUND_BYTES = 64 << 10
 _WORTH_AN_OP_BYTES = 256 << 10
 
@@ -35,7 +33,7 @@ class State:
         self._copies: list[list[tf.Variable]] = []
         self._index_of: dict[int, int] = {}
         self.partial: list[int] = []
-        self._shown: dict[int, int] = {}  # the checksums of the sums that `whole` shows
+        self._shown: dict[int, int] = {}  # the checksums of the sums that `all_reduced` shows
         self._watched: dict[int, np.ndarray] = {}
         self._rounds_alike = True  # whether the replicas have been equal bit for bit at every look
         self._compiled_spread = tf.function(self._spread, autograph=False)
@@ -57,7 +55,7 @@ class State:
         return sharding.is_sharded(self._entries[index].variable)
 
     def held(self, index: int) -> list[tf.Variable]:
-        """Where each local replica has its copy of a variable, or its part."""
+        """Where each local replica has its copy of a variable, or its shard."""
         return sharding.own(self._entries[index].variable) if self.is_sharded(index) else self._copies[index]
 
     def read(self, indices: Iterable[int], local: int = 0) -> Values:
@@ -84,36 +82,39 @@ class State:
 
     def sync(self, source: int = 0, indices: Sequence[int] | None = None) -> None:
         """Gives every replica the values of worker `source`."""
-        indices = self._whole if indices is None else [index for index in indices if not self.is_sharded(index)]
+        indices = self._replicated if indices is None else [index for index in indices if not self.is_sharded(index)]
         if self._job.num_workers > 1 and (differing := self._differing(indices, locals_too=False)):
-            sizes = [_bytes(self._entries[index].variable) for index in differing]
             variables = [self._entries[index].variable for index in differing]
+            sizes = list(map(_bytes, variables))
             values = broadcast_arrays(self._job, sizes, lambda place: np.asarray(variables[place].value()), source)
-            with derived.following(self.inventory):
+            with derived.following(self._job, self.inventory):
                 for index, value in zip(differing, values, strict=True):
                     if self._job.rank != source:
                         self.write([index], [value])
         self._spread(indices)
 
+    def repair(self, source: int) -> None:
+        """After an exception within an epoch."""
+        self.keep_partial([])
+        self.sync(source)
+
     def watch(self) -> None:
-        """After a pass: lets the next `sync` skip the large variables that nobody writes to until then.
+        """After an epoch: lets the next `sync` skip the large variables that nobody writes to until then.
 
         A variable's memory moves if it is written to while somebody holds its value.
         """
         if self._job.num_workers > 1 and self._rounds_alike:
-            large = (index for index in self._whole if _bytes(self._entries[index].variable) >= _WORTH_AN_OP_BYTES)
-            variables = {index: self._entries[index].variable for index in large}
-            self._watched = {
-                index: np.asarray(each.value()) for index, each in variables.items() if "CPU" in each.device
-            }
+            large = (index for index in self._replicated if _bytes(self._entries[index].variable) >= _WORTH_AN_OP_BYTES)
+            pairs = ((index, self._entries[index].variable) for index in large)
+            self._watched = {index: np.asarray(each.value()) for index, each in pairs if "CPU" in each.device}
 
     def spread(self) -> None:
         """Copies what a callback may have changed to this process's other replicas."""
         if len(self._replicas.local) > 1:
-            self._compiled_spread(tuple(self._whole))
+            self._compiled_spread(tuple(self._replicated))
 
     def keep_partial(self, variables: Iterable[tf.Variable]) -> None:
-        """Makes just these variables partial, and all others whole."""
+        """Makes just these variables partial, and all others replicated."""
         wanted = sorted(self._index_of[id(each)] for each in variables)
         if wanted == self.partial:
             return
@@ -123,27 +124,27 @@ class State:
         self._split([index for index in wanted if index not in self.partial])
         self.partial = wanted
 
-    def terms(self) -> list[Values]:
+    def partial_sums(self) -> list[Values]:
         """Every replica's values of the partial variables, from all workers."""
         mine = [self.read(self.partial, local) for local in range(len(self._replicas.local))]
         return [values for worker in self._job.exchange("partial variables", mine) for values in worker]
 
-    def set_partial_sums(self, indices: list[int], terms: Iterable[Any]) -> None:
-        """`terms` has each replica's term of the first variable, then of the second, and so on."""
+    def set_partial_sums(self, indices: list[int], partials: Iterable[np.ndarray]) -> None:
+        """`partials` has each replica's partial sum of the first variable, then of the second, and so on."""
         places = itertools.product(indices, range(self._replicas.count))
-        for (index, replica), term in zip(places, terms, strict=True):
+        for (index, replica), partial in zip(places, partials, strict=True):
             if replica in self._replicas.local:
-                self.write([index], [term], self._replicas.local.index(replica))
+                self.write([index], [partial], self._replicas.local.index(replica))
         self.partial = indices
 
     @contextlib.contextmanager
-    def whole(self) -> Iterator[None]:
-        """Shows whole values for a while. The terms come back unrounded, so looking changes no result."""
+    def all_reduced(self) -> Iterator[None]:
+        """Shows the totals for a while. The partial sums come back unrounded, so looking changes no result."""
         indices, self.partial = self.partial, []
         if not indices:
             yield
             return
-        terms, sums = self.read(indices), self._sums(indices)
+        partials, sums = self.read(indices), self._sums(indices)
         self.write(indices, sums)
         self._shown = dict(zip(indices, map(checksum, sums), strict=True))
         try:
@@ -151,13 +152,13 @@ class State:
         finally:
             rewritten, self._shown = self.rewritten(), {}
             self._split(rewritten)
-            for index, term in zip(indices, terms, strict=True):
+            for index, partial in zip(indices, partials, strict=True):
                 if index not in rewritten:
-                    self.write([index], [term])
+                    self.write([index], [partial])
             self.partial = indices
 
     def rewritten(self) -> list[int]:
-        """In `whole`: the partial variables that a callback has set or reset."""
+        """In `all_reduced`: the partial variables that a callback has set or reset."""
         return [index for index, before in self._shown.items() if checksum(self.read([index])) != before]
 
     def take_rewritten(self, everyones: Sequence[list[int]]) -> None:
@@ -179,7 +180,7 @@ class State:
 
     def refuse_drift(self, steps: int) -> None:
         """Raises if variables differ by more than unlike processors' rounding over `steps` explains."""
-        differing = self._differing(self._whole, locals_too=True) if self._replicas.count > 1 else []
+        differing = self._differing(self._replicated, locals_too=True) if self._replicas.count > 1 else []
         if not differing:
             return
         self._rounds_alike = False
@@ -193,8 +194,7 @@ class State:
         }
         self.write(differing, chiefs)
         self._spread(differing)
-        names = sorted(set().union(*self._job.exchange("drift", drifted)))
-        if names:
+        if names := sorted(set().union(*self._job.exchange("drift", drifted))):
             raise ValueError(
                 f"These variables have come to differ between replicas: {', '.join(names[:5])}"
                 f"{' and more' * (len(names) > 5)}. Change variables with TensorFlow's ops inside the step, not from a "
@@ -202,7 +202,7 @@ class State:
             )
 
     @property
-    def _whole(self) -> list[int]:
+    def _replicated(self) -> list[int]:
         partial = set(self.partial)
         return [index for index in range(len(self._entries)) if index not in partial and not self.is_sharded(index)]
 
@@ -214,15 +214,13 @@ class State:
 
     def _sums(self, indices: list[int]) -> Values:
         own = [self.read(indices, local) for local in range(len(self._replicas.local))]
-        terms = [np.sum(each, axis=0, dtype=each[0].dtype) for each in zip(*own, strict=True)]
-        is_sent = [True] * len(terms)
-        if sum(term.nbytes for term in terms) > _WORTH_A_ROUND_BYTES:  # after an update, accumulators hold only zeros
-            is_sent = list(np.any(self._job.exchange("terms that are not zero", [each.any() for each in terms]), 0))
-        sums = iter(self._job.all_reduce(list(itertools.compress(terms, is_sent))) if any(is_sent) else ())
-        return [
-            np.asarray(next(sums), term.dtype) if sent else np.zeros_like(term)
-            for term, sent in zip(terms, is_sent, strict=True)
-        ]
+        partials = [np.sum(each, axis=0, dtype=each[0].dtype) for each in zip(*own, strict=True)]
+        is_sent = [True] * len(partials)
+        if sum(each.nbytes for each in partials) > _WORTH_A_ROUND_BYTES:  # accumulators hold zeros after an update
+            is_sent = list(np.any(self._job.exchange("nonzero partial sums", [each.any() for each in partials]), 0))
+        sums = iter(self._job.all_reduce(list(itertools.compress(partials, is_sent))) if any(is_sent) else ())
+        pairs = zip(partials, is_sent, strict=True)
+        return [np.asarray(next(sums), each.dtype) if sent else np.zeros_like(each) for each, sent in pairs]
 
     def _split(self, indices: list[int]) -> None:
         """The first replica keeps the value, and the others get zeros."""
@@ -265,7 +263,7 @@ def _checksum_of(variable: tf.Variable, earlier: np.ndarray | None) -> int:
         return checksum(tf.fingerprint(tf.reshape(variable, [1, -1])))
 
 
-def _close(first: Any, second: Any, tolerance: float) -> bool:
+def _close(first: np.ndarray, second: np.ndarray, tolerance: float) -> bool:
     first, second = np.asarray(first), np.asarray(second)
     if first.dtype.kind not in "fV":  # bfloat16 is "V"
         return np.array_equal(first, second)

@@ -1,0 +1,130 @@
+"""The outer loop behind `fit`, `evaluate`, `predict` and `Loop`: a runner steps, and monitors and observers watch."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+
+from tfpar.backends.communicator import Communicator
+from tfpar.data.source import Source
+from tfpar.data.stream import Stream
+from tfpar.runtime.program import CompileConfig
+from tfpar.runtime.results import Totals
+from tfpar.runtime.runner import Epoch, Monitor, Runner, SeenShapes
+from tfpar.runtime.starvation import StarvationWatch
+from tfpar.runtime.tracing.trace import StepSpec
+from tfpar.runtime.tuning.autotuner import Autotuner
+from tfpar.runtime.tuning.balancing import Balancer
+
+
+class Observer:
+    """A caller's code, such as callbacks or checkpoints. It runs between graph calls, alike on every worker."""
+
+    stride: int | None = None  # the most steps that may pass between calls; None leaves it to the tuner
+
+    def before(self, totals: Totals) -> None:
+        pass
+
+    def after(self, totals: Totals) -> bool:
+        """Returns True, on every worker alike, to end the epoch."""
+        return False
+
+    def steps_until_due(self) -> int | None:
+        """How soon `after` must be called, for an observer that acts at certain steps."""
+        return None
+
+
+class Observers(Observer):
+    """Several, in order. Once one ends the epoch, the later ones are not called."""
+
+    def __init__(self, *members: Observer | None) -> None:
+        self._members = [member for member in members if member]
+        self.stride = min(filter(None, (member.stride for member in self._members)), default=None)
+
+    def before(self, totals: Totals) -> None:
+        for member in self._members:
+            member.before(totals)
+
+    def after(self, totals: Totals) -> bool:
+        return any(member.after(totals) for member in self._members)
+
+    def steps_until_due(self) -> int | None:
+        return min(filter(None, (member.steps_until_due() for member in self._members)), default=None)
+
+
+@dataclasses.dataclass(frozen=True)
+class RunState:
+    """What a checkpoint keeps of a run besides its variables and totals. None means not known, or not yet chosen."""
+
+    shapes: SeenShapes | None
+    config: CompileConfig | None
+    micro_batch_rows: int | None
+
+
+class Driver:
+    def __init__(self, job: Communicator, current_step: Callable[[], StepSpec]) -> None:
+        self.runner = runner = Runner(job, current_step)
+        self._tuner = Autotuner(job, runner.step_spec)
+        self._balancer = Balancer(job, runner.step_spec.options.shares)
+        self._monitors = self._balancer, _DriftCheck(), StarvationWatch(job, runner.stopwatch)
+
+    @property
+    def tuner(self) -> Autotuner:
+        """A step that was traced again is tuned afresh."""
+        if self._tuner.step_spec is not self.runner.step_spec:
+            self._tuner = Autotuner(self.runner.job, self.runner.step_spec)
+        return self._tuner
+
+    def prepare(self, source: Source, needs_variables: bool = False) -> None:
+        if self._balancer.weights:
+            source.weigh(self._balancer.weights)
+        self.runner.prepare(source, needs_variables)
+
+    def run(self, stream: Stream, observer: Observer, planned: int | None, resumed: Totals | None = None) -> Totals:
+        """One epoch, which `planned` more may follow. `resumed` continues one that a checkpoint has restored."""
+        runner, section = self.runner, self.runner.stopwatch.section
+        with runner.in_epoch(stream, planned, resumed) as epoch:
+            cursor, totals, epoch.has_batch_hooks = epoch.cursor, epoch.totals, observer.stride is not None
+            while not epoch.stopped and (left := stream.steps_left(totals.steps)) != 0 and runner.has_batch(cursor):
+                due = observer.steps_until_due()
+                with section("callbacks"):
+                    observer.before(totals)
+                    runner.build_if_requested(epoch)
+                tuner = self.tuner
+                with section("start-up"):
+                    tuner.before_steps(epoch, left)
+                runner.advance(epoch, min(filter(None, (left, observer.stride or tuner.steps_per_call, due))), tuner)
+                for monitor in tuner, *self._monitors:
+                    monitor.after_steps(epoch)
+                with section("callbacks"):
+                    epoch.stopped = observer.after(totals)
+            runner.end_epoch(epoch)
+            for monitor in self._monitors:
+                monitor.after_epoch(epoch)
+        return totals
+
+    def snapshot(self) -> RunState:
+        tuner = self.tuner
+        return RunState(self.runner.seen_shapes(), tuner.config if tuner.has_chosen else None, tuner.micro_batch_rows)
+
+    @contextlib.contextmanager
+    def restoring(self, saved: RunState) -> Iterator[None]:
+        """The block builds the step and sets its variables. Tracing needs the shapes, and would reset the tuner."""
+        if saved.shapes:
+            self.runner.restore_shapes(saved.shapes)
+        yield
+        self.tuner.adopt(saved.config, saved.micro_batch_rows)
+
+
+class _DriftCheck(Monitor):
+    """Only the user's Python can make replicas differ by more than rounding, which the next epoch's sync evens out.
+
+    Reading all variables is slow for large tables, so without such code it checks epochs 1, 2, 4, ... and the last.
+    """
+
+    def after_epoch(self, epoch: Epoch) -> None:
+        runner = epoch.runner
+        is_due = not epoch.planned or (runner.epochs + 1).bit_count() == 1 or epoch.has_batch_hooks
+        if runner.program and runner.step_spec.returns != "outputs" and (is_due or runner.has_lasting_effects):
+            runner.state.refuse_drift(epoch.totals.steps)
+        if epoch.planned and not epoch.stopped and epoch.trains:
+            runner.state.watch()
