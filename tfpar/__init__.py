@@ -1,14 +1,18 @@
 """Keras 3 training on many devices and machines, with the result of one device."""
 
+import ast
+import functools
 import importlib
-from typing import TYPE_CHECKING, Any
+import inspect
+import sys
+from typing import TYPE_CHECKING
 
 from tfpar import _startup
 from tfpar._version import __version__ as __version__
 from tfpar.backends.imports import require_tensorflow_keras
 from tfpar.errors import Interrupted, SetupError, VerificationError, WorkerError
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # `__getattr__` imports each on first use, so that the command line does not wait for TensorFlow
     from tfpar import data
     from tfpar.backends.job import Job, init
     from tfpar.diagnostics.explaining import explain
@@ -50,36 +54,22 @@ __all__ = [
     "verify",
 ]
 
-# Imported on first use, so that the command line does not wait for TensorFlow.
-_HOMES = {
-    "Job": "tfpar.backends.job",
-    "init": "tfpar.backends.job",
-    "fit": "tfpar.training.fitting",
-    "evaluate": "tfpar.training.inference",
-    "predict": "tfpar.training.inference",
-    "save": "tfpar.training.saving",
-    "load": "tfpar.training.saving",
-    "sharded": "tfpar.runtime.variables.creation",
-    "Loop": "tfpar.training.loop",
-    "Report": "tfpar.training.report",
-    "explain": "tfpar.diagnostics.explaining",
-    "Explanation": "tfpar.diagnostics.explanation",
-    "verify": "tfpar.diagnostics.verifying",
-    "Verification": "tfpar.diagnostics.verification",
-    "launch": "tfpar.launching.calling",
-    "sweep": "tfpar.sweeps.sweeping",
-    "PruningCallback": "tfpar.sweeps.pruning",
-}
+
+@functools.cache
+def _homes() -> dict[str, str]:
+    """The module of each name, read from the imports above."""
+    nodes = ast.walk(ast.parse(inspect.getsource(sys.modules[__name__])))
+    return {each.name: str(node.module) for node in nodes if isinstance(node, ast.ImportFrom) for each in node.names}
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'tfpar' has no attribute {name!r}")
     if name not in ("launch", "sweep"):  # only their workers need TensorFlow
         require_tensorflow_keras()
     if name == "data":
         return importlib.import_module("tfpar.data")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_homes()[name]), name)
 
 
 def __dir__() -> list[str]:

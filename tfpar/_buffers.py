@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import DTypeLike
 
 _ALIGNMENT = 64  # that TensorFlow's kernels require
 
 
-def empty(shape: Iterable[int], dtype: Any, allocate: Callable[..., np.ndarray] = np.empty) -> np.ndarray:
+def empty(shape: Iterable[int], dtype: DTypeLike, allocate: Callable[..., np.ndarray] = np.empty) -> np.ndarray:
     shape = tuple(shape)
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = allocate(size + _ALIGNMENT, np.uint8)
@@ -19,12 +20,12 @@ def empty(shape: Iterable[int], dtype: Any, allocate: Callable[..., np.ndarray] 
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
-def zeros(shape: Iterable[int], dtype: Any) -> np.ndarray:
+def zeros(shape: Iterable[int], dtype: DTypeLike) -> np.ndarray:
     """The system gives a large array its memory only where it is written."""
     return empty(shape, dtype, np.zeros)
 
 
-def unwritten_tensor(shape: Iterable[int], dtype: Any) -> tuple[tf.Tensor, np.ndarray]:
+def unwritten_tensor(shape: Iterable[int], dtype: tf.DType) -> tuple[tf.Tensor, np.ndarray]:
     """A tensor that a variable can take over and update in place, and an array through which to fill it first."""
     with tf.device("/device:CPU:0"):
         tensor = tf.raw_ops.Empty(shape=list(shape), dtype=dtype)

@@ -2,10 +2,9 @@
 
 import hashlib
 import zlib
-from typing import Any
 
 
-def repr_digest(value: Any) -> int:
+def repr_digest(value: object) -> int:
     return zlib.crc32(repr(value).encode())
 
 

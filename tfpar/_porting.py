@@ -11,25 +11,23 @@ import os
 import site
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterator
 
-_NO_STRATEGY = "Delete it: tfpar joins the devices and workers itself."
-_PLAIN_DATASET = "Pass the plain dataset of global batches: tfpar divides each batch itself."
+_STRATEGIES = ("MirroredStrategy", "MultiWorkerMirroredStrategy", "CentralStorageStrategy", "OneDeviceStrategy")
+_PLAIN_DATASET = "Pass the plain dataset of global batches: tfpar shards each batch itself."
 _BY_NAME = {
-    "MirroredStrategy": _NO_STRATEGY,
-    "MultiWorkerMirroredStrategy": _NO_STRATEGY,
-    "CentralStorageStrategy": _NO_STRATEGY,
-    "OneDeviceStrategy": _NO_STRATEGY,
+    **dict.fromkeys(_STRATEGIES, "Delete it: tfpar joins the devices and workers itself."),
     "scope": "Delete it and unindent its block: tfpar trains an ordinary model, and a scope makes mirrored variables.",
     "experimental_distribute_dataset": _PLAIN_DATASET,
     "distribute_datasets_from_function": _PLAIN_DATASET,
     "DistributedOptimizer": "Use the plain optimizer: tfpar sums the gradients, which this never does on Keras 3.",
     "DistributedGradientTape": "Use the plain tape: tfpar sums the gradients itself.",
     "BroadcastGlobalVariablesCallback": "Delete it: tfpar starts every worker from the chief's weights.",
-    "MetricAverageCallback": "Delete it: tfpar's metrics are those of the whole batch already.",
+    "MetricAverageCallback": "Delete it: tfpar's metrics are those of the global batch already.",
     "LearningRateWarmupCallback": "Delete it: it fails on Keras 3. CosineDecay(warmup_steps=...) does the same.",
     "LearningRateScheduleCallback": "Use keras.callbacks.LearningRateScheduler: this one fails on Keras 3.",
-    "shard": "Delete the shard: each worker gets the whole dataset, and tfpar divides each batch. Or keep it, and pass "
+    "shard": "Delete the shard: each worker gets the whole dataset, and tfpar splits each batch. Or keep it, and pass "
     "tfpar.data.per_worker(dataset).",
     "num_replicas_in_sync": "Write tfpar.init().num_replicas, or better a fixed number.",
 }
@@ -38,12 +36,8 @@ _SCALING = (
     "In tfpar batch_size, and a dataset's batch, is the global batch. To train as before, make it the batch of one "
     "worker or replica times their number, and leave the learning rate as it was scaled."
 )
-_INSTALLED = (
-    os.path.dirname(__file__),
-    sysconfig.get_path("stdlib"),
-    site.getusersitepackages(),
-    *site.getsitepackages(),
-)
+_PACKAGES = (site.getusersitepackages(), *site.getsitepackages())
+_INSTALLED = (os.path.dirname(__file__), sysconfig.get_path("stdlib"), *_PACKAGES)
 
 
 def refusal(cause: str) -> ValueError:
@@ -92,11 +86,8 @@ def _line_of(node: ast.expr) -> int:
 
 
 def _programs_files() -> list[str]:
-    """Those that are running, such as a notebook's cell, and the program's other modules."""
-    paths: list[str] = []
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        paths.insert(0, frame.f_code.co_filename)
+    """The files that are running, such as a notebook's cell, and the program's other modules."""
+    paths = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe())][::-1]
     paths += [vars(each).get("__file__") or "" for each in list(sys.modules.values()) if inspect.ismodule(each)]
     by_place = {os.path.abspath(path): path for path in paths[::-1] if path.endswith((".py", ">"))}
     return [path for place, path in by_place.items() if not place.startswith(tuple(f"{each}/" for each in _INSTALLED))]

@@ -9,7 +9,7 @@ import numpy as np
 
 @contextlib.contextmanager
 def keeping_random_state() -> Iterator[None]:
-    """A layer that is built draws its seeds from Python's generator."""
+    """A layer that is built takes its seeds from Python's generator."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
         yield

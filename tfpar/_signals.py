@@ -6,25 +6,16 @@ import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
-from typing import NamedTuple
 
 Handler = Callable[[int, FrameType | None], object]
-
-
-class _Installed(NamedTuple):
-    number: int
-    handler: Handler
-    before: Handler | int
-
-
-_installed: list[_Installed] = []
+_installed: list[tuple[int, Handler, Handler | int]] = []  # a signal, tfpar's handler, and the one before it
 _masks: dict[int, Iterable[int]] = {}  # of the threads that are forking
 
 
 def install(number: int, handler: Handler) -> None:
     """Only the main thread may call it."""
     before = signal.getsignal(number)
-    _installed.append(_Installed(number, handler, signal.SIG_DFL if before is None else before))
+    _installed.append((number, handler, signal.SIG_DFL if before is None else before))
     signal.signal(number, handler)
 
 
@@ -54,7 +45,7 @@ def _uninstall(kept: int) -> None:
 def _block() -> None:
     """Python drops a signal that reaches a child before it has left the handlers, so the signal has to wait."""
     if _installed:
-        _masks[threading.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, [each.number for each in _installed])
+        _masks[threading.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, [each[0] for each in _installed])
 
 
 def _unblock() -> None:

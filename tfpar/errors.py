@@ -10,11 +10,15 @@ OUT_OF_MEMORY_ADVICE = (
 
 
 class SetupError(ValueError, RuntimeError):
-    """The job cannot start as it is set up: environment, backend, devices or hosts."""
+    """The job cannot start with this environment, backend, devices or hosts. The message names the fix."""
 
 
 class WorkerError(RuntimeError):
-    """Another worker failed, or was lost. `ranks` names it, where that is known."""
+    """Another worker failed, or was lost.
+
+    Attributes:
+        ranks: The ranks of the workers at fault; empty if they are not known.
+    """
 
     def __init__(self, message: str, ranks: Sequence[int] = ()) -> None:
         super().__init__(message)
@@ -22,9 +26,11 @@ class WorkerError(RuntimeError):
 
 
 class VerificationError(RuntimeError):
-    """`tfpar.verify` has found that tfpar's step differs from plain Keras's. `layers` names those in which it does.
+    """`tfpar.verify` has found that tfpar's step differs from plain Keras's.
 
-    `difference` is the largest, in parts of the change that Keras made to that variable; infinite for a NaN.
+    Attributes:
+        layers: The names of the layers that differ.
+        difference: The largest difference, relative to the change that Keras made to that variable; infinite for a NaN.
     """
 
     def __init__(self, message: str, layers: Sequence[str] = (), difference: float = 0.0) -> None:
@@ -33,4 +39,4 @@ class VerificationError(RuntimeError):
 
 
 class Interrupted(SystemExit):
-    """A job with a checkpoint_dir has saved and stopped for a signal. `code` is 128 plus its number."""
+    """A job with a `checkpoint_dir` has saved and stopped for a signal. `code` is 128 plus the signal's number."""

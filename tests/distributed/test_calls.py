@@ -95,7 +95,7 @@ def test_a_history_alone_does_not_count_as_returning_the_model():
 
     def dropped(returned):
         call = Call(lambda: returned(model.fit(*table(), verbose=0)), (), None, [], [model])
-        return callee._make(call, 0).dropped_models
+        return callee._run(call, 0).dropped_models
 
     assert dropped(lambda history: history) == [model.name] and dropped(lambda history: (model, history)) == []
     assert dropped(lambda history: {"runs": [history], "score": 0.5}) == [model.name]

@@ -155,7 +155,7 @@ def test_an_exception_keeps_its_type_and_message(kind, arguments):
     ("make", "message"),
     [
         (lambda: tf.data.Dataset.range(3), "`value`, which is a tf.data.Dataset"),
-        (lambda: tfpar.data.pipeline(table(), 4), "`value`, which is a tfpar.data.pipelines.Pipeline"),
+        (lambda: tfpar.data.pipeline(table(), 4), "`value`, which is a tfpar.data.pipelines.pipeline.Pipeline"),
         (lambda: {"lock": threading.Lock()}, "`value`, which holds a _thread.lock"),
         (lambda: (each for each in ()), "`value`, which is a generator"),
         (lambda: tfpar.Loop(print, [dense()]), "`value`, which is a tfpar.training.loop.Loop"),

@@ -23,24 +23,24 @@ _DEEPEST = 8
 _NO_SETTINGS = ("self", "name", "seed")  # a seed, like an initializer, only decides how a run starts
 
 
-def digest(value: Any) -> int:
-    """Sees plain data, losses and regularizers, and functions with what they refer to. Names do not count."""
+def digest(value: object) -> int:
+    """Covers plain data, losses, regularizers, and functions with the values that they refer to. Names are ignored."""
     return repr_digest(_described(value, _DEEPEST))
 
 
 def of_losses(layers: list[keras.Layer]) -> int:
-    """What Keras adds up to the loss of these layers and models."""
-    found: list[Any] = []
+    """A digest of the losses and regularizers of these layers and models."""
+    found: list[object] = []
     for layer in layers:
         found += [(name, each) for name, each in vars(layer).items() if name.endswith("_regularizer") and each]
         if isinstance(layer, keras.Model) and layer.compiled:
-            loss = keras.tree.map_structure(_by_one_name, layer.loss)
+            loss = keras.tree.map_structure(lambda x: keras.losses.get(x) if isinstance(x, str) else x, layer.loss)
             found.append((loss, (layer.get_compile_config() or {}).get("loss_weights"), type(layer).compute_loss))
     return digest(found)
 
 
 def settings(owner: object, depth: int = 2) -> dict[str, str]:
-    """The arguments that a layer, optimizer or metric has kept, as text. A function's is a digest, under a name with a
+    """The arguments that a layer, optimizer or metric has kept, as text. A function's digest is under a key with a
     slash. They are read from attributes, since `get_config` need not exist, and may be slow or run the user's code.
     """
     attributes, found = getattr(owner, "__dict__", {}), dict[str, str]()
@@ -65,7 +65,7 @@ def _items(value: object) -> list[object]:
 
 
 def _parameters(kind: type) -> dict[str, bool]:
-    """Those of the constructors of a class and its bases, each with whether it is Keras's."""
+    """The constructor parameters of a class and its bases, each with whether Keras defines it."""
     found: dict[str, bool] = {}
     for base in kind.__mro__:
         if code := getattr(inspect.unwrap(vars(base).get("__init__", object)), "__code__", None):
@@ -78,12 +78,8 @@ def _is_of_a_library(function: object) -> bool:
     return (getattr(function, "__module__", None) or "").partition(".")[0] in _LIBRARIES
 
 
-def _by_one_name(loss: Any) -> Any:
-    return keras.losses.get(loss) if isinstance(loss, str) else loss
-
-
-def _described(value: Any, depth: int) -> Any:
-    def inner(each: Any) -> Any:
+def _described(value: Any, depth: int) -> object:
+    def inner(each: object) -> object:
         return _described(each, depth - 1)
 
     if value is None or isinstance(value, str | bytes | numbers.Number):
@@ -113,8 +109,8 @@ def _described(value: Any, depth: int) -> Any:
     return None
 
 
-def _referred_to(function: types.FunctionType) -> Iterator[Any]:
-    """Not lists and dicts, in which a program collects things as it runs."""
+def _referred_to(function: types.FunctionType) -> Iterator[object]:
+    """Its globals and closure, except lists and dicts, in which a program collects things as it runs."""
     values = [function.__globals__.get(name) for name in global_names(function.__code__)]
     cells = function.__closure__ or ()
     values += [cell.cell_contents for cell in cells if cell != types.CellType()]

@@ -8,18 +8,19 @@ import math
 import os
 import re
 import secrets
+import struct
 import types
 import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import DTypeLike
 
-from tfpar import _archives
 from tfpar.checkpoints import migrations
 from tfpar.storage import locks, paths
 from tfpar.storage.objects import ObjectPath
@@ -27,21 +28,22 @@ from tfpar.storage.objects import ObjectPath
 FORMAT = 3
 KEEP = 3
 _NAME = re.compile(r"checkpoint-(\d+)\.zip")
-_PARTS = re.compile(r"checkpoint-(\d+)-[0-9a-f]+\.parts")
+_SHARDS = re.compile(r"checkpoint-(\d+)-[0-9a-f]+\.parts")
 _LITTER = re.compile(r"(\.?checkpoint-\d+|\.[0-9a-f]{8})\.partial|probe-[0-9a-f]{8}")
 _UPLOAD = re.compile(r"checkpoint-\d+(-[0-9a-f]+\.parts/\d+)?\.zip")
 _LOCK_SECONDS = 3  # a job that was just killed may not have let go yet
 _READ_AT_ONCE_BYTES = 2**12
 _WRITTEN_AT_ONCE_BYTES = 2**24  # a store's client copies what it is given
+_LENGTHS_IN_HEADER = 26  # where a zip member's header has the lengths of its name and extra field
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError, OSError)
 
 
 class NewerFormat(Exception):
-    pass
+    """Its argument is the number of the format."""
 
 
 class Damaged(Exception):
-    """All reads succeeded, and what they gave is no whole checkpoint."""
+    """All reads succeeded, and what they gave is no complete checkpoint."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +59,7 @@ class StoredArray:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self._read(0, self.shape), dtype)
 
     def __getitem__(self, rows: slice) -> np.ndarray:
@@ -68,7 +70,7 @@ class StoredArray:
         # Members are not compressed, and reading the archive's index again for each would take quadratic time.
         array = np.empty(math.prod(shape) * self.dtype.itemsize, np.uint8)
         with paths.reading(self.path, ahead=False) as file:
-            file.seek(_archives.start_of(self.member, file) + offset)
+            file.seek(start_of(self.member, file) + offset)
             if file.readinto(array.data) != array.size:  # type: ignore[attr-defined]
                 raise OSError(f"{self.path} has been cut short since it was checked.")
         return array.view(self.dtype).reshape(shape)
@@ -76,48 +78,48 @@ class StoredArray:
 
 @dataclasses.dataclass(frozen=True)
 class JoinedArray:
-    """A variable that was saved in parts. It can be read whole, or some rows at a time."""
+    """A variable that was saved as shards along `axis`. It can be read at once, or some rows at a time."""
 
     axis: int
-    parts: list[Any]
+    shards: list[StoredArray | np.ndarray]
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[:], dtype)
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         if self.axis:
-            return np.concatenate([part[rows] for part in self.parts], self.axis)
-        firsts = np.cumsum([0, *(part.shape[0] for part in self.parts)]).tolist()
+            return np.concatenate([shard[rows] for shard in self.shards], self.axis)
+        firsts = np.cumsum([0, *(shard.shape[0] for shard in self.shards)]).tolist()
         start, stop, _ = rows.indices(firsts.pop())
-        pairs = zip(self.parts, firsts, strict=True)
-        return np.concatenate([part[max(0, start - first) : max(0, stop - first)] for part, first in pairs])
+        pairs = zip(self.shards, firsts, strict=True)
+        return np.concatenate([shard[max(0, start - first) : max(0, stop - first)] for shard, first in pairs])
 
 
-def write(path: Path, contents: dict[str, Any]) -> None:
+def start_of(member: zipfile.ZipInfo, file: IO[bytes]) -> int:
+    """The offset of a zip member's data."""
+    file.seek(member.header_offset + _LENGTHS_IN_HEADER)
+    return int(sum(struct.unpack("<HH", file.read(4)))) + file.tell()
+
+
+def write(path: Path, contents: Mapping[str, object]) -> None:
     """Writes plain data and arrays."""
     arrays: list[np.ndarray] = []
-    manifest = json.dumps({"format": FORMAT, "contents": _encode(contents, arrays)})
-    # Shown no `seek`, which some file systems lack, zipfile puts each member's checksum after it.
-    with paths.writing(path) as file, zipfile.ZipFile(_forward_only(file), "w") as archive:
-        archive.writestr("manifest.json", manifest)
-        for index, array in enumerate(arrays):
-            data = array.reshape(-1).view(np.uint8).data
-            with archive.open(f"{index}.bin", "w", force_zip64=True) as member:
-                for start in range(0, len(data), _WRITTEN_AT_ONCE_BYTES):
-                    member.write(data[start : start + _WRITTEN_AT_ONCE_BYTES])
+    manifest = json.dumps({"format": FORMAT, "contents": _encode(dict(contents), arrays)})
+    with paths.writing(path) as file:
+        # Without `seek`, which some file systems lack, zipfile puts each member's checksum after its data.
+        forward_only: Any = types.SimpleNamespace(write=file.write, flush=lambda: None)
+        with zipfile.ZipFile(forward_only, "w") as archive:
+            archive.writestr("manifest.json", manifest)
+            for index, array in enumerate(arrays):
+                data = array.reshape(-1).view(np.uint8).data
+                with archive.open(f"{index}.bin", "w", force_zip64=True) as member:
+                    for start in range(0, len(data), _WRITTEN_AT_ONCE_BYTES):
+                        member.write(data[start : start + _WRITTEN_AT_ONCE_BYTES])
 
 
-def _forward_only(file: Any) -> Any:
-    return types.SimpleNamespace(write=file.write, flush=lambda: None)
-
-
-def write_shards(folder: Path, rank: int, parts: dict[int, list[np.ndarray]]) -> None:
-    """One worker's parts, labelled so that they fit no other checkpoint and no other rank."""
-    write(folder / f"{rank}.zip", {"parts": parts, "label": _label(folder, rank)})
-
-
-def _label(folder: Path, rank: int) -> str:
-    return f"{folder.name}/{rank}"
+def write_shards(folder: Path, rank: int, shards: dict[int, list[np.ndarray]]) -> None:
+    """One worker's shards, labelled so that they fit no other checkpoint and no other rank."""
+    write(folder / f"{rank}.zip", {"parts": shards, "label": f"{folder.name}/{rank}"})
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -132,25 +134,26 @@ def read(path: Path) -> dict[str, Any]:
             raise Damaged(f"{damaged} has a wrong CRC-32")
         contents = migrations.upgraded(_decode(manifest["contents"], archive, path), manifest["format"])
     if listed := contents.get("engine", {}).get("parts"):
-        workers = _read_parts(path.parent, listed)
+        workers = _read_shards(path.parent, listed)
         with _parsing():
             for index, axis in listed["axes"].items():
-                parts = [part for own in workers for part in own["parts"][index]]
-                contents["engine"]["variables"][index] = JoinedArray(axis, parts)
+                shards = [shard for worker in workers for shard in worker["parts"][index]]
+                contents["engine"]["variables"][index] = JoinedArray(axis, shards)
     return contents
 
 
-def _read_parts(home: Path, listed: dict[str, Any]) -> list[dict[str, Any]]:
-    if not _PARTS.fullmatch(listed["folder"]):
-        raise Damaged(f"{listed['folder']!r} is no name for a folder of parts")
+def _read_shards(home: Path, listed: dict[str, Any]) -> list[dict[str, Any]]:
+    if not _SHARDS.fullmatch(listed["folder"]):
+        raise Damaged(f"{listed['folder']!r} is no name for a folder of shards")
     folder, workers = home / listed["folder"], []
     names = paths.names_in(folder)
     for rank in range(listed["workers"]):
+        label = f"{folder.name}/{rank}"
         if f"{rank}.zip" not in names:
-            raise Damaged(f"{folder.name}/{rank}.zip is missing")
+            raise Damaged(f"{label}.zip is missing")
         workers.append(read(folder / f"{rank}.zip"))
-        if workers[-1].get("label") != (_label(folder, rank) if listed.get("labelled") else None):
-            raise Damaged(f"{folder.name}/{rank}.zip is a shard of another checkpoint, or of another rank")
+        if workers[-1].get("label") != (label if listed["labelled"] else None):
+            raise Damaged(f"{label}.zip is a shard of another checkpoint, or of another rank")
     return workers
 
 
@@ -177,22 +180,21 @@ class Folder:
             try:
                 self._is_held = stack.enter_context(locks.holding(self.path / "lock", _LOCK_SECONDS))
             except locks.Taken:
-                raise ValueError(
-                    f"Another running job holds {self.path}. Wait for it to end, or pass another checkpoint_dir."
-                ) from None
+                message = f"Another running job holds {self.path}. Wait for it to end, or pass another checkpoint_dir."
+                raise ValueError(message) from None
             yield
 
     def newest(self) -> dict[str, Any] | None:
-        """The newest checkpoint that is whole; None if there is none at all."""
+        """The newest checkpoint that is intact; None if there is none at all."""
         found = next(filter(None, (self._read(path) for _, path in self._numbered()[::-1])), None)
         if found is None and not all(map(paths.is_unfinished, self._damaged)):
             raise ValueError(f"Every checkpoint in {self.path} is damaged. Restore one, or remove them to start again.")
         return found
 
     def new_shards(self) -> str:
-        """Makes the folder for the parts of the next checkpoint. No worker of an earlier job knows its name."""
+        """Makes the folder for the shards of the next checkpoint. No worker of an earlier job knows its name."""
         self._require_held()
-        self._remove_unlisted_parts()
+        self._remove_unlisted_shards()
         name = f"checkpoint-{self._next_number():06d}-{secrets.token_hex(4)}.parts"
         paths.make_folder(self.path / name)
         return name
@@ -200,25 +202,24 @@ class Folder:
     def add(self, contents: dict[str, Any]) -> None:
         """Old checkpoints, and what killed saves have left, go only once the new one is safe."""
         self._require_held()
-        self._remove_unlisted_parts(but=(contents.get("engine", {}).get("parts") or {}).get("folder"))
+        self._remove_unlisted_shards(but=(contents.get("engine", {}).get("parts") or {}).get("folder"))
         write(self.path / f"checkpoint-{self._next_number():06d}.zip", contents)
         self._require_held()
         litter = [self.path / name for name in paths.names_in(self.path) if _LITTER.fullmatch(name)]
         bad = [*self._damaged, *(path for _, path in self._numbered() if path.with_suffix(paths.PARTIAL) in litter)]
-        whole = [path for _, path in self._numbered() if path not in bad]
-        for path in (*whole[:-KEEP], *bad, *litter):
+        intact = [path for _, path in self._numbered() if path not in bad]
+        for path in (*intact[:-KEEP], *bad, *litter):
             path.unlink(missing_ok=True)
         self._damaged = []
-        self._remove_unlisted_parts()
+        self._remove_unlisted_shards()
         self._abort_uploads()
 
     def _read(self, path: Path) -> dict[str, Any] | None:
         try:
             return read(path)
         except NewerFormat as error:
-            raise ValueError(
-                f"{path} has format {error}, and this tfpar reads up to {FORMAT}. Upgrade tfpar."
-            ) from None
+            message = f"{path} has format {error}, and this tfpar reads up to {FORMAT}. Upgrade tfpar."
+            raise ValueError(message) from None
         except Damaged as error:
             self._damaged.append(path)
             if not paths.is_unfinished(path):
@@ -235,10 +236,10 @@ class Folder:
                 if _UPLOAD.fullmatch(path.key.removeprefix(f"{self.path.key}/")):
                     path.abort(upload)
 
-    def _remove_unlisted_parts(self, but: str | None = None) -> None:
+    def _remove_unlisted_shards(self, but: str | None = None) -> None:
         numbers = {number for number, _ in self._numbered()}
         for name in paths.names_in(self.path):
-            if (match := _PARTS.fullmatch(name)) and int(match[1]) not in numbers and name != but:
+            if (match := _SHARDS.fullmatch(name)) and int(match[1]) not in numbers and name != but:
                 with contextlib.suppress(OSError):
                     paths.remove(self.path / name)
 
@@ -250,7 +251,7 @@ class Folder:
         return sorted((int(match[1]), self.path / match[0]) for match in matches)
 
 
-def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
+def _encode(value: object, arrays: list[np.ndarray]) -> object:
     """JSON in which every object has one key, its type."""
     if isinstance(value, dict):
         return {"dict": [[_encode(key, arrays), _encode(each, arrays)] for key, each in value.items()]}
@@ -270,7 +271,7 @@ def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
     return {"array": {"member": f"{len(arrays) - 1}.bin", "dtype": array.dtype.name, "shape": array.shape}}
 
 
-def _decode(value: Any, archive: zipfile.ZipFile, path: Path) -> Any:
+def _decode(value: object, archive: zipfile.ZipFile, path: Path) -> Any:
     if isinstance(value, list):
         return [_decode(each, archive, path) for each in value]
     if not isinstance(value, dict):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tfpar.checkpoints.files import Folder
 
-# Those that hold a folder while no call of theirs is under way, as a Loop does between its runs.
+# The holds that outlast a call, as a Loop's does between its runs. A lock belongs to the process, so this does too.
 _resting: weakref.WeakValueDictionary[Path, "Hold"] = weakref.WeakValueDictionary()
 
 
@@ -24,7 +24,7 @@ class Hold:
 
     @contextlib.contextmanager
     def using(self, at_end: Callable[[], None] | None, when_taken: Callable[[], None]) -> Iterator[None]:
-        """With `at_end`, the folder stays held after the block, unless that fails, and `end` calls it."""
+        """With `at_end`, the folder stays held after a block that succeeds, and `end` calls `at_end` first."""
         path, is_new = self._folder.path.resolve(), self._lock is None
         resting = _resting.pop(path, None)
         if is_new:

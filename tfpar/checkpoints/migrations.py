@@ -1,4 +1,4 @@
-"""Brings the contents of a checkpoint in an earlier format up to the current one."""
+"""All that tfpar knows of earlier checkpoint formats: it brings their contents up to the current one."""
 
 import re
 from typing import Any
@@ -10,12 +10,14 @@ _VARIABLE_OF_FORMAT_1 = re.compile(r"a (shared|metric|accumulator|average|seed) 
 
 def upgraded(contents: dict[str, Any], format_number: int) -> dict[str, Any]:
     if format_number == 1 and "engine" in contents:
-        return contents | {"engine": _engine_from_format_1(contents["engine"])}
+        contents["engine"] = _engine_from_format_1(contents["engine"])
+    if listed := contents.get("engine", {}).get("parts"):
+        listed.setdefault("labelled", False)  # the first shard files of format 3 did not name their checkpoint
     return contents
 
 
 def experiment_of(contents: dict[str, Any]) -> dict[str, Any]:
-    """What a checkpoint without that entry tells of its experiment."""
+    """The entry "experiment", as far as it can be made up for a checkpoint from before it existed."""
     run = contents.get("run", {})
     steps = (key for key in run if key.startswith(("another step/", "another train_step/")))
     size = contents["data"]["batch size"]
@@ -47,8 +49,8 @@ def _engine_from_format_1(engine: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _combined(kind: str, values: tuple[Any, ...], rows: np.ndarray) -> np.ndarray:
-    values = tuple(map(np.asarray, values))
+def _combined(kind: str, saved: tuple[object, ...], rows: np.ndarray) -> np.ndarray:
+    values = [np.asarray(each) for each in saved]
     first = values[0]
     if kind == "seed" or (kind == "average" and not rows.sum()):
         return first

@@ -1,11 +1,10 @@
-"""The program of a launched function's workers. Its arguments are each rank's folder."""
+"""The program that each worker of a launched function runs. Its arguments are the folders of all ranks."""
 
 import numbers
 import os
 import pickle
 import sys
 from pathlib import Path
-from typing import Any
 
 from tfpar.cluster.environments import detection
 from tfpar.cluster.launcher import worker
@@ -20,7 +19,7 @@ def main() -> None:
     try:
         call = _receive(folder)
         known = call.known
-        _send(folder, rank, _make(call, rank))
+        _send(folder, rank, _run(call, rank))
     except BaseException as error:
         _send(folder, rank, Outcome(pickling.pack(error, known).data, worker.traceback_of(error, __file__)))
         raise
@@ -37,11 +36,11 @@ def _receive(folder: Path) -> Call:
     return call
 
 
-def _make(call: Call, rank: int) -> Outcome:
+def _run(call: Call, rank: int) -> Outcome:
     steps_before = [_steps(model) for model in call.models]
     result = call.function(*call.arguments)
-    parts = sys.modules.get("tfpar.runtime.variables.sharding")
-    if rank and not (parts and parts.any_lasting()):  # a model in parts is put together as it is packed, by all
+    sharding = sys.modules.get("tfpar.runtime.variables.sharding")
+    if rank and not (sharding and sharding.any_lasting()):  # packing a sharded model gathers it, which needs all
         return Outcome(b"")
     packed = pickling.pack(result, call.known)
     # What `fit` returns holds the model too, but whoever returns only that expects it to be trained in place.
@@ -62,7 +61,7 @@ def _is_only_a_record(result: object) -> bool:
     return isinstance(result, history | array | numbers.Number | str | None)
 
 
-def _steps(model: Any) -> int:
+def _steps(model: object) -> int:
     return int(getattr(getattr(model, "optimizer", None), "iterations", 0))
 
 

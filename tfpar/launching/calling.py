@@ -1,4 +1,4 @@
-"""`launch`."""
+"""`tfpar.launch`: sends a function to the workers of a new job, and waits for its outcome."""
 
 import contextlib
 import dataclasses
@@ -29,7 +29,7 @@ _GROWTH = "TF_FORCE_GPU_ALLOW_GROWTH"
 def launch(
     function: Callable[..., T],
     n: int | None = None,
-    args: Sequence[Any] = (),
+    args: Sequence[object] = (),
     backend: str | None = None,
     hosts: str | Sequence[str] | Mapping[str, int] | None = None,
     *,
@@ -41,12 +41,18 @@ def launch(
     raised here, with its traceback as the cause.
 
     Args:
-        function: Any function, also a closure or one from a notebook's cell.
-        n: Replicas: devices for "mirrored", else processes. By default all slots of `hosts`, or all local GPUs.
-        args: The function's arguments.
-        backend: By default `TFPAR_BACKEND`, or else "multiworker".
+        function: object function, also a closure or one from a notebook's cell.
+        n: The number of replicas: devices for "mirrored", else processes. By default all slots of `hosts`, or all
+            local GPUs.
+        args: The function's arguments, as a tuple.
+        backend: "multiworker", "horovod", "mirrored" or "single". By default `TFPAR_BACKEND`, or else "multiworker".
         hosts: Where to run, over ssh: "a:2,b:2", ["a:2", "b:2"] or {"a": 2, "b": 2}. By default this machine.
         env: Environment variables for every worker.
+
+    Raises:
+        SetupError: The job cannot start with these replicas, hosts and backend.
+        WorkerError: A worker was killed or lost.
+        pickle.PicklingError: The function or its result holds something that cannot be copied, such as a dataset.
     """
     listed = _read_hosts(hosts)
     if n is None and not (n := sum(host.slots for host in listed) or len(probe.gpu_ids())):
@@ -68,7 +74,7 @@ class FunctionJob:
     """A function that is ready to be run as a job, any number of times and from any thread."""
 
     def __init__(
-        self, function: Any, args: Sequence[Any], replicas: int, backend: str | None, listed: Sequence[Host] = ()
+        self, function: object, args: Sequence[object], replicas: int, backend: str | None, listed: Sequence[Host] = ()
     ) -> None:
         if calls.IMPORTING in os.environ:
             raise SetupError(
@@ -76,9 +82,8 @@ class FunctionJob:
                 '`if __name__ == "__main__":`.'
             )
         if not callable(function):
-            raise TypeError(
-                f"The function is a {type(function).__name__}. Pass the function itself, without calling it."
-            )
+            kind = type(function).__name__
+            raise TypeError(f"The function is a {kind}. Pass the function itself, without calling it.")
         if not isinstance(args, tuple | list):
             raise TypeError(f"args is a {type(args).__name__}. Pass a tuple, as in args=(value,).")
         backend = commands.choose_backend(backend, replicas, bool(listed))
@@ -86,7 +91,8 @@ class FunctionJob:
         self._listed, self.processes = listed, 1 if backend == "mirrored" else replicas
         commands.require_backend(backend)
         self._call, self._known = calls.pack(function, args)
-        _leave_gpu_memory(is_needed=not listed or any(host.is_local() for host in listed))
+        if not listed or any(host.is_local() for host in listed):
+            _leave_gpu_memory()
 
     def run(self, signals: list[int], generators: Generators, env: Mapping[str, str], name: str = "") -> Outcome:
         """The chief's outcome, or that of the worker that failed. It raises `Interrupted` once there are `signals`."""
@@ -113,10 +119,8 @@ class FunctionJob:
                     data = by_rank[rank].read(calls.outcome_file(rank))
         outcome: Outcome | None = pickle.loads(data) if data else None
         if outcome and outcome.traceback:
-            where = f"rank {rank} (on {planned[0].hosts[rank or 0]})"
-            raise self._exception(
-                outcome, WorkerError(f"This is the traceback of {where}.\n\n{outcome.traceback}", [rank or 0])
-            )
+            text = f"This is the traceback of rank {rank} (on {planned[0].hosts[rank or 0]}).\n\n{outcome.traceback}"
+            raise self._exception(outcome, WorkerError(text, [rank or 0]))
         if failures:
             text = f"The job's {supervisor.describe(failures[0])}\n{failures[0].text}"
             raise WorkerError(text.strip(), [] if rank is None else [rank])
@@ -136,14 +140,11 @@ class FunctionJob:
         return result
 
     def _exception(self, outcome: Outcome, cause: WorkerError) -> BaseException:
-        try:
-            error = pickling.unpack(outcome.value, self._known)
-        except Exception:  # the traceback still tells all
-            return cause
-        if not isinstance(error, BaseException):
-            return cause
-        error.__cause__ = cause
-        return error
+        with contextlib.suppress(Exception):  # if it cannot be unpacked, the traceback still tells all
+            if isinstance(error := pickling.unpack(outcome.value, self._known), BaseException):
+                error.__cause__ = cause
+                return error
+        return cause
 
 
 @contextlib.contextmanager
@@ -165,13 +166,13 @@ def stoppable() -> Iterator[list[int]]:
         raise KeyboardInterrupt if signals[0] == signal.SIGINT else Interrupted(128 + signals[0])
 
 
-def require_count(name: str, value: Any) -> int:
+def require_count(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
         raise SetupError(f"{name} is {value!r}. Pass a whole number from 1 up.")
     return int(value)
 
 
-def _read_hosts(hosts: Any) -> list[Host]:
+def _read_hosts(hosts: str | Sequence[str] | Mapping[str, int] | None) -> list[Host]:
     if isinstance(hosts, Mapping):
         hosts = [f"{name}:{slots}" for name, slots in hosts.items()]
     if hosts is None:
@@ -179,9 +180,9 @@ def _read_hosts(hosts: Any) -> list[Host]:
     return host_lists.from_list(hosts if isinstance(hosts, str) else ",".join(map(str, hosts)), "hosts")
 
 
-def _leave_gpu_memory(is_needed: bool) -> None:
+def _leave_gpu_memory() -> None:
     """With its first tensor, such as a returned model's, TensorFlow would take all memory of every GPU."""
-    if not is_needed or os.environ.get(_GROWTH) == "true":
+    if os.environ.get(_GROWTH) == "true":
         return
     if tf := sys.modules.get("tensorflow"):
         from tfpar import _private

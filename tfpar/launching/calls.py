@@ -1,4 +1,4 @@
-"""A call of a function, as its caller sends it, and how it ended, as a worker sends that back."""
+"""The two messages of a launch: the caller sends a `Call`, and each worker sends back an `Outcome`."""
 
 import dataclasses
 import pickle
@@ -11,7 +11,7 @@ from tfpar.launching import pickling
 from tfpar.launching.global_state import KerasSettings
 
 CALL_FILE, GENERATORS_FILE = "call", "generators"
-IMPORTING = "TFPAR_IMPORTING_THE_FUNCTION"  # a variable that is set while a worker unpacks the call
+IMPORTING = "TFPAR_IMPORTING_THE_FUNCTION"  # an environment variable, set while a worker unpacks the call
 
 
 def outcome_file(rank: int) -> str:
@@ -20,10 +20,10 @@ def outcome_file(rank: int) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...]
+    function: Callable[..., object]
+    arguments: tuple[object, ...]
     settings: KerasSettings | None
-    known: list[Any]  # the caller's classes and registered functions; they come back as themselves
+    known: list[object]  # the caller's classes and registered functions; they come back as themselves
     models: list[Any]
     command_line: Sequence[str] = ()  # the arguments of the caller's program
 
@@ -36,7 +36,7 @@ class Outcome:
     dropped_models: Sequence[str] = ()  # the names of the caller's that were trained, and are not in the result
 
 
-def pack(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[bytes, list[Any]]:
+def pack(function: Callable[..., object], arguments: Sequence[object]) -> tuple[bytes, list[object]]:
     """The call, and its `known` definitions."""
     settings, arguments = KerasSettings.read(), tuple(arguments)
     command_line = [] if "ipykernel" in sys.modules else sys.argv[1:]  # a kernel's are not the notebook's
@@ -52,17 +52,14 @@ def pack(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[bytes,
     return packed.data, as_call(packed).known
 
 
-def kind_of(value: Any) -> str:
-    """With its public name, for the datasets, which are what users meet most."""
+def kind_of(value: object) -> str:
+    """The name of its type. Datasets, which users meet most, get their public name."""
     is_dataset = any(base.__name__ == "DatasetV2" for base in type(value).__mro__)
-    return (
-        "tf.data.Dataset"
-        if is_dataset
-        else f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
-    )
+    name = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
+    return "tf.data.Dataset" if is_dataset else name
 
 
-def _why_not(packed: pickling.Packed, arguments: tuple[Any, ...]) -> str:
+def _why_not(packed: pickling.Packed, arguments: tuple[object, ...]) -> str:
     culprit = packed.left_behind[0]
     named = [(f"args[{index}]", each) for index, each in enumerate(arguments)]
     named += pickling.variables_of(packed.definitions)

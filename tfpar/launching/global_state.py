@@ -1,4 +1,4 @@
-"""What a function would find in the caller's process, and its workers must therefore be given: seeds and settings."""
+"""The caller's seeds and settings, which a launched function must also find in its workers."""
 
 import dataclasses
 import random
@@ -10,14 +10,14 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True)
 class Generators:
-    """Python's and NumPy's. Keras draws its seeds from the first, so all workers build the same model."""
+    """Python's and NumPy's. Keras takes its seeds from the first, so all workers build the same model."""
 
-    python: Any
+    python: tuple[object, ...]
     numpy: Any
 
     @classmethod
     def take(cls) -> "Generators":
-        """The caller's move on, as if it had made the call itself, so that the next call gets other numbers."""
+        """Reads the caller's generators, and then moves them on, so that the next call gets other numbers."""
         taken = cls(random.getstate(), np.random.get_state())
         random.seed(random.getrandbits(128))
         np.random.seed(np.random.randint(2**31, size=4))
@@ -30,12 +30,12 @@ class Generators:
 
 @dataclasses.dataclass(frozen=True)
 class KerasSettings:
-    config: dict[str, Any]  # each has a getter and a setter in keras.config
+    config: dict[str, object]  # each has a getter and a setter in keras.config
     seeds: tuple[int | None, int | None]
     is_deterministic: bool
     runs_eagerly: bool
     uses_tensor_float: bool
-    registered: dict[str, Any]
+    registered: dict[str, object]
 
     @classmethod
     def read(cls) -> "KerasSettings | None":

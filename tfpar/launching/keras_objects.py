@@ -1,6 +1,8 @@
 """How Keras's and TensorFlow's objects are pickled: as they are, attribute by attribute, and without traced graphs."""
 
 import collections
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -14,35 +16,26 @@ from tfpar.data import Pipeline
 from tfpar.runtime.variables import sharding
 from tfpar.training.loop import Loop
 
-_BOUND_TO_THE_PROCESS = (
-    tf.data.Dataset,
-    tf.data.Iterator,
-    tf.distribute.DistributedDataset,
-    tf.distribute.DistributedValues,
-    tf.distribute.Strategy,
-    tf.Graph,
-    tf.Operation,
-    tf.types.experimental.ConcreteFunction,
-    Communicator,
-    Loop,
-    Pipeline,
-)
+_DATASETS = (tf.data.Dataset, tf.data.Iterator, tf.distribute.DistributedDataset, Pipeline)
+_GRAPHS = (tf.Graph, tf.Operation, tf.types.experimental.ConcreteFunction)
+_OF_A_JOB = (tf.distribute.DistributedValues, tf.distribute.Strategy, Communicator, Loop)
 _STEP_FUNCTIONS = ("train_function", "test_function", "predict_function")
+_VARIABLE_SETTINGS = ("trainable", "constraint", "synchronization", "aggregation", "dtype", "shape")
 _TABLES = (tf.lookup.StaticHashTable, tf.lookup.experimental.MutableHashTable)
 _CONTAINERS = (collections.OrderedDict, dict, list, set)
-Step = tuple[Any, tuple[Any, ...]]  # a function that the receiver calls, and its arguments
+Step = tuple[Callable[..., None], tuple[object, ...]]  # a function that the receiver calls, and its arguments
 
 
 class Reducer:
-    """For one pickle."""
+    """Holds what one pickle has met so far."""
 
     def __init__(self) -> None:
         self.models: list[keras.Model] = []
-        self._empty_nodes: list[Any] = []
-        self._keyed: list[Any] = []  # what holds ids and keys that are valid only in this process
+        self._empty_nodes: list[object] = []
+        self._keyed: list[object] = []  # what holds ids and keys that are valid only in this process
         self._variables: dict[str, tf.Variable] = {}
 
-    def reduce(self, value: Any) -> Any:
+    def reduce(self, value: Any) -> object:
         """As `__reduce__`. None if the value cannot leave this process, and NotImplemented if it is of no concern."""
         if isinstance(value, _private.GraphNode):  # filled in later, or a deep model would exceed the recursion limit
             self._empty_nodes.append(value)
@@ -63,14 +56,15 @@ class Reducer:
             return tf.distribute.get_strategy, ()
         if isinstance(value, Job):  # a notebook's `job` stands for the workers' own
             return init, ()
-        if isinstance(value, _BOUND_TO_THE_PROCESS):
+        if isinstance(value, _DATASETS + _GRAPHS + _OF_A_JOB):  # they are bound to this process
             return None
         if isinstance(value, tf.Variable):
             self._variables[_private.variable_key(value)] = value
-            settings = ("trainable", "constraint", "synchronization", "aggregation", "dtype", "shape")
-            return _variable, (_whole(value), value.name, {name: getattr(value, name) for name in settings})
+            settings = {name: getattr(value, name) for name in _VARIABLE_SETTINGS}
+            return functools.partial(tf.Variable, name=value.name.removesuffix(":0"), **settings), (_gathered(value),)
         if isinstance(value, tf.types.experimental.PolymorphicFunction):
-            return _function, (value.python_function, value.input_signature, _private.asks_for_xla(value) or None)
+            settings = {"input_signature": value.input_signature, "jit_compile": _private.asks_for_xla(value) or None}
+            return functools.partial(tf.function, **settings), (value.python_function,)
         if type(value) in _TABLES:
             entries = value.export() if value.size() else (tf.zeros(0, value.key_dtype), tf.zeros(0, value.value_dtype))
             return _table, (type(value) is _TABLES[0], *entries, _private.table_default(value))
@@ -92,25 +86,25 @@ def _passes_on_attributes(kind: type) -> bool:
     return any("__getattr__" in vars(base) for base in kind.__mro__)
 
 
-def _attributes(value: Any) -> dict[str, Any]:
-    fresh = dict.fromkeys(_STEP_FUNCTIONS) if isinstance(value, keras.Model) else {}
+def _attributes(value: object) -> dict[str, object]:
+    fresh: dict[str, object] = dict.fromkeys(_STEP_FUNCTIONS) if isinstance(value, keras.Model) else {}
     if isinstance(value, keras.Layer):
         fresh |= {name: make() for name, make in _private.TRACED_ATTRIBUTES.items()}
     return vars(value) | fresh
 
 
-def _set_attributes(copy: Any, attributes: dict[str, Any]) -> None:
+def _set_attributes(copy: object, attributes: dict[str, object]) -> None:
     vars(copy).update(attributes)
 
 
-def _fill(copy: Any, state: tuple[Any, Any, dict[str, Any]]) -> None:
+def _fill(copy: Any, state: tuple[Any, Any, dict[str, object]]) -> None:
     """With the built-in methods, since Keras's own would tell a layer that is not complete yet."""
     kind, items, attributes = state
     (kind.extend if kind is list else kind.update)(copy, items)
     _set_attributes(copy, attributes)
 
 
-def _renew_keys(copies: list[Any], variables: dict[str, tf.Variable], name_counts: dict[str, int]) -> None:
+def _renew_keys(copies: list[object], variables: dict[str, tf.Variable], name_counts: dict[str, int]) -> None:
     keys = {old: _private.variable_key(variable) for old, variable in variables.items()}
     for copy in copies:
         _private.renew_ids(copy)
@@ -129,26 +123,18 @@ def _rename(held: Any, keys: dict[str, str]) -> None:
     held.update(entries)
 
 
-def _whole(variable: tf.Variable) -> Any:
+def _gathered(variable: tf.Variable) -> np.ndarray:
     if not (job := sharding.job_of(variable)):
         return variable.numpy()
     return np.concatenate([block for _, block in sharding.blocks(job, variable)])
 
 
-def _variable(value: Any, name: str, settings: dict[str, Any]) -> tf.Variable:
-    return tf.Variable(value, name=name.removesuffix(":0"), **settings)
-
-
-def _function(function: Any, signature: Any, jit_compile: bool | None) -> Any:
-    return tf.function(function, input_signature=signature, jit_compile=jit_compile)
-
-
 class _NoEntries(tf.lookup.KeyValueTensorInitializer):
-    def initialize(self, table: Any) -> None:
+    def initialize(self, table: tf.lookup.StaticHashTable) -> None:
         """TensorFlow refuses to fill a table with nothing."""
 
 
-def _table(is_static: bool, keys: tf.Tensor, values: tf.Tensor, default: tf.Tensor) -> Any:
+def _table(is_static: bool, keys: tf.Tensor, values: tf.Tensor, default: tf.Tensor) -> object:
     if is_static:
         initializer = tf.lookup.KeyValueTensorInitializer if len(keys) else _NoEntries
         return tf.lookup.StaticHashTable(initializer(keys, values), default)

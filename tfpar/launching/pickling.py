@@ -19,15 +19,15 @@ import cloudpickle
 @dataclasses.dataclass(frozen=True)
 class Packed:
     data: bytes
-    definitions: list[Any]  # the classes and functions that went by value, because no import gives them
-    left_behind: list[Any]  # what cannot leave this process; None is in its place
-    models: list[Any]
+    definitions: list[object]  # the classes and functions that went by value, because no import gives them
+    left_behind: list[object]  # what cannot leave this process; None is in its place
+    models: list[object]
 
 
-def pack(value: Any, known: Sequence[Any] = (), then: Callable[[Packed], Any] | None = None) -> Packed:
+def pack(value: object, known: Sequence[object] = (), then: Callable[[Packed], object] | None = None) -> Packed:
     """`known` are definitions that the receiver has sent, and that it gets back as its own.
 
-    With `then`, what arrives is the value that it makes from what has been packed.
+    With `then`, the receiver gets `then(packed)` in the place of `value`.
     """
     file = io.BytesIO()
     pickler = _Pickler(file, known)
@@ -41,9 +41,9 @@ def pack(value: Any, known: Sequence[Any] = (), then: Callable[[Packed], Any] | 
     return dataclasses.replace(packed, data=file.getvalue())
 
 
-def unpack(data: bytes, known: Sequence[Any] = ()) -> Any:
+def unpack(data: bytes, known: Sequence[object] = ()) -> Any:
     class Unpickler(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
+        def find_class(self, module: str, name: str) -> object:
             is_lookup = (module, name) == (__name__, _known_definition.__name__)
             return known.__getitem__ if is_lookup else super().find_class(module, name)
 
@@ -54,7 +54,7 @@ def unpack(data: bytes, known: Sequence[Any] = ()) -> Any:
     return unpickler.load()
 
 
-def variables_of(definitions: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+def variables_of(definitions: Sequence[object]) -> Iterator[tuple[str, object]]:
     """The globals and closed-over variables that these functions may use, by name."""
     for function in (each for each in definitions if isinstance(each, types.FunctionType)):
         yield from ((name, function.__globals__[name]) for name in _names(function.__code__, function.__globals__))
@@ -64,17 +64,17 @@ def variables_of(definitions: Sequence[Any]) -> Iterator[tuple[str, Any]]:
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, known: Sequence[Any]) -> None:
+    def __init__(self, file: io.BytesIO, known: Sequence[object]) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._known = {id(each): index for index, each in enumerate(known)}
-        self.definitions: list[Any] = []
-        self.left_behind: list[Any] = []
+        self.definitions: list[object] = []
+        self.left_behind: list[object] = []
         self.sources: dict[str, list[str]] = {}
         self.keras: Any = None
         if "tensorflow" in sys.modules:
             self.keras = importlib.import_module("tfpar.launching.keras_objects").Reducer()
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if id(value) in self._known:
             return _known_definition, (self._known[id(value)],)
         if isinstance(value, type | types.FunctionType):
@@ -85,7 +85,7 @@ class _Pickler(cloudpickle.Pickler):
         if self.keras and (reduced := self.keras.reduce(value)) is not NotImplemented:
             return reduced or self._leave(value)
         try:
-            reducer: Callable[[Any], Any] | None = self.dispatch_table.get(type(value))
+            reducer = self.dispatch_table.get(type(value))
             reduced = reducer(value) if reducer else value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         except MemoryError:
             raise
@@ -95,22 +95,22 @@ class _Pickler(cloudpickle.Pickler):
             return _exception, (type(value), reduced[1]), *reduced[2:]
         return reduced
 
-    def _reduce_definition(self, definition: Any) -> Any:
+    def _reduce_definition(self, definition: object) -> object:
         reduced = super().reducer_override(definition)
         if reduced is not NotImplemented:
             self.definitions.append(definition)
         return reduced
 
-    def _leave(self, value: Any) -> Any:
+    def _leave(self, value: object) -> object:
         self.left_behind.append(value)
         return type(None), ()
 
 
-def _known_definition(index: int) -> Any:
+def _known_definition(index: int) -> object:
     raise pickle.UnpicklingError("Only `unpack` can read this pickle.")
 
 
-def _exception(kind: type[BaseException], arguments: tuple[Any, ...]) -> BaseException:
+def _exception(kind: type[BaseException], arguments: tuple[object, ...]) -> BaseException:
     """Pickle would call the class with the message, which an `__init__` with other parameters refuses."""
     error = kind.__new__(kind, *arguments)
     built_in: Any = next(base for base in kind.__mro__ if vars(builtins).get(base.__name__) is base)
@@ -125,7 +125,7 @@ def _add_sources(sources: dict[str, list[str]]) -> None:
             linecache.cache[name] = sum(map(len, lines)), None, lines, name
 
 
-def _names(code: types.CodeType, among: dict[str, Any]) -> Iterator[str]:
+def _names(code: types.CodeType, among: dict[str, object]) -> Iterator[str]:
     yield from (name for name in code.co_names if name in among)
     for inner in (each for each in code.co_consts if isinstance(each, types.CodeType)):
         yield from _names(inner, among)

@@ -1,15 +1,17 @@
-"""Writes and reads an ordinary `.keras` file for a model in parts.
+"""Writes and reads an ordinary `.keras` file for a sharded model.
 
 Keras saves and loads the model. Where it is known only to pass a weight to or from the file, the weight moves a few
-rows at a time. Any other code, such as the merge of LoRA's factors, gets each weight whole while it uses it.
+rows at a time. Any other code, such as the merge of LoRA's factors, gets a gathered copy of each weight that it uses.
 """
 
 import contextlib
 import functools
+import io
+import os
 import shutil
 import types
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -18,20 +20,17 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfpar import _archives, _private
+from tfpar import _private
 from tfpar.backends.communicator import Communicator
+from tfpar.checkpoints.files import start_of
 from tfpar.runtime.tracing import hooks
 from tfpar.runtime.variables import creation, row_blocks, sharding
 from tfpar.runtime.variables.inventory import Inventory, storage
 
 _WEIGHTS = "model.weights.h5"
 _REQUEST = "the next weight to save"
-# Their methods do nothing with a store but set its entries, or assign them to variables.
-_PLAIN = (
-    keras.Layer,
-    keras.Optimizer,
-    *(getattr(keras.layers, n) for n in ("Dense", "EinsumDense", "Embedding", "Conv2D")),
-)
+# Like the base classes, these do nothing with a store but set its entries, or assign them to variables.
+_PLAIN_LAYERS = (keras.layers.Dense, keras.layers.EinsumDense, keras.layers.Embedding, keras.layers.Conv2D)
 _VALUELESS = sharding.Access(lambda variable: tf.zeros(variable.shape, variable.dtype), lambda variable, value: None)
 Owner: TypeAlias = keras.Layer | keras.Optimizer
 
@@ -52,7 +51,7 @@ def write(job: Communicator, model: keras.Model, path: Path | None) -> None:
     access = sharding.Access(requests.read, requests.write)
     with (
         sharding.accessing(access if is_overridden else access._replace(read=sharding.refuse)),
-        _hooked(_owners(model), "save", access, functools.partial(_save_by_rows, requests)),
+        _hooked(model, "save", access, functools.partial(_save_by_rows, requests)),
     ):
         if folder:
             keras.saving.save_model(model, folder, zipped=False)
@@ -67,9 +66,9 @@ def write(job: Communicator, model: keras.Model, path: Path | None) -> None:
 
 
 def read(
-    job: Communicator | None, path: Path, custom_objects: Any = None, compile: bool = True, safe_mode: bool = True
+    job: Communicator | None, path: Path, custom_objects: object = None, compile: bool = True, safe_mode: bool = True
 ) -> keras.Model:
-    """Without a job, the variables that would be in parts get no values."""
+    """Without a job, the variables that would be sharded get no values."""
     access = sharding.GATHERING if job else _VALUELESS
     with contextlib.ExitStack() as stack:
         archive, file = stack.enter_context(zipfile.ZipFile(path)), stack.enter_context(open(path, "rb"))
@@ -82,11 +81,11 @@ def read(
         ):
             model = _private.model_from_config(archive.read("config.json"), custom_objects, compile, safe_mode)
         member = archive.getinfo(_WEIGHTS)
-        weights: Any = archive
+        weights: object = archive
         if member.compress_type == zipfile.ZIP_STORED:
-            weights = types.SimpleNamespace(open=lambda *_: _archives.Member(file, member))
+            weights = types.SimpleNamespace(open=lambda *_: _Member(file, member))
         has_assets = any(name.startswith("assets/") for name in archive.namelist())
-        with _hooked(_owners(model), "load", access, functools.partial(_load_by_rows, job)):
+        with _hooked(model, "load", access, functools.partial(_load_by_rows, job)):
             _private.load_weights(model, weights, archive if has_assets else None)
     if job:  # a weight that the file lacks has another random value on each worker until it has memory
         left = (each for each in map(storage, model.weights) if sharding.is_sharded(each) and not sharding.own(each))
@@ -94,27 +93,20 @@ def read(
     return model
 
 
-def _owners(model: keras.Model) -> list[Owner]:
-    inventory = Inventory([model])
-    return [*inventory.layers, *inventory.optimizers]
-
-
 @contextlib.contextmanager
-def _hooked(
-    owners: Iterable[Owner], verb: str, access: sharding.Access, by_rows: Callable[..., None]
-) -> Iterator[None]:
-    """Only these methods get `access`: Keras also evaluates every property, in its search for layers."""
+def _hooked(model: keras.Model, verb: str, access: sharding.Access, by_rows: hooks.Method) -> Iterator[None]:
+    """Only the save or load methods get `access`: Keras also evaluates every property, in its search for layers."""
 
-    def call(owner: Owner, is_plain: bool, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def call(owner: Owner, is_plain: bool, method: hooks.Method, *args: object, **kwargs: object) -> object:
         with sharding.accessing(access):
             if is_plain and args and _private.is_file_store(args[0]):
                 return by_rows(owner, method, *args)
             return method(*args, **kwargs)
 
-    own, assets = f"{verb}_own_variables", f"{verb}_assets"
-    plain = [getattr(kind, own) for kind in _PLAIN]
+    inventory, own, assets = Inventory([model]), f"{verb}_own_variables", f"{verb}_assets"
+    plain = [getattr(kind, own) for kind in (keras.Layer, keras.Optimizer, *_PLAIN_LAYERS)]
     with contextlib.ExitStack() as stack:
-        for owner in owners:
+        for owner in (*inventory.layers, *inventory.optimizers):
             for name in filter(functools.partial(hasattr, owner), (own, assets)):
                 is_plain = getattr(getattr(owner, name), "__func__", None) in plain
                 stack.enter_context(hooks.wrapping(owner, name, functools.partial(call, owner, is_plain)))
@@ -122,7 +114,7 @@ def _hooked(
 
 
 class _Requests:
-    """The chief's use of sharded variables, in which the other workers follow it."""
+    """The chief announces each use of a sharded variable, so that the other workers can join in."""
 
     def __init__(self, job: Communicator, variables: list[tf.Variable]) -> None:
         self._job, self._variables = job, variables
@@ -136,9 +128,9 @@ class _Requests:
         return row_blocks.joined(variable, self.blocks(variable))
 
     def write(self, variable: tf.Variable, value: tf.Tensor | tf.Variable) -> None:
-        whole = self.read(value) if sharding.is_sharded(value) else value
+        gathered = self.read(value) if sharding.is_sharded(value) else value
         self._ask(variable, is_write=True)
-        sharding.scatter(variable, whole)
+        sharding.scatter(variable, gathered)
 
     def end(self) -> None:
         self._job.exchange(_REQUEST, None)
@@ -159,12 +151,12 @@ class _Requests:
 
 
 class _Writing:
-    """A store that takes a variable in parts by rows."""
+    """A store that writes a sharded variable by rows."""
 
-    def __init__(self, store: Any, requests: _Requests) -> None:
+    def __init__(self, store: _private.FileStore, requests: _Requests) -> None:
         self._store, self._requests = store, requests
 
-    def __setitem__(self, key: str, value: Any) -> None:
+    def __setitem__(self, key: str, value: object) -> None:
         if not sharding.is_sharded(variable := storage(value)):
             self._store[key] = value
             return
@@ -173,15 +165,32 @@ class _Writing:
             dataset[start : start + len(block)] = block.view(dataset.dtype)
 
 
-def _save_by_rows(requests: _Requests, owner: Owner, save: Callable[[Any], None], store: Any) -> None:
+def _save_by_rows(requests: _Requests, owner: Owner, save: hooks.Method, store: _private.FileStore) -> None:
     with contextlib.ExitStack() as stack:
         for variable in _sharded(owner) if isinstance(owner, keras.Optimizer) else ():  # it stores variable.numpy()
             stack.enter_context(hooks.wrapping(variable, "numpy", lambda _, variable=variable: variable))
         save(_Writing(store, requests))
 
 
+class _Member(io.RawIOBase):
+    """An uncompressed member of the open zip `file`. To seek in one, Python 3.11 would read all that comes before."""
+
+    def __init__(self, file: io.BufferedReader, member: zipfile.ZipInfo) -> None:
+        self._file, self._start, self._size, self._position = file, start_of(member, file), member.file_size, 0
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        self._file.seek(self._start + self._position)
+        count = self._file.readinto(memoryview(buffer).cast("B")[: max(0, self._size - self._position)])
+        self._position += count
+        return count
+
+
 class _Unread:
-    """An array in the file. A variable in parts takes its own rows of it, and any other takes all."""
+    """An array in the file. A sharded variable takes its own rows of it, and any other takes all."""
 
     def __init__(self, dataset: h5py.Dataset) -> None:
         self._dataset, self.shape = dataset, dataset.shape
@@ -190,14 +199,14 @@ class _Unread:
     def rows(self, start: int, stop: int) -> np.ndarray:
         return self._dataset[start:stop].view(self.dtype)
 
-    def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> tf.Tensor:
+    def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
         return tf.convert_to_tensor(self.rows(0, self.shape[0]), dtype)
 
 
 class _Reading:
     """A store that leaves the arrays of some shapes unread."""
 
-    def __init__(self, store: Any, shapes: set[tuple[int, ...]]) -> None:
+    def __init__(self, store: _private.FileStore, shapes: set[tuple[int, ...]]) -> None:
         self._store, self._shapes, self.keys = store, shapes, store.keys
 
     def __getitem__(self, key: str) -> np.ndarray | _Unread:
@@ -205,14 +214,14 @@ class _Reading:
         return _Unread(dataset) if dataset.shape in self._shapes else self._store[key]
 
 
-def _load_by_rows(job: Communicator | None, owner: Owner, load: Callable[[Any], None], store: Any) -> None:
+def _load_by_rows(job: Communicator | None, owner: Owner, load: hooks.Method, store: _private.FileStore) -> None:
     with contextlib.ExitStack() as stack:
         for variable in (variables := _sharded(owner)):
             stack.enter_context(hooks.wrapping(variable, "assign", functools.partial(_assign, job, variable)))
         load(_Reading(store, {tuple(each.shape) for each in variables}))
 
 
-def _assign(job: Communicator | None, variable: keras.Variable, assign: Any, value: Any) -> None:
+def _assign(job: Communicator | None, variable: keras.Variable, assign: hooks.Method, value: object) -> None:
     if job and isinstance(value, _Unread) and value.shape == tuple(variable.shape):
         sharding.fill(job, storage(variable), None, value.rows)
     elif job:

@@ -1,4 +1,4 @@
-"""Checks a Keras model, and turns the arguments of its methods into data for the engine."""
+"""Checks a Keras model, and turns the arguments of its methods into data for the runtime."""
 
 import collections
 import math
@@ -19,10 +19,10 @@ from tfpar.data.source import Source
 from tfpar.data.stream import Position, Stream
 from tfpar.training import porting
 
-_calls: weakref.WeakKeyDictionary[Any, collections.Counter[str]] = weakref.WeakKeyDictionary()
+_calls: weakref.WeakKeyDictionary[object, collections.Counter[str]] = weakref.WeakKeyDictionary()
 
 
-def require_model(model: Any, call: str, compiled: bool = True) -> None:
+def require_model(model: object, call: str, compiled: bool = True) -> None:
     if not isinstance(model, keras.Model):
         raise TypeError(
             f"tfpar.{call} takes a Keras 3 model first, not {type(model).__name__}: tfpar.{call}(model, x, ...)."
@@ -32,7 +32,7 @@ def require_model(model: Any, call: str, compiled: bool = True) -> None:
     porting.require_plain([model])
 
 
-def pack(x: Any, y: Any, sample_weight: Any) -> Any:
+def pack(x: object, y: object, sample_weight: object) -> Any:
     """The data in the form that a model's steps unpack."""
     if x is None:
         raise ValueError("x is missing. Pass arrays, a tf.data.Dataset, a PyDataset or a generator.")
@@ -47,8 +47,8 @@ def pack(x: Any, y: Any, sample_weight: Any) -> Any:
     return keras.utils.pack_x_y_sample_weight(x, y, sample_weight)
 
 
-def split_off(data: Any, fraction: float) -> tuple[Any, Any]:
-    """The arrays without and with their last rows, as `validation_split` means."""
+def split_off(data: object, fraction: float) -> tuple[Any, Any]:
+    """The rows to train on, and the last `fraction` to validate on, as `validation_split` means."""
     if not are_arrays(data):
         raise ValueError("validation_split works on arrays only. Pass validation_data instead.")
     arrays = tf.nest.map_structure(columns.as_column, data)
@@ -72,14 +72,14 @@ def steps_like_keras(steps: int | None) -> int | None:
 
 
 def stream_for(model: keras.Model, source: Source, steps: int | None, position: Position) -> Stream:
-    """Keras always runs whole calls of `steps_per_execution` steps, while the data lasts."""
+    """Keras always runs complete calls of `steps_per_execution` steps, while the data lasts."""
     rounded = steps and math.ceil(steps / model.steps_per_execution) * model.steps_per_execution
     if steps and rounded and source.length and steps <= source.length:
         rounded = min(rounded, source.length)
     return Stream(source, rounded, position)
 
 
-def agreed_seed(job: Communicator, owner: Any, mode: str) -> int:
+def agreed_seed(job: Communicator, owner: object, mode: str) -> int:
     """The chief's seed for shuffling. It follows from `keras.utils.set_random_seed`, and uses up no random number.
 
     Each call for the same `owner` and `mode` gets another.

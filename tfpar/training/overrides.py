@@ -2,8 +2,8 @@
 
 import functools
 import inspect
+import traceback
 import warnings
-from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import keras
@@ -11,11 +11,12 @@ import keras
 from tfpar import _private
 from tfpar.backends.job import communicator
 from tfpar.runtime.sessions import session
+from tfpar.runtime.tracing.hooks import Method
 from tfpar.runtime.variables.inventory import Inventory
 from tfpar.runtime.variables.state import State
 from tfpar.training import models
 
-Call = TypeVar("Call", bound=Callable[..., Any])
+Call = TypeVar("Call", bound=Method)
 _set_class = vars(object)["__class__"].__set__
 
 
@@ -25,7 +26,7 @@ def overridable(call: Call) -> Call:
     option_names = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
 
     @functools.wraps(call)
-    def dispatch(model: Any, *args: Any, **kwargs: Any) -> Any:
+    def dispatch(model: keras.Model, *args: object, **kwargs: object) -> object:
         if not is_overridden(model, name) or _is_running(model, name):
             return call(model, *args, **kwargs)
         options = {key: kwargs.pop(key) for key in option_names if key in kwargs}
@@ -36,19 +37,19 @@ def overridable(call: Call) -> Call:
     return cast(Call, dispatch)
 
 
-def is_overridden(model: Any, name: str) -> bool:
+def is_overridden(model: keras.Model, name: str) -> bool:
     return isinstance(model, keras.Model) and getattr(type(model), name) is not getattr(keras.Model, name)
 
 
-def run(model: keras.Model, name: str, inner: Callable[..., Any], args: Any, kwargs: Any, has_options: bool) -> Any:
+def run(model: keras.Model, name: str, inner: Method, args: tuple, kwargs: dict[str, Any], has_options: bool) -> Any:
     """Calls the override with `inner` in the place of Keras's method.
 
-    For that long the model is of a subclass that has one more base, just before keras.Model.
+    Meanwhile the model's class is a subclass with one more base, just before keras.Model, which `super()` finds first.
     """
     job, own_class = communicator(), model.__class__
     arrivals: list[bool] = []
 
-    def arrive(_: Any, *args: Any, **kwargs: Any) -> Any:
+    def arrive(_: keras.Model, *args: object, **kwargs: object) -> object:
         arrivals.append(True)
         _set_class(model, own_class)
         try:
@@ -56,7 +57,7 @@ def run(model: keras.Model, name: str, inner: Callable[..., Any], args: Any, kwa
         finally:
             _set_class(model, routed)
 
-    def cached_validation_data(_: Any) -> Any:
+    def cached_validation_data(_: keras.Model) -> object:
         return _private.keras_validation_iterator(model, **kwargs)
 
     base = type(own_class)("Routed", (keras.Model,), {name: arrive})
@@ -74,7 +75,7 @@ def run(model: keras.Model, name: str, inner: Callable[..., Any], args: Any, kwa
         _set_class(model, outer_class)
     if not arrivals and (job.num_replicas > 1 or has_options):
         warnings.warn(
-            f"{own_class.__name__}.{name} did not call super().{name}(...), so it ran whole on one device of each "
+            f"{own_class.__name__}.{name} did not call super().{name}(...), so it ran on one device of each "
             f"worker, without tfpar's options. Call super().{name}(...) in it to distribute it.",
             stacklevel=3,
         )
@@ -83,11 +84,10 @@ def run(model: keras.Model, name: str, inner: Callable[..., Any], args: Any, kwa
 
 
 def _is_running(model: keras.Model, name: str) -> bool:
-    """Whether the override itself has called tfpar, and so has done its part."""
+    """Whether tfpar was called from inside the override, which must then not run again."""
     methods = [vars(each)[name] for each in type(model).__mro__ if name in vars(each)]
     codes = {getattr(each, "__code__", None) for method in methods for each in (method, inspect.unwrap(method))}
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if frame.f_code in codes and frame.f_code.co_argcount + bool(frame.f_code.co_flags & inspect.CO_VARARGS):
             first = frame.f_locals.get(frame.f_code.co_varnames[0])
             if first is model or (isinstance(first, tuple) and first and first[0] is model):

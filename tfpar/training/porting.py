@@ -3,7 +3,6 @@
 import sys
 import warnings
 from collections.abc import Iterable
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -13,10 +12,10 @@ from tfpar.backends.communicator import Communicator
 from tfpar.runtime.variables.inventory import storage, walk
 
 
-def require_plain(roots: Iterable[Any]) -> None:
+def require_plain(roots: Iterable[object]) -> None:
     if tf.distribute.has_strategy():
         raise _porting.refusal("tfpar was called in a tf.distribute scope. Remove `with strategy.scope():`.")
-    state = list(walk([*roots]))
+    state = list(walk(roots))
     if any(map(_belongs_to_a_strategy, state)):
         raise _porting.refusal(
             "The model or its optimizer was made in a tf.distribute scope, and tfpar distributes an ordinary one "
@@ -38,16 +37,16 @@ def warn_of_another_horovod_job(job: Communicator) -> None:
         )
 
 
-def require_plain_callbacks(callbacks: Iterable[Any]) -> None:
+def require_plain_callbacks(callbacks: Iterable[object]) -> None:
     if names := [type(each).__name__ for each in callbacks if _is_horovods(each)]:
         raise _porting.refusal(f"Horovod's callbacks have no place in tfpar. Remove {' and '.join(names)}.")
 
 
-def _belongs_to_a_strategy(value: Any) -> bool:
+def _belongs_to_a_strategy(value: object) -> bool:
     if isinstance(value, keras.Model):
         return value.distribute_strategy is not tf.distribute.get_strategy()
     return isinstance(storage(value), tf.distribute.DistributedValues)
 
 
-def _is_horovods(value: Any) -> bool:
+def _is_horovods(value: object) -> bool:
     return any(kind.__module__.startswith("horovod.") for kind in type(value).__mro__)

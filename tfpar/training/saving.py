@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +20,14 @@ from tfpar.training import large_files, models
 
 
 def save(model: keras.Model, path: str | os.PathLike[str]) -> None:
-    """Writes the chief's model to a `.keras` file, or its weights to a `.weights.h5` file, whole or not at all.
+    """Writes the chief's model to a file, completely or not at all.
 
-    Every worker calls it, and returns once the file is there. Missing folders are made. The path may be an s3:// or
-    gs:// URL.
+    Every worker calls it, and returns once the file is there. A sharded model is written a few rows at a time.
+
+    Args:
+        model: A Keras model, sharded or not.
+        path: Ends in `.keras`, or in `.weights.h5` for the weights alone. It may be an s3:// or gs:// URL. Missing
+            folders are made.
     """
     job = communicator()
     with job.together("tfpar.save"):
@@ -32,14 +36,14 @@ def save(model: keras.Model, path: str | os.PathLike[str]) -> None:
         if not name.endswith((".keras", ".weights.h5")):
             raise ValueError(f"The path is {name!r}. End it with .keras, or with .weights.h5 for the weights alone.")
         write = functools.partial(getattr(type(model), "save" if name.endswith(".keras") else "save_weights"), model)
-        in_parts = large_files.sharded_variables(model)
-        if not in_parts and _only_keras_writes(name):
+        sharded = large_files.sharded_variables(model)
+        if not sharded and _only_keras_writes(name):
             if job.is_chief:
                 write(name)
             return
         target = paths.as_path(path if paths.is_url(path) else name)
         with outputs.drafting(target) if job.is_chief else contextlib.nullcontext() as draft:
-            if in_parts:
+            if sharded:
                 large_files.write(job, model, draft)
             elif draft:
                 write(str(draft))
@@ -55,18 +59,27 @@ def load(
     path: str | os.PathLike[str],
     shard: bool = False,
     *,
-    custom_objects: dict[str, Any] | None = None,
+    custom_objects: dict[str, object] | None = None,
     compile: bool = True,
     safe_mode: bool = True,
 ) -> keras.Model:
-    """Reads a `.keras` file on every worker. The keyword-only arguments are those of `keras.saving.load_model`.
+    """Reads a `.keras` file on every worker, and returns the model.
 
-    With `shard`, each replica reads only its parts of the weights, and the model is as if built in `tfpar.sharded()`.
+    Args:
+        path: The file, or its s3:// or gs:// URL. Every worker needs it, on a shared disk or as a copy.
+        shard: Whether each replica reads only its shards of the weights, as if they were built in `tfpar.sharded()`.
+        custom_objects: Your own classes and functions that the model uses, by name.
+        compile: Whether to restore the optimizer, loss and metrics.
+        safe_mode: Whether to refuse a file that holds Python code, such as a `Lambda` layer's.
+
+    Raises:
+        FileNotFoundError: The file is missing.
+        ValueError: The file is damaged, or differs between workers.
     """
     job = communicator()
     with job.together("tfpar.load"):
         if shard not in (True, False):
-            raise ValueError(f"shard is {shard!r}. Pass True to read the model in parts, and choose how in tfpar.fit.")
+            raise ValueError(f"shard is {shard!r}. Pass True to load the model sharded, and choose how in tfpar.fit.")
         file = copies.local(path).absolute()
         digest = _digest(file, path)
         if len(set(job.exchange("the file", digest))) > 1:
@@ -77,13 +90,12 @@ def load(
 
 
 def _digest(file: Path, given: object) -> int:
+    problem: Exception
     try:
         with paths.reading(file) as opened, zipfile.ZipFile(opened) as archive:
             return repr_digest([each.CRC for each in archive.infolist()])
     except FileNotFoundError:
-        problem: Exception = FileNotFoundError(
-            f"There is no {given}. Every worker needs the file, on a shared disk or as a copy."
-        )
+        problem = FileNotFoundError(f"There is no {given}. Every worker needs the file, on a shared disk or as a copy.")
     except (zipfile.BadZipFile, IsADirectoryError):
         problem = ValueError(f"{given} is not a whole .keras file. Write one with tfpar.save(model, 'model.keras').")
     if (spare := outputs.spare_of(file)).exists():
@@ -91,7 +103,7 @@ def _digest(file: Path, given: object) -> int:
     raise problem
 
 
-def make_saves_atomic(job: Communicator, roots: Iterable[Any]) -> None:
+def make_saves_atomic(job: Communicator, roots: Iterable[object]) -> None:
     """For scripts that call `model.save` on every worker, on one, or on some. None waits for another."""
     for model in Inventory(roots).layers if job.num_workers > 1 else ():
         for method in ("save", "save_weights") * isinstance(model, keras.Model):
@@ -99,10 +111,10 @@ def make_saves_atomic(job: Communicator, roots: Iterable[Any]) -> None:
 
 
 def _atomically(
-    model: keras.Model, method: str, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any
-) -> Any:
+    model: keras.Model, method: str, filepath: Any, overwrite: bool = True, *args: object, **kwargs: object
+) -> object:
     """Saves into a private folder, and renames each file that Keras has written there."""
-    write: Callable[..., Any] = getattr(model.__class__, method)
+    write = getattr(model.__class__, method)
     args = args if overwrite and not args else (overwrite, *args)
     is_local = isinstance(filepath, str | os.PathLike) and "://" not in os.fspath(filepath)
     if not is_local or (not overwrite and Path(filepath).exists()):  # Keras then asks what to do

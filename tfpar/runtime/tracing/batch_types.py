@@ -1,4 +1,4 @@
-"""The shapes that a step is shown when it is traced. Keras's depend on the batches that came before."""
+"""The shapes that a step sees when it is traced. In Keras they depend on the batches that came before."""
 
 import dataclasses
 from typing import TypeAlias
@@ -14,9 +14,8 @@ Shapes: TypeAlias = tuple[Shape, ...]  # of a batch's leaves
 
 @dataclasses.dataclass
 class BatchTypes:
-    """A Loop's step sees each batch's own shapes. So does Keras's for the first batch, and for those like it.
-
-    For any other, it sees None wherever two batches have differed, as in `tf.function(reduce_retracing=True)`.
+    """A Loop's step sees each batch's own shapes. With `relaxes`, as in Keras, that holds only for batches like the
+    first: others see None wherever two batches have differed, as in `tf.function(reduce_retracing=True)`.
     """
 
     relaxes: bool = False
@@ -24,7 +23,7 @@ class BatchTypes:
     traced: dict[str, list[Shapes]] = dataclasses.field(default_factory=dict)  # by the batch's structure, in order
 
     def shown(self, spec: Spec, batch: Shapes) -> Shapes:
-        """For a batch with the structure of `spec`."""
+        """The shapes that the step sees for a batch with the structure of `spec`."""
         earlier = self.traced.get(_structure(spec), []) if self.relaxes else []
         fitting = [each for each in earlier if fits(batch, each)]
         if fitting:
@@ -55,7 +54,7 @@ def fits(shapes: Shapes, general: Shapes) -> bool:
 
 
 def widest(*several: Shapes) -> Shapes:
-    """What all of them have in common."""
+    """The lengths on which all of them agree, and None elsewhere."""
 
     def common(shapes: tuple[Shape, ...]) -> Shape:
         known = [each for each in shapes if each is not None]
@@ -67,5 +66,5 @@ def widest(*several: Shapes) -> Shapes:
 
 
 def _structure(spec: Spec) -> str:
-    pairs = tf.nest.flatten(spec), tf.nest.map_structure(lambda _: 0, spec)
-    return repr(([each and (type(each).__name__, each.dtype.name) for each in pairs[0]], pairs[1]))
+    types = [each and (type(each).__name__, each.dtype.name) for each in tf.nest.flatten(spec)]
+    return repr((types, tf.nest.map_structure(lambda _: 0, spec)))

@@ -14,9 +14,9 @@ _CONTAINERS = (collections.OrderedDict, dict, list, set)
 
 
 class Snapshot:
-    """The attributes of all Keras objects that `roots` lead to. The values of variables are no part of it."""
+    """The attributes of all Keras objects that `roots` lead to. It does not save the values of variables."""
 
-    def __init__(self, roots: Iterable[Any]) -> None:
+    def __init__(self, roots: Iterable[object]) -> None:
         containers = _containers([*roots, _private.keras_globals()])
         self._saved = [(container, kind, _items(container, kind)) for container, kind in containers]
 
@@ -39,19 +39,19 @@ def keeping_values(variables: Iterable[tf.Variable]) -> Iterator[None]:
         yield
     finally:
         for variable, value in saved:
-            if not sharding.is_sharded(variable):  # as a job that has lost a worker leaves it
+            if not sharding.is_sharded(variable):  # a job that has lost a worker leaves it sharded
                 variable.assign(value)
 
 
-def _items(container: Any, kind: Any) -> list[object]:
-    """A dict's keys and values take turns."""
+def _items(container: object, kind: Any) -> list[object]:
+    """For a dict, keys and values alternate."""
     if issubclass(kind, dict):
         return [each for pair in list(kind.items(container)) for each in pair]
     return list(kind.__iter__(container))
 
 
-def _containers(pending: list[Any]) -> Iterator[tuple[Any, Any]]:
-    seen: dict[int, Any] = {}
+def _containers(pending: list[object]) -> Iterator[tuple[Any, Any]]:
+    seen: dict[int, object] = {}
     while pending:
         each = pending.pop()
         if id(each) in seen:
@@ -62,13 +62,10 @@ def _containers(pending: list[Any]) -> Iterator[tuple[Any, Any]]:
         if kind := next((kind for kind in _CONTAINERS if issubclass(type(each), kind)), None):
             yield each, kind
         if _holds_state(each):
-            pending.append(vars(each))
-            pending.append(getattr(each, "__wrapped__", None))  # TensorFlow puts a proxy around a dict
+            pending += [vars(each), getattr(each, "__wrapped__", None)]  # TensorFlow puts a proxy around a dict
 
 
-def _holds_state(value: Any) -> bool:
+def _holds_state(value: object) -> bool:
     """Keras's objects, and TensorFlow's modules with the containers that they track."""
-    modules = (kind.__module__ for kind in type(value).__mro__)
-    return hasattr(value, "__dict__") and any(
-        name.startswith("keras.") or name.endswith((".module", ".data_structures")) for name in modules
-    )
+    modules = (kind.__module__ for kind in type(value).__mro__) if hasattr(value, "__dict__") else ()
+    return any(name.startswith("keras.") or name.endswith((".module", ".data_structures")) for name in modules)

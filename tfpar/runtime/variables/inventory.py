@@ -10,15 +10,8 @@ import tensorflow as tf
 
 from tfpar import _private
 
-_HOLDERS = (
-    keras.Layer,
-    keras.Optimizer,
-    keras.Metric,
-    keras.Loss,
-    keras.random.SeedGenerator,
-    tf.Module,
-    tf.random.Generator,
-)
+_KERAS_HOLDERS = (keras.Layer, keras.Optimizer, keras.Metric, keras.Loss, keras.random.SeedGenerator)
+_HOLDERS = (*_KERAS_HOLDERS, tf.Module, tf.random.Generator)
 _VARIABLES = (keras.Variable, tf.Variable)
 
 
@@ -31,7 +24,7 @@ class Entry:
 class Inventory:
     """The Keras objects and variables reachable from `roots`, in an order that all workers share."""
 
-    def __init__(self, roots: Iterable[Any], also_used: Iterable[tf.Variable] = ()) -> None:
+    def __init__(self, roots: Iterable[object], also_used: Iterable[tf.Variable] = ()) -> None:
         found = list(walk([*roots, _private.global_seed_generator()]))
         self.layers = [each for each in found if isinstance(each, keras.Layer)]
         self.optimizers = [each for each in found if isinstance(each, keras.Optimizer)]
@@ -45,8 +38,8 @@ class Inventory:
         self.entries = list(entries.values())
 
 
-def storage(variable: Any) -> tf.Variable:
-    """The TensorFlow variable behind a Keras one."""
+def storage(variable: object) -> tf.Variable:
+    """The TensorFlow variable behind a Keras one. Anything else is returned as it is."""
     return variable.value if isinstance(variable, keras.Variable) else variable
 
 
@@ -55,7 +48,7 @@ def lengths_of(variable: tf.Variable) -> list[int | None] | None:
     return None if variable.shape.rank is None else variable.shape.as_list()
 
 
-def is_finite(value: Any) -> bool:
+def is_finite(value: object) -> bool:
     array = np.asarray(value)
     return array.dtype.kind not in "fcV" or bool(np.isfinite(array).all())  # bfloat16 is "V"
 
@@ -65,7 +58,7 @@ def variables_of(layer: keras.Layer) -> list[tf.Variable]:
     return [storage(each) for each in walk([layer]) if isinstance(each, _VARIABLES)]
 
 
-def require_state(objects: Iterable[Any]) -> None:
+def require_state(objects: Iterable[object]) -> None:
     for each in objects:
         if isinstance(each, list | tuple | Mapping):
             require_state(each.values() if isinstance(each, Mapping) else each)
@@ -76,9 +69,9 @@ def require_state(objects: Iterable[Any]) -> None:
             )
 
 
-def walk(roots: list[Any]) -> Iterator[Any]:
+def walk(roots: Iterable[object]) -> Iterator[Any]:
     """The holders of state and the variables that `roots` lead to."""
-    pending, seen = roots[::-1], set()
+    pending, seen = list(roots)[::-1], set()
     while pending:
         each = pending.pop()
         if not isinstance(each, (*_HOLDERS, *_VARIABLES, list, tuple, Mapping)) or id(each) in seen:

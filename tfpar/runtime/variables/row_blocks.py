@@ -1,4 +1,4 @@
-"""A variable's value as blocks of a few rows, and putting those together from the replicas' parts."""
+"""A variable's value as blocks of a few rows, and the all-gather of those blocks from its shards."""
 
 import itertools
 import math
@@ -14,13 +14,8 @@ from tfpar.compiler.spmd.placements import even_counts
 from tfpar.data.batch_shards import Replicas
 
 Block = tuple[int, np.ndarray]  # the number of its first row, and its rows
+Shards = tuple[tf.Variable, int, list[np.ndarray]]  # a variable, its sharded axis, and each local replica's shard
 _BLOCK_BYTES = 4 << 20
-
-
-class Divided(NamedTuple):
-    variable: tf.Variable
-    axis: int
-    parts: list[np.ndarray]  # of the local replicas
 
 
 class _Pending(NamedTuple):
@@ -29,8 +24,8 @@ class _Pending(NamedTuple):
     first: int
     axis: int
     dtype: np.dtype
-    shapes: list[list[int]]  # of each replica's piece
-    own: list[np.ndarray]
+    shapes: list[list[int]]  # of each replica's slice of it
+    local: list[np.ndarray]  # the local replicas' slices
 
 
 def cuts(variable: tf.Variable, rows: range) -> list[range]:
@@ -39,7 +34,7 @@ def cuts(variable: tf.Variable, rows: range) -> list[range]:
 
 
 def spans(length: int, replicas: int) -> list[range]:
-    """The indices of each replica's part."""
+    """The indices of each replica's shard."""
     return list(itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(even_counts(length, replicas))])))
 
 
@@ -54,39 +49,36 @@ def joined(variable: tf.Variable, blocks: Iterable[Block]) -> tf.Tensor:
     return tensor
 
 
-def gathered(job: Communicator, variables: Iterable[Divided]) -> Iterator[Block]:
+def gathered(job: Communicator, variables: Iterable[Shards]) -> Iterator[Block]:
     """The blocks of one variable after another, on every worker. All must read it equally far."""
     message: list[_Pending] = []
-    for each in variables:
-        for rows in cuts(each.variable, range(each.variable.shape[0])):
-            message.append(_pending(job, each, rows))
-            if (
-                sum(math.prod(shape) * block.dtype.itemsize for block in message for shape in block.shapes)
-                > _BLOCK_BYTES / 2
-            ):
+    for variable, axis, shards in variables:
+        for rows in cuts(variable, range(variable.shape[0])):
+            message.append(_pending(job, variable, axis, shards, rows))
+            size = sum(math.prod(shape) * block.dtype.itemsize for block in message for shape in block.shapes)
+            if size > _BLOCK_BYTES / 2:
                 yield from _exchanged(job, message)
                 message = []
     yield from _exchanged(job, message) if message else ()
 
 
-def _pending(job: Communicator, divided: Divided, rows: range) -> _Pending:
-    variable, axis, parts = divided
-    shapes, own = [], dict(zip(Replicas.of(job).local, parts, strict=True))
+def _pending(job: Communicator, variable: tf.Variable, axis: int, shards: list[np.ndarray], rows: range) -> _Pending:
+    shapes, local = [], dict(zip(Replicas.of(job).local, shards, strict=True))
     for replica, span in enumerate(spans(variable.shape[axis], job.num_replicas)):
         held = rows if axis else range(len(span))[max(0, rows.start - span.start) : max(0, rows.stop - span.start)]
         shapes.append([len(held), *(len(span) if each == axis else n for each, n in enumerate(variable.shape[1:], 1))])
-        if replica in own:
-            own[replica] = own[replica][along(0, held)]
-    return _Pending(rows.start, axis, parts[0].dtype, shapes, list(own.values()))
+        if replica in local:
+            local[replica] = local[replica][along(0, held)]
+    return _Pending(rows.start, axis, shards[0].dtype, shapes, list(local.values()))
 
 
 def _exchanged(job: Communicator, message: list[_Pending]) -> Iterator[Block]:
-    data = np.concatenate([piece.reshape(-1).view(np.uint8) for block in message for piece in block.own])
-    unread = job.exchange_bytes("variables in parts", data)
+    data = np.concatenate([each.reshape(-1).view(np.uint8) for block in message for each in block.local])
+    unread = job.exchange_bytes("sharded variables", data)
     for block in message:
-        pieces = []
+        slices = []
         for replica, shape in enumerate(block.shapes):
-            worker, size = replica // len(block.own), math.prod(shape) * block.dtype.itemsize
-            pieces.append(unread[worker][:size].view(block.dtype).reshape(shape))
+            worker, size = replica // len(block.local), math.prod(shape) * block.dtype.itemsize
+            slices.append(unread[worker][:size].view(block.dtype).reshape(shape))
             unread[worker] = unread[worker][size:]
-        yield block.first, np.concatenate(pieces, block.axis)
+        yield block.first, np.concatenate(slices, block.axis)

@@ -1,6 +1,4 @@
-"""Turns the option `shard` into a wish for each variable of a step."""
-
-from typing import Any
+"""Turns the option `shard` into a ShardingSpec for each variable of a step."""
 
 import tensorflow as tf
 
@@ -12,23 +10,22 @@ from tfpar.runtime.variables import derived, sharding
 from tfpar.runtime.variables.inventory import storage, variables_of
 
 
-def for_step(shard: Any, trace: Trace, replicas: int) -> dict[int, ShardingSpec]:
-    """By the id of the handle. A variable that exists only in parts has one whatever `shard` is."""
+def for_step(shard: object, trace: Trace, replicas: int) -> dict[int, ShardingSpec]:
+    """By the id of the handle. A variable that was built or loaded sharded has one whatever `shard` is."""
     inventory, named = trace.inventory, _named(shard, trace)
     if replicas == 1 or not (shard or any(map(sharding.is_lasting, trace.variables))):
         return {}
+    is_for_all = isinstance(shard, str) or shard is Shard.CHEAPEST
     of_layers = {id(storage(each)) for layer in inventory.layers for each in layer.weights}
     of_optimizers = {id(storage(each)) for optimizer in inventory.optimizers for each in optimizer.variables}
-    needed_whole = {id(each) for layer in filter(derived.derives, inventory.layers) for each in variables_of(layer)}
-    needed_whole |= {id(storage(each)) for metric in inventory.metrics for each in metric.variables}
+    replicated = {id(each) for layer in filter(derived.derives, inventory.layers) for each in variables_of(layer)}
+    replicated |= {id(storage(each)) for metric in inventory.metrics for each in metric.variables}
 
-    def wish(variable: tf.Variable) -> ShardingSpec | None:
+    def spec_of(variable: tf.Variable) -> ShardingSpec | None:
         key, is_lasting = id(variable), sharding.is_lasting(variable)
-        if not sharding.can_be_sharded(variable) or (key in needed_whole and not is_lasting):
+        if not sharding.can_be_sharded(variable) or (key in replicated and not is_lasting):
             return None
-        is_wanted = is_lasting or (
-            sharding.is_large(variable) and (isinstance(shard, str) or shard is Shard.CHEAPEST or key in named)
-        )
+        is_wanted = is_lasting or (sharding.is_large(variable) and (is_for_all or key in named))
         if key in of_optimizers:
             use = Use.FOLLOWS
         elif key in named:
@@ -41,11 +38,12 @@ def for_step(shard: Any, trace: Trace, replicas: int) -> dict[int, ShardingSpec]
         axis = sharding.first_even_axis(variable.shape, replicas) if axis is None and is_wanted else axis
         return ShardingSpec(tuple(variable.shape), variable.dtype, use, axis)
 
-    return {id(each.handle): found for each in trace.variables if (found := wish(each))}
+    return {id(each.handle): found for each in trace.variables if (found := spec_of(each))}
 
 
-def _named(shard: Any, trace: Trace) -> set[int]:
-    layers = hooks.layers_named(trace.inventory.layers, shard, "shard") if isinstance(shard, tuple) else []
+def _named(shard: object, trace: Trace) -> set[int]:
+    names = list(shard) if isinstance(shard, tuple) else []
+    layers = hooks.layers_named(trace.inventory.layers, names, "shard") if names else []
     if layers and not any(map(variables_of, layers)):
-        raise ValueError(f"shard names {list(shard)}, which have no weights. Name layers such as Dense or Embedding.")
+        raise ValueError(f"shard names {names}, which have no weights. Name layers such as Dense or Embedding.")
     return {id(each) for layer in layers for each in variables_of(layer)}

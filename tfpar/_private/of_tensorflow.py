@@ -1,27 +1,11 @@
-"""Every private name of Keras and TensorFlow that tfpar uses, each with its reason.
+"""Private names of TensorFlow."""
 
-tests/unit/project/test_private.py exercises each one, so an upgrade that moves a name fails there first.
-"""
-
-import collections
 import contextlib
-import inspect
-import random
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
-import h5py
-import keras
-import numpy as np
 import tensorflow as tf
-from keras.src.backend.common import global_state
-from keras.src.backend.tensorflow.trainer import TFEpochIterator
-from keras.src.ops import function as graph_function
-from keras.src.ops import node
-from keras.src.random import seed_generator
-from keras.src.saving import keras_saveable, saving_lib
-from keras.src.utils import rng_utils, tracking
 from tensorflow.core.framework import op_def_pb2
 from tensorflow.python.data.util import structure
 from tensorflow.python.distribute import collective_all_reduce_strategy, distribute_lib
@@ -30,22 +14,9 @@ from tensorflow.python.framework import config, function_def_to_graph, op_def_re
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.saved_model import save_context
 
-# What ModelCheckpoint, SwapEMAWeights and TensorBoard count; a resumed job must go on with the counts.
-CALLBACK_COUNTERS = (
-    "_batches_seen_since_last_saving",
-    "_last_batch_seen",
-    "_ema_weights_in_model",
-    "_global_train_batch",
-    "_previous_epoch_iterations",
-)
+T = TypeVar("T")
 
-# `fit` passes the flag to the model's own `evaluate`, and Keras's `evaluate` then reads the attribute.
-CACHED_VALIDATION_FLAG, CACHED_VALIDATION_DATA = "_use_cached_eval_dataset", "_eval_epoch_iterator"
-
-# Before 3.16, `fit` and `evaluate` read the data inside a graph, so a step sees the data's type, not a batch's shapes.
-STEPS_SEE_DECLARED_SHAPES = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16)
-
-# TensorFlow: runtime and cluster
+# Runtime and cluster
 
 
 def runtime_has_started() -> bool:
@@ -99,7 +70,7 @@ def cancellation_scope() -> tuple[contextlib.AbstractContextManager[None], Calla
     return cancellation.CancellationManagerContext(manager), manager.start_cancel
 
 
-# TensorFlow: tracing
+# Tracing
 
 
 @contextlib.contextmanager
@@ -136,7 +107,7 @@ def fresh_traces() -> Iterator[None]:
         yield
 
 
-def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
+def with_autograph(function: Callable[..., T]) -> Callable[..., T]:
     """Converts Python control flow as tf.function does; `to_graph` fails where there is no source."""
     autograph = tf.__internal__.autograph
     status = autograph.control_status_ctx()
@@ -158,7 +129,9 @@ def calls_by_type(op: tf.Operation) -> bool:
     return bool(op.graph._is_function(op.type))
 
 
-def create_op(graph: tf.Graph, kind: str, inputs: list[Any], types: list[Any], attrs: Any, name: str | None) -> Any:
+def create_op(
+    graph: tf.Graph, kind: str, inputs: list[tf.Tensor], types: list[tf.DType], attrs: object, name: str | None
+) -> tf.Operation:
     """`Graph.create_op`, without the search for a deprecated argument that doubles its cost."""
     return graph._create_op_internal(kind, inputs, types, name=name, attrs=attrs)
 
@@ -168,23 +141,23 @@ def op_definition(kind: str) -> op_def_pb2.OpDef | None:
     return op_def_registry.get(kind)
 
 
-def asks_for_xla(function: Any) -> bool:
+def asks_for_xla(function: tf.types.experimental.PolymorphicFunction) -> bool:
     """Whether a tf.function was made with jit_compile=True."""
     return bool(function._jit_compile)
 
 
-def never_inlined(function: Callable[..., Any]) -> Any:
+def never_inlined(function: Callable[..., object]) -> tf.types.experimental.PolymorphicFunction:
     """A tf.function that stays a call, and so runs outside the frame of any loop that calls it."""
     return tf.function(function, autograph=False, experimental_attributes={"_noinline": True})
 
 
-def create_eagerly(**arguments: Any) -> tf.Variable:
+def create_eagerly(**arguments: object) -> tf.Variable:
     """A variable that tf.function does not see being made, which saves it tracing a second time."""
     with tf.init_scope():
         return resource_variable_ops.default_variable_creator_v2(None, **arguments)
 
 
-def variable_without_value(**arguments: Any) -> tf.Variable:
+def variable_without_value(**arguments: object) -> tf.Variable:
     """It takes no memory until it is assigned. `tf.Variable` insists on a first value."""
     variable = resource_variable_ops.UninitializedVariable(**arguments)
     variable.__class__ = PlainVariable
@@ -195,7 +168,7 @@ PlainVariable = resource_variable_ops.ResourceVariable  # what `tf.Variable` mak
 
 
 class GuardedVariable(resource_variable_ops.ResourceVariable):
-    """Every way of reading a whole variable leads through one of two methods."""
+    """Every way of reading all of a variable leads through one of two methods."""
 
     def before_tracing(self) -> None:
         raise NotImplementedError
@@ -203,7 +176,7 @@ class GuardedVariable(resource_variable_ops.ResourceVariable):
     def eager_value(self) -> tf.Tensor:
         raise NotImplementedError
 
-    def _read_variable_op(self, *args: Any, **kwargs: Any) -> tf.Tensor:
+    def _read_variable_op(self, *args: object, **kwargs: object) -> tf.Tensor:
         if not tf.executing_eagerly():
             self.before_tracing()
             return super()._read_variable_op(*args, **kwargs)
@@ -217,7 +190,7 @@ class GuardedVariable(resource_variable_ops.ResourceVariable):
         return vars(self)["_handle"]
 
     @property
-    def _handle(self) -> Any:
+    def _handle(self) -> object:
         """Eager ops read a variable in C++ if they find a tensor here. tf.function needs only its number."""
         return types.SimpleNamespace(_id=self.handle._id)
 
@@ -232,136 +205,7 @@ def move(op: tf.Operation, device: str) -> None:
     op._set_device(device)
 
 
-# Keras
-
-
-def global_seed_generator() -> keras.random.SeedGenerator:
-    """The source of `keras.random` draws that name no seed."""
-    before = random.getstate()  # creating it draws from Python's generator, which is the user's
-    generator = seed_generator.global_seed_generator()
-    random.setstate(before)
-    return generator
-
-
-def keras_globals() -> dict[str, Any]:
-    """Holds that generator and the counts behind automatic names, which `explain` must put back."""
-    return vars(global_state.GLOBAL_STATE_TRACKER)
-
-
-def variable_owner() -> Any:
-    """The layer, optimizer or metric that is creating a variable; None for a weight whose creation was put off."""
-    scopes = global_state.get_global_attribute("name_scope_stack")
-    return scopes[-1].caller if scopes else None
-
-
-def initial_shape(initial_value: Callable[[], Any]) -> tf.TensorShape | None:
-    """Keras 3.15 does not tell TensorFlow a variable's shape, but the function that it passes holds the variable."""
-    held = inspect.getclosurevars(initial_value).nonlocals.get("self") if inspect.isfunction(initial_value) else None
-    is_being_made = isinstance(held, keras.Variable) and getattr(held, "_value", None) is None
-    return held.shape if held is not None and is_being_made else None
-
-
-def is_finding_shapes() -> bool:
-    """Whether Keras is calling a layer only to build it, in a graph that never runs."""
-    return global_state.get_global_attribute("symbolic_scope") is not None
-
-
-def model_from_config(text: bytes, custom_objects: Any, compile: bool, safe_mode: bool) -> keras.Model:
-    """The first half of `load_model`, whose second half reads all weights into memory at once."""
-    return saving_lib._model_from_config(text, custom_objects, compile, safe_mode)
-
-
-def load_weights(model: keras.Model, weights: Any, assets: Any) -> None:
-    """The second half, from two archives."""
-    with contextlib.ExitStack() as stack:
-        store = stack.enter_context(contextlib.closing(saving_lib.H5IOStore("model.weights.h5", weights, "r")))
-        files = assets and stack.enter_context(contextlib.closing(saving_lib.DiskIOStore("assets", assets, "r")))
-        saving_lib._load_state(model, store, files, "", visited_saveables=set())
-
-
-def is_file_store(store: object) -> bool:
-    """Whether what `save_own_variables` or `load_own_variables` was given is a group in one HDF5 file."""
-    return type(store) is saving_lib.H5IOStore
-
-
-def stored_dataset(store: Any, key: str) -> h5py.Dataset:
-    """`store[key]`, not read yet."""
-    return saving_lib.safe_get_h5_dataset(store._h5_entry_group, key)
-
-
-def new_dataset(store: Any, key: str, shape: list[int], dtype: np.dtype) -> h5py.Dataset:
-    """`store[key] = ...`, not written yet. An empty array shows how Keras stores the type."""
-    store[key] = np.zeros(0, dtype)
-    group = store._h5_entry_group
-    stored_type, attributes = group[key].dtype, dict(group[key].attrs)
-    del group[key]
-    dataset = group.create_dataset(key, shape, stored_type)
-    dataset.attrs.update(attributes)
-    return dataset
-
-
-def trained_by(optimizers: list[keras.Optimizer]) -> list[keras.Variable | tf.Variable]:
-    """The variables that they were built for, which may belong to no layer."""
-    return [variable for optimizer in optimizers for variable in optimizer._trainable_variables]
-
-
-def restored_epoch(model: keras.Model) -> int | None:
-    """Where BackupAndRestore leaves the epoch to go on from."""
-    return model._initial_epoch
-
-
-def profiles_batches(callback: keras.callbacks.TensorBoard) -> bool:
-    """Whether `profile_batch` was given, which the callback does not keep."""
-    return bool(callback._should_trace)
-
-
-def keras_validation_iterator(model: keras.Model, steps: int | None, **arguments: Any) -> Any:
-    """The value of `CACHED_VALIDATION_DATA`, for an override that calls `keras.Model.evaluate` by name."""
-    data = {name: arguments[name] for name in ("x", "y", "sample_weight", "batch_size")}
-    strategy, stride = model.distribute_strategy, model.steps_per_execution
-    return TFEpochIterator(strategy, **data, steps_per_epoch=steps, steps_per_execution=stride)
-
-
-def logs_as_list(model: keras.Model, logs: dict[str, Any]) -> Any:
-    """The order of `evaluate`'s return value, which is not that of `metrics_names`."""
-    return model._flatten_metrics_in_order(logs)
-
-
-# Keras's own pickle goes through a model's config, which loses what `get_config` leaves out. These let
-# tfpar/launching/ copy an object attribute by attribute instead.
-
-Saveable, GraphNode, Tracker = keras_saveable.KerasSaveable, node.Node, tracking.Tracker
-TRACKED_CONTAINERS = (tracking.TrackedList, tracking.TrackedDict, tracking.TrackedOrderedDict, tracking.TrackedSet)
-# What a layer keeps of the graphs that it was traced in, and a maker of the value that it has before.
-TRACED_ATTRIBUTES: dict[str, Callable[[], Any]] = {"_losses": list, "_loss_ids": set, "_losses_override": list}
-
-
-def variable_key(variable: tf.Variable) -> str:
-    """By which an optimizer's dicts and sets know a variable. It is unique only within a process."""
-    return str(variable._unique_id)
-
-
-def renew_ids(copy: Any) -> None:
-    """Trackers and functional models know their members by `id`."""
-    if isinstance(copy, Tracker):
-        copy.stored_ids = {name: set(map(id, store)) for name, (_, store) in copy.config.items()}
-    elif "_nodes_by_depth" in vars(copy):
-        nodes = [(each.operation, each) for depth in copy._nodes_by_depth.values() for each in depth]
-        keys = {graph_function.make_node_key(op, op._inbound_nodes.index(each)) for op, each in nodes}
-        vars(copy)["_nodes"] = keys
-
-
-def name_counts() -> dict[str, int]:
-    """How many automatic names of each kind, such as dense_3, have been given."""
-    return global_state.get_global_attribute("object_name_uids", collections.defaultdict(int), set_to_default=True)
-
-
-def global_seeds() -> tuple[int | None, int | None]:
-    """Keras's and TensorFlow's, which have public setters only."""
-    return rng_utils.get_random_seed(), context.global_seed()
-
-
-def table_default(table: Any) -> tf.Tensor:
+def table_default(table: tf.lookup.StaticHashTable | tf.lookup.experimental.MutableHashTable) -> tf.Tensor:
     """What a lookup table answers for a key that it lacks."""
     return table._default_value
 
@@ -378,7 +222,7 @@ def dataset_inputs(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     return list(dataset._inputs())
 
 
-def dataset_functions(dataset: tf.data.Dataset) -> list[Any]:
+def dataset_functions(dataset: tf.data.Dataset) -> list[tf.types.experimental.ConcreteFunction]:
     """The traced functions that the last transformation applies."""
     return [wrapper.function for wrapper in dataset._functions()]
 
@@ -409,7 +253,7 @@ def dataset_behind(dataset: tf.data.Dataset) -> tf.data.Dataset | None:
     return getattr(dataset, "_impl", None)
 
 
-def dataset_padding(dataset: tf.data.Dataset) -> tuple[Any, Any]:
+def dataset_padding(dataset: tf.data.Dataset) -> tuple[object, object]:
     return dataset._padded_shapes, dataset._padding_values
 
 
@@ -422,11 +266,11 @@ def zipped_like(dataset: tf.data.Dataset, inputs: list[tf.data.Dataset]) -> tf.d
     return tf.data.Dataset.zip(tf.nest.pack_sequence_as(dataset._datasets, inputs))
 
 
-def mapped_function(dataset: tf.data.Dataset) -> Callable[[Any], Any]:
+def mapped_function(dataset: tf.data.Dataset) -> Callable[[object], object]:
     """The function of a map, filter or interleave as it was traced. Tracing it again could see other closures."""
     (wrapper,), before = dataset._functions(), dataset._input_dataset.element_spec
 
-    def apply(element: Any) -> Any:
+    def apply(element: object) -> object:
         outputs = wrapper.function(*structure.to_tensor_list(before, element))
         return structure.from_compatible_tensor_list(wrapper.output_structure, tf.nest.flatten(outputs))
 
