@@ -1,4 +1,4 @@
-"""The checkpoint format, and a folder of checkpoints. docs/checkpoints.md describes both."""
+"""The checkpoint format, and a folder of checkpoints. docs/reference/checkpoint-format.md describes both."""
 
 import base64
 import contextlib
