@@ -31,6 +31,7 @@ plugins:
           options:
             allow_inspection: false
             docstring_style: google
+            docstring_options: {returns_multiple_items: false, returns_named_value: false}
             docstring_section_style: list
             filters: ["!^_"]
             members_order: source
