@@ -61,6 +61,16 @@ def one_workers_compile_in_mid_epoch_makes_all_trace_again(job):
 
 
 @check(workers=2)
+def a_weight_that_drifts_on_one_worker_is_refused_on_all(job):
+    model = seeded()
+    bias = model.layers[-1].bias
+    nudge = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: bias.assign(bias + job.rank))
+    with pytest.raises(ValueError, match=r"have come to differ between replicas: \S*bias"):
+        tfpar.fit(model, X, Y, 7, callbacks=[nudge], **QUIET)
+    everywhere_alike(job, model.get_weights())
+
+
+@check(workers=2)
 def data_that_differs_is_told(job):
     late = np.where(np.arange(30) == 17, job.rank, np.arange(30))
     words = layers.IntegerLookup(vocabulary=np.roll(np.arange(29), job.rank))
