@@ -28,7 +28,7 @@ from tfpar.training.report import Report
 
 
 class Loop:
-    """Runs `step(batch)`, written for one device, compiled and on all replicas.
+    """Runs `step(batch)`, written for one device, compiled and on all replicas. The options are `fit`'s.
 
     Args:
         step: Takes one batch. It may use its own GradientTape and Keras optimizers, update metrics, and
@@ -39,8 +39,15 @@ class Loop:
             first run until it is deleted.
         checkpoint_every: Steps between checkpoints. By default, about a minute's.
         profile: Measures where the time goes, and puts the result in `report`.
-        recompute, micro_batch_size, batch_norm, shares, shard, run_eagerly, xla, steps_per_call, compression: The
-            options of `tfpar.fit`, with the same meanings. The layers that they concern must be in `state`.
+        recompute: Computes activations again in the backward pass: True, or the layers that are the blocks.
+        micro_batch_size: Runs each batch shard in micro-batches of at most this many rows.
+        batch_norm: Whether BatchNorm uses the "global" batch's statistics, or each replica's "local" ones.
+        shares: The proportions in which the replicas get the rows of each batch, or "auto".
+        shard: Shards the "optimizer" (ZeRO), "all" weights (FSDP), or the listed layers (tensor parallel).
+        run_eagerly: Runs the step without tracing it, for debugging.
+        xla: What XLA compiles: "model", "elementwise", "optimizer" or "off". "auto" measures.
+        steps_per_call: Steps in one graph call. By default, as many as take about a third of a second.
+        compression: "float16" or "bfloat16" halves what gradients take on the network, and rounds them.
 
     Attributes:
         report: With `profile`, where the time of all runs so far went. Otherwise None.
