@@ -1,4 +1,4 @@
-"""For each op that has a rule, one or more uses of it on a divided batch.
+"""For each op that has a rule, one or more uses of it on a sharded batch.
 
 A case's name is its op, and perhaps a slash and a variant. It takes a `Batch`.
 """
@@ -47,7 +47,7 @@ class Batch:
 
     @property
     def t(self):
-        """Divided along its second axis."""
+        """Sharded along its second axis."""
         return tf.transpose(self.x)
 
     @property
@@ -55,8 +55,8 @@ class Batch:
         return tf.complex(self.x, self.p)
 
     @property
-    def term(self):
-        """Its terms have both signs."""
+    def partial(self):
+        """A partial sum, with both signs on the replicas."""
         return tf.reduce_sum(self.x, 0)
 
 
@@ -244,7 +244,7 @@ SHAPES |= applied(
     lambda b: [b.t, [[1]], tf.transpose(b.p)[:1]],
 )
 
-# These gather if the rows of a share are not next to each other.
+# These gather if the rows of a shard are not next to each other.
 CONTIGUOUS = {
     "Reshape/through one axis": lambda b: tf.reshape(tf.reshape(b.t, [-1]), [4, b.rows]),
     "ScatterNd/within rows": lambda b: gradient(lambda m: tf.math.top_k(m, 2)[0], b.m),
@@ -359,7 +359,7 @@ CONTAINERS = {
 }
 
 
-def _draws(op, b, *limits, dtypes):
+def _random(op, b, *limits, dtypes):
     """Rows of three do not end where the generator's groups do. The counter's low half overflows."""
     state = tf.constant([7], tf.uint64), tf.constant([2**64 - 2, 5], tf.uint64), 1
     found = []
@@ -375,29 +375,29 @@ _FLOATS, _INTEGERS = (tf.bfloat16, tf.float64, tf.float32), (tf.int64, tf.int32)
 RANDOM_OPS = {
     **each_of(
         "StatelessRandomUniformV2 StatelessRandomNormalV2 StatelessTruncatedNormalV2",
-        lambda op, b: _draws(op, b, dtypes=_FLOATS),
+        lambda op, b: _random(op, b, dtypes=_FLOATS),
     ),
-    **each_of("StatelessRandomUniformIntV2", lambda op, b: _draws(op, b, 3, 1000, dtypes=_INTEGERS)),
-    **each_of("StatelessRandomUniformFullIntV2", lambda op, b: _draws(op, b, dtypes=_INTEGERS)),
+    **each_of("StatelessRandomUniformIntV2", lambda op, b: _random(op, b, 3, 1000, dtypes=_INTEGERS)),
+    **each_of("StatelessRandomUniformFullIntV2", lambda op, b: _random(op, b, dtypes=_INTEGERS)),
 }
 
-# Each is applied to the terms of a sum.
+# Each is applied to a partial sum.
 LINEAR = {
-    **applied("Add AddV2 Sub Mul RealDiv DivNoNan", lambda b: [b.term, w(4)]),
-    **applied("Neg Squeeze", lambda b: [b.term[None]]),
-    **applied("ExpandDims Sum", lambda b: [b.term, 0]),
-    "Sub/from a whole": lambda b: w(4) - b.term,
-    "AddN": lambda b: tf.add_n([b.term, w(4), b.term]),
-    "Pack": lambda b: tf.stack([b.term, w(4)]),
-    "ConcatV2": lambda b: tf.concat([w(2), b.term], 0),
-    "Cast": lambda b: tf.cast(b.term, tf.float64),
-    "Reshape": lambda b: tf.reshape(b.term, [2, 2]),
+    **applied("Add AddV2 Sub Mul RealDiv DivNoNan", lambda b: [b.partial, w(4)]),
+    **applied("Neg Squeeze", lambda b: [b.partial[None]]),
+    **applied("ExpandDims Sum", lambda b: [b.partial, 0]),
+    "Sub/from a replicated": lambda b: w(4) - b.partial,
+    "AddN": lambda b: tf.add_n([b.partial, w(4), b.partial]),
+    "Pack": lambda b: tf.stack([b.partial, w(4)]),
+    "ConcatV2": lambda b: tf.concat([w(2), b.partial], 0),
+    "Cast": lambda b: tf.cast(b.partial, tf.float64),
+    "Reshape": lambda b: tf.reshape(b.partial, [2, 2]),
     "Transpose": lambda b: tf.transpose(tf.reduce_sum(b.m, 0)),
-    "Slice": lambda b: tf.slice(b.term, [1], [2]),
-    "StridedSlice": lambda b: b.term[::-2],
-    "StridedSliceGrad": lambda b: call("StridedSliceGrad", [6], [1], [5], [1], b.term),
-    "EnsureShape": lambda b: tf.ensure_shape(b.term, [4]),
-    "Pad": lambda b: tf.pad(b.term, [[1, 0]]),
+    "Slice": lambda b: tf.slice(b.partial, [1], [2]),
+    "StridedSlice": lambda b: b.partial[::-2],
+    "StridedSliceGrad": lambda b: call("StridedSliceGrad", [6], [1], [5], [1], b.partial),
+    "EnsureShape": lambda b: tf.ensure_shape(b.partial, [4]),
+    "Pad": lambda b: tf.pad(b.partial, [[1, 0]]),
 }
 
 FAMILIES = {
@@ -408,5 +408,5 @@ FAMILIES = {
     "contiguous": CONTIGUOUS,
     "images": IMAGES,
     "containers": CONTAINERS,
-    "draws": RANDOM_OPS,
+    "random": RANDOM_OPS,
 }

@@ -30,7 +30,7 @@ def claim_devices():
 
 
 class Simulation:
-    """`function` takes arrays. Those in `rows` are divided along their first axis, and have equally many rows.
+    """`function` takes arrays. Those in `rows` are sharded along their first axis, and have equally many rows.
 
     `shapes` replaces their static shapes. `settings` are fields of `Target`, `Options` or `TracedStep`. With `use`,
     every trainable variable is sharded for that use, along `axis` unless the use decides it, and an optimizer's follow.
@@ -50,16 +50,9 @@ class Simulation:
         self._generators = []
         self._limits = micro_batch_rows and tf.Variable([micro_batch_rows, 2**30])
         if use := settings.pop("use", None):
-            axis, floats = (
-                settings.pop("axis", 0),
-                [v for v in self.whole.variables if v.shape.rank and v.dtype.is_floating],
-            )
-            settings["specs"] = {
-                id(v.handle): ShardingSpec(
-                    tuple(v.shape), v.dtype, *((use, axis % v.shape.rank) if v.trainable else (Use.FOLLOWS, None))
-                )
-                for v in floats
-            }
+            axis = settings.pop("axis", 0)
+            floats = [v for v in self.whole.variables if v.shape.rank and v.dtype.is_floating]
+            settings["specs"] = {id(v.handle): _sharding_spec(v, use, axis) for v in floats}
         settings = {"shares_process": True, "generator": self._generator} | settings
         target = Target(replicas, **_taken(settings, Target))
         options = Options(**_taken(settings, Options), shard="all" if settings.pop("regathers", False) else "optimizer")
@@ -98,12 +91,12 @@ class Simulation:
             for rank, copy in enumerate(self._copies[key]):
                 copy.assign(tf.zeros_like(variable) if rank and key in partial else self._held(variable, rank))
         starts = np.cumsum([0, *counts])
-        shares = [
+        shards = [
             [a[starts[r] : starts[r + 1]] if i in self._rows else a for i, a in enumerate(arrays)]
             + [np.int32([counts])]
             for r in range(len(counts))
         ]
-        results = self._run(tf.nest.map_structure(tf.constant, shares))
+        results = self._run(tf.nest.map_structure(tf.constant, shards))
 
         def final(key, rank):
             if key in self.partitioned.axes:
@@ -146,22 +139,27 @@ class Simulation:
     def _run(self):
         graph, copies = self.partitioned.lowered(self._xla), self._copies
 
-        def on_replica(rank, peers, share):
+        def on_replica(rank, peers, shard):
             own = {key: each[rank].handle for key, each in copies.items()}
             replica = emit.Replica(peers, lambda tensor: own.get(id(tensor), tensor), rank == 0)
             apart = _private.independent_of_other_replicas() if rank else contextlib.nullcontext()
             with tf.device(self._devices[rank]), apart:
                 found = {
-                    Result.STEP: iter(emit.emit(graph, share, replica, "step")),
-                    Result.READING: iter(emit.emit(self.partitioned.readings, share[-1:], replica, "read")),
+                    Result.STEP: iter(emit.emit(graph, shard, replica, "step")),
+                    Result.READING: iter(emit.emit(self.partitioned.readings, shard[-1:], replica, "read")),
                 }
             return [next(found[kind]) for kind in self.partitioned.results if kind in found]
 
-        def on_replicas(shares):
-            return list(map(on_replica, itertools.count(), local_collectives(self._devices), shares))
+        def on_replicas(shards):
+            return list(map(on_replica, itertools.count(), local_collectives(self._devices), shards))
 
-        shares = [tf.TensorSpec(value.shape, value.dtype) for value in graph.params]
-        return tf.function(on_replicas, autograph=False).get_concrete_function([shares] * len(self._devices))
+        shards = [tf.TensorSpec(value.shape, value.dtype) for value in graph.params]
+        return tf.function(on_replicas, autograph=False).get_concrete_function([shards] * len(self._devices))
+
+
+def _sharding_spec(variable, use, axis):
+    use, axis = (use, axis % variable.shape.rank) if variable.trainable else (Use.FOLLOWS, None)
+    return ShardingSpec(tuple(variable.shape), variable.dtype, use, axis)
 
 
 def _taken(settings, owner):

@@ -1,4 +1,4 @@
-"""Divides a training step for each of Keras's layers, losses, metrics, optimizers and applications.
+"""Partitions a training step for each of Keras's layers, losses, metrics, optimizers and applications.
 
 It prints those that gather, with the ops that make them, and those that take more than one round of collectives.
 
@@ -11,8 +11,8 @@ import collections
 import re
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
@@ -21,16 +21,18 @@ import simulated
 simulated.claim_devices()
 
 import keras  # noqa: E402
-from keras_cases import CASES, ROWS  # noqa: E402
+from keras_cases import CASES, ROWS, Step  # noqa: E402
 
 from tfpar.compiler.analysis import costs  # noqa: E402
 from tfpar.compiler.weight_sharding.plan import Use  # noqa: E402
 
+USES = {"fsdp": Use.GATHERED, "tensor-parallel": Use.TENSOR_PARALLEL}
 
-def findings(make: Any, options: argparse.Namespace) -> list[str]:
+
+def findings(make: Callable[[], Step], options: argparse.Namespace) -> list[str]:
     step = make()
-    in_parts = {"use": Use[options.parts.upper()], "axis": options.axis, "regathers": True} if options.parts else {}
-    settings = {"micro_batch_rows": options.micro_batch_size, "is_on_cpu": not options.for_gpu, **in_parts}
+    sharding = {"use": USES[options.shard], "axis": options.axis, "regathers": True} if options.shard else {}
+    settings = {"micro_batch_rows": options.micro_batch_size, "is_on_cpu": not options.for_gpu, **sharding}
     simulation = step.partitioned(options.fixed_rows, options.xla, **settings)
     transfers = [each for each in costs.list_costs(simulation.partitioned.step) if each.kind != "whole"]
     found = []
@@ -56,9 +58,9 @@ def main() -> None:
     parser.add_argument("--xla", choices=["off", "optimizer", "model"], default="off", help="for --exact")
     parser.add_argument("--for-gpu", action="store_true", help="make the graph that a GPU gets, and run it on the CPU")
     parser.add_argument("--fixed-rows", action="store_true", help="trace for one batch size")
-    parser.add_argument("--micro-batch-size", type=int, help="run each share in pieces")
-    parser.add_argument("--parts", choices=["gathered", "stays"], help="keep every weight in parts, for this use")
-    parser.add_argument("--axis", type=int, default=0, help="along which --parts divides, where the use leaves it open")
+    parser.add_argument("--micro-batch-size", type=int, help="run each batch shard in micro-batches")
+    parser.add_argument("--shard", choices=USES, help="shard every weight, in this way")
+    parser.add_argument("--axis", type=int, default=0, help="along which --shard shards, where the ops leave it open")
     parser.add_argument("--verbose", action="store_true", help="list every tensor that is sent")
     options = parser.parse_args()
     warnings.simplefilter("ignore", UserWarning)  # of Keras, about masks and weights that the cases leave unused

@@ -1,4 +1,4 @@
-"""A function that is called row-wise gives the same rows for a share as for the whole batch."""
+"""A function that is called row-wise gives the same rows for a batch shard as for the global batch."""
 
 import numpy as np
 import pytest
@@ -33,7 +33,7 @@ OTHERS = {
     "empty ellipsis": lambda x: x[..., 1:, :],
     "joined rows": lambda x: tf.concat([x, x], 0),
     "batch size": lambda x: x / tf.cast(tf.shape(x)[0], x.dtype),
-    "one draw for all rows": lambda x: x + tf.random.normal([]),
+    "one random number for all rows": lambda x: x + tf.random.normal([]),
     "nested function": lambda x: tf.function(tf.cumsum)(x),
     "python": lambda x: tf.numpy_function(np.flipud, [x], x.dtype, stateful=False),
 }
@@ -47,8 +47,8 @@ def traced(function, rows=None):
 def test_a_row_wise_function_is_recognised(name):
     function = traced(ROW_WISE[name])
     assert is_row_wise(function)
-    for share, whole in zip(*(tf.nest.flatten(function(tf.constant(x))) for x in (X[1:3], X)), strict=True):
-        np.testing.assert_allclose(share, whole[1:3], rtol=1e-6)
+    for shard, full in zip(*(tf.nest.flatten(function(tf.constant(x))) for x in (X[1:3], X)), strict=True):
+        np.testing.assert_allclose(shard, full[1:3], rtol=1e-6)
 
 
 @pytest.mark.parametrize("name", OTHERS)

@@ -1,4 +1,4 @@
-"""Whole graphs on simulated replicas, against one device: random ones, and ones that are hard to divide."""
+"""Entire graphs on simulated replicas, against one device: random ones, and ones that are hard to partition."""
 
 import functools
 from unittest import mock
@@ -69,7 +69,7 @@ def test_a_wrong_rule_fails_the_check(op, signature, function):
         check(function, [3, 2])
 
 
-def test_a_nonlinear_op_on_terms_fails_the_check():
+def test_a_nonlinear_op_on_partial_sums_fails_the_check():
     def function(x):
         return tf.nn.relu(tf.reduce_sum(x, 0)) + tf.reduce_sum(x * x, 0)
 
@@ -110,15 +110,15 @@ def test_strings_ragged_and_sparse_tensors():
     check(function, [2, 3], [0, 1])
 
 
-def test_seeded_draws_with_state_follow_one_device():
+def test_seeded_random_ops_with_state_follow_one_device():
     def function(x):
         shape = tf.shape(x)
-        draws = [tf.random.uniform(shape, seed=1), tf.random.normal(shape, seed=2), tf.random.normal([3], seed=3)]
+        random = [tf.random.uniform(shape, seed=1), tf.random.normal(shape, seed=2), tf.random.normal([3], seed=3)]
         integers = tf.random.uniform(shape, 0, 9, tf.int32, seed=4)
         return (
-            x + draws[0],
-            x * draws[1],
-            draws[2],
+            x + random[0],
+            x * random[1],
+            random[2],
             x + tf.random.truncated_normal(shape, seed=5),
             x * tf.cast(integers, x.dtype),
         )
@@ -126,7 +126,7 @@ def test_seeded_draws_with_state_follow_one_device():
     assert set(check(function, [2, 3], [0, 1], [3, 3]).gathers) == {"the step's result"}
 
 
-def test_unseeded_draws_do_not_let_replicas_drift():
+def test_unseeded_random_ops_do_not_let_replicas_drift():
     total = tf.Variable(tf.zeros(4))
 
     def function(x):
@@ -143,7 +143,7 @@ def test_unseeded_draws_do_not_let_replicas_drift():
     assert len(np.unique([first[0][0], second[0][0]])) == 48
 
 
-def test_a_python_call_runs_once_on_the_whole_batch():
+def test_a_python_call_runs_once_on_the_global_batch():
     seen = []
 
     def function(x):
@@ -154,7 +154,7 @@ def test_a_python_call_runs_once_on_the_whole_batch():
     assert_close(results[2][0], rows(5, 4) + rows(5, 4).max(0), 1e-6)
 
 
-def _list_of_two_layouts(x):
+def _list_of_two_placements(x):
     array = tf.TensorArray(tf.float32, 2, infer_shape=False).write(0, x).write(1, tf.transpose(x))
     return array.read(0), array.read(1)
 
@@ -168,14 +168,13 @@ def _list_whose_elements_grow(x):
         return index + 1, tf.concat([x, x[:1]], 0), array.write(index, x)
 
     first = 0, x, tf.TensorArray(tf.float32, 2, infer_shape=False).write(1, x)
-    return tf.while_loop(lambda index, *_: index < 2, step, first, tuple(map(tf.TensorShape, [[], [None, 4], None])))[
-        2
-    ].read(1)
+    shapes = tuple(map(tf.TensorShape, [[], [None, 4], None]))
+    return tf.while_loop(lambda index, *_: index < 2, step, first, shapes)[2].read(1)
 
 
-@pytest.mark.parametrize("function", [_list_of_two_layouts, _list_that_is_joined, _list_whose_elements_grow])
-def test_a_list_that_cannot_stay_divided_runs_whole(function):
-    with mock.patch.object(partitioner, "_sharing_containers", wraps=partitioner._sharing_containers) as stuck:
+@pytest.mark.parametrize("function", [_list_of_two_placements, _list_that_is_joined, _list_whose_elements_grow])
+def test_a_list_that_cannot_stay_sharded_runs_replicated(function):
+    with mock.patch.object(partitioner, "_linked_by_containers", wraps=partitioner._linked_by_containers) as stuck:
         check(function, [3, 2], [0, 4])
     assert stuck.called or function is not _list_that_is_joined
 
@@ -235,18 +234,18 @@ def test_lengths_that_are_only_equal_at_run_time_gather_nothing():
         (lambda x, y: tf.concat([x, tf.ones([3, 1])], 1), (1, 1)),
     ],
 )
-def test_lengths_that_only_fit_in_the_shares_fail_as_on_one_device(function, lengths):
+def test_lengths_that_only_fit_in_the_shards_fail_as_on_one_device(function, lengths):
     arrays = [rows(2, length) for length in lengths]
     simulation = Simulation(lambda x, y: tf.reduce_sum(function(x, y)), arrays, 2, shapes=[[None, None]] * 2)
     with pytest.raises(tf.errors.InvalidArgumentError):
         simulation.whole(*arrays)
     # A failure would break the collectives that other tests share.
     replica = emit.Replica(mock.Mock(rank=0, size=1))
-    shares = [*(tf.constant(each[:1]) for each in arrays), tf.constant([[1, 1]])]
+    shards = [*(tf.constant(each[:1]) for each in arrays), tf.constant([[1, 1]])]
     step = simulation.partitioned.step
-    function = tf.function(lambda *shares: emit.emit(step, shares, replica, "step"), autograph=False)
+    function = tf.function(lambda *shards: emit.emit(step, shards, replica, "step"), autograph=False)
     with pytest.raises(tf.errors.InvalidArgumentError, match="lengths_must_match"):
-        function.get_concrete_function(*(tf.TensorSpec(each.shape, each.dtype) for each in step.params))(*shares)
+        function.get_concrete_function(*(tf.TensorSpec(each.shape, each.dtype) for each in step.params))(*shards)
 
 
 def test_rows_of_a_table_are_summed_or_gathered_by_size():

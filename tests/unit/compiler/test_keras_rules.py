@@ -35,8 +35,8 @@ def test_xla_compiles_a_recurrent_layer_and_its_gradient(name):
     simulation.check(step.arrays, [ROWS - 2, 0, 2], 1e-4)
 
 
-def test_a_convolution_is_padded_only_where_a_share_may_be_empty():
-    divided = CASES["layers/Conv2D"]().partitioned().partitioned
+def test_a_convolution_is_padded_only_where_a_shard_may_be_empty():
+    partitioned = CASES["layers/Conv2D"]().partitioned().partitioned
     for allows_empty_shards in False, True:
-        (node,) = (each for each in divided.lowered("off", allows_empty_shards).nodes if each.type == "Conv2D")
+        (node,) = (each for each in partitioned.lowered("off", allows_empty_shards).nodes if each.type == "Conv2D")
         assert (node.function is not None) == allows_empty_shards

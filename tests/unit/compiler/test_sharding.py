@@ -1,4 +1,4 @@
-"""Weights in parts, on simulated replicas. tests/programs/promises/weight_shards.py has the checks in real jobs."""
+"""Sharded weights, on simulated replicas. tests/programs/promises/weight_shards.py has the checks in real jobs."""
 
 import json
 
@@ -31,7 +31,7 @@ def sent(simulation, kind):
 
 @settings(max_examples=5, phases=[Phase.generate])
 @given(programs(depth=1), st.sampled_from([Use.TENSOR_PARALLEL, Use.GATHERED]), st.integers(0, 1))
-def test_random_graphs_with_a_weight_in_parts(program, use, axis):
+def test_random_graphs_with_a_sharded_weight(program, use, axis):
     weights = tf.Variable(w(4, 4) / 2)
 
     def step(x):
@@ -53,7 +53,7 @@ def test_random_graphs_with_a_weight_in_parts(program, use, axis):
         ("optimizers/gradient_accumulation_steps", {"use": Use.GATHERED, "recompute": True}),
     ],
 )
-def test_optimizers_update_parts(name, options):
+def test_optimizers_update_shards(name, options):
     step = CASES[name]()
     simulation = step.partitioned(**options)
     assert len(simulation.partitioned.axes) > len(step.model.trainable_weights) - 2
@@ -61,10 +61,8 @@ def test_optimizers_update_parts(name, options):
 
 
 def test_a_head_never_gathers_its_logits():
-    kernel, labels = (
-        tf.Variable(np.tile(np.round(8 * w(4, 50)) / 8, 20)),
-        np.int32([3, 999, 0, 400, 53]),
-    )  # scores that tie exactly
+    kernel = tf.Variable(np.tile(np.round(8 * w(4, 50)) / 8, 20))  # scores that tie exactly
+    labels = np.int32([3, 999, 0, 400, 53])
 
     def step(x, y):
         logits, smoothed = x @ kernel, 0.9 * tf.one_hot(y, 1000) + 1e-4
@@ -129,7 +127,7 @@ def test_a_weight_with_fewer_rows_than_replicas():
     simulation.check(step.arrays, [ROWS - 2, 0, 2], 1e-4)
 
 
-def test_a_variable_that_an_op_without_a_rule_uses_stays_whole():
+def test_a_variable_that_an_op_without_a_rule_uses_stays_replicated():
     known, other = tf.Variable(w(4, 4)), tf.Variable(w(4, 4))
 
     def step(x):
@@ -141,7 +139,7 @@ def test_a_variable_that_an_op_without_a_rule_uses_stays_whole():
     simulation.check([X], [1, 4, 0])
 
 
-def test_all_holds_few_whole_weights_at_a_time(monkeypatch):
+def test_all_holds_few_gathered_weights_at_a_time(monkeypatch):
     kernels = [tf.Variable(w(32, 32) / 5) for _ in range(12)]
     size, x = 4 * 32 * 32, np.tile(X, 8)
     monkeypatch.setattr(fsdp_schedule, "_BUCKET_BYTES", size)
@@ -156,12 +154,8 @@ def test_all_holds_few_whole_weights_at_a_time(monkeypatch):
 
     kept, dropped = (Simulation(step, [x], autograph=False, use=Use.GATHERED, regathers=each) for each in (False, True))
     assert sum(sent(kept, "gather")) == sum(sent(kept, "sum")) == 12 * size and "AllReduce" not in kept.collectives
-    assert (
-        costs.peak_bytes(dropped.partitioned.step, 3)
-        < 9 * size
-        < 12 * size
-        < costs.peak_bytes(kept.partitioned.step, 3)
-    )
+    dropped_peak, kept_peak = (costs.peak_bytes(each.partitioned.step, 3) for each in (dropped, kept))
+    assert dropped_peak < 9 * size < 12 * size < kept_peak
     gathers = [node for node in dropped.partitioned.step.nodes if node.type == "AllGather"]
     assert len(gathers) == 23 and all(len(node.inputs) > 1 for node in gathers[1:])  # each waits for its turn
     dropped.check([x], [1, 4, 0], 1e-4)
@@ -177,17 +171,17 @@ def test_initial_values_by_rows(name):
 
 
 @given(st.integers(1, 9), st.integers(0, 1), st.integers(1, 4), st.integers(0, 9), st.integers(0, 9))
-def test_saved_parts_are_read_by_any_rows(tmp_path_factory, rows, axis, workers, start, stop):
-    folder, whole = files.Folder(tmp_path_factory.mktemp("parts")), np.arange(rows * 700.0).reshape(rows, 700)
+def test_saved_shards_are_read_by_any_rows(tmp_path_factory, rows, axis, workers, start, stop):
+    folder, array = files.Folder(tmp_path_factory.mktemp("shards")), np.arange(rows * 700.0).reshape(rows, 700)
     name = folder.new_shards()
-    for rank, part in enumerate(np.array_split(whole, workers, axis)):
-        files.write(folder.path / name / f"{rank}.zip", {"parts": {0: [part]}})
+    for rank, shard in enumerate(np.array_split(array, workers, axis)):
+        files.write(folder.path / name / f"{rank}.zip", {"parts": {0: [shard]}})
     assert folder.newest() is None
     folder.add({"engine": {"variables": [None], "parts": {"folder": name, "workers": workers, "axes": {0: axis}}}})
-    np.testing.assert_array_equal(folder.newest()["engine"]["variables"][0][start:stop], whole[start:stop])
+    np.testing.assert_array_equal(folder.newest()["engine"]["variables"][0][start:stop], array[start:stop])
 
 
-def test_a_checkpoint_that_lacks_a_part_is_skipped(tmp_path):
+def test_a_checkpoint_that_lacks_a_shard_is_skipped(tmp_path):
     folder = files.Folder(tmp_path)
     for number in range(5):
         folder.new_shards()  # as a job leaves it that was killed while it wrote
@@ -211,10 +205,10 @@ def classifier():
 def test_explain_names_the_cheapest_choice_that_fits(tmp_path, capsys):
     model, size = classifier(), 4 * 17 * 50_000
     explained = tfpar.explain(model, X, np.zeros(5), 5, replicas=4, device="8MB")
-    whole, optimizer, head, everything = explained.choices
-    assert (whole.shard, optimizer.shard, head.shard, everything.shard) == (None, "optimizer", ["head"], "all")
-    assert whole.optimizer == pytest.approx(2 * size, 0.01) and head.optimizer == pytest.approx(size / 2, 0.01)
-    assert whole.sent == pytest.approx(1.5 * size, 0.01) and optimizer.sent == pytest.approx(whole.sent, 0.01)
+    plain, optimizer, head, everything = explained.choices
+    assert (plain.shard, optimizer.shard, head.shard, everything.shard) == (None, "optimizer", ["head"], "all")
+    assert plain.optimizer == pytest.approx(2 * size, 0.01) and head.optimizer == pytest.approx(size / 2, 0.01)
+    assert plain.sent == pytest.approx(1.5 * size, 0.01) and optimizer.sent == pytest.approx(plain.sent, 0.01)
     assert head.sent < 5000 and explained.cheapest is head and not model.optimizer.built
     assert "fits a device of 8.0 MB is shard=['head']" in str(explained) and "tfpar.sharded()" in str(explained)
     model.save(tmp_path / "model.keras")
@@ -223,7 +217,7 @@ def test_explain_names_the_cheapest_choice_that_fits(tmp_path, capsys):
     assert printed["gathered_bytes"] < 5000 and not any(each["is_cheapest"] for each in printed["choices"])
 
 
-def test_a_transformer_block_needs_one_sum_for_each_pair():
+def test_a_transformer_block_needs_one_all_reduce_for_each_pair():
     inputs = keras.Input((16, 64))
     x = layers.LayerNormalization()(inputs + layers.MultiHeadAttention(4, 16, name="heads")(inputs, inputs))
     model = keras.Model(inputs, x + layers.Dense(64, name="down")(layers.Dense(256, "gelu", name="up")(x)))
@@ -249,7 +243,7 @@ def test_a_wrong_shard_is_refused(shard, message):
         tfpar.fit(classifier(), X, np.zeros(5), verbose=0, shard=shard)
 
 
-def test_a_named_layers_metric_stays_whole():
+def test_a_named_layers_metric_stays_replicated():
     class Counting(layers.Dense):
         def __init__(self):
             super().__init__(5000, name="counting")

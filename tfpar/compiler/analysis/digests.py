@@ -1,4 +1,4 @@
-"""A digest of what a traced step computes, equal in every process that traces the same program."""
+"""A digest of what a traced step computes, equal in every process. It is stored, so its value must never change."""
 
 import hashlib
 from collections.abc import Mapping
@@ -43,16 +43,10 @@ class _Hashing:
         self._nodes, self._values, self._variables = nodes, values, variables
         self.hashes: dict[Value, str] = {}
         self.is_complete = True
-        self.changed = {
-            value
-            for node in nodes
-            if node.effect is Effect.WRITE
-            for value in node.inputs
-            if value.dtype == tf.resource
-        }
-        self._tables = {
-            node.inputs[0]: types for node in nodes if (types := lookup_tables.types_looked_up(node.type, node.attrs))
-        }
+        writes = (node for node in nodes if node.effect is Effect.WRITE)
+        self.changed = {value for node in writes for value in node.inputs if value.dtype == tf.resource}
+        types = ((node, lookup_tables.types_looked_up(node.type, node.attrs)) for node in nodes)
+        self._tables = {node.inputs[0]: each for node, each in types if each}
 
     def run(self, graph: Graph, place: str) -> list[str]:
         """The hashes of the results. `place` stands for the loops and branches around the graph."""
@@ -98,8 +92,8 @@ class _Hashing:
         return _of_bytes(tf.make_tensor_proto(tensor.numpy()).SerializeToString(deterministic=True))
 
 
-def _hash(*parts: object) -> str:
-    return _of_bytes(repr(parts).encode())
+def _hash(*items: object) -> str:
+    return _of_bytes(repr(items).encode())
 
 
 def _of_bytes(data: bytes) -> str:

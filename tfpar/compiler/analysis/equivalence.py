@@ -1,37 +1,32 @@
 """Shows that two traces of a step, which knew different lengths of their inputs, compute the same on one batch.
 
 Both get value numbers from one table, with that batch's lengths filled in. Arithmetic on shapes is folded, and the few
-ops that TensorFlow spells otherwise for a known shape get one form. What is not recognised counts as a difference.
+ops that TensorFlow spells otherwise for a known shape are canonicalized. What is not recognised counts as a difference.
 """
 
 import contextlib
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from tfpar.compiler.analysis.functions import Function
 from tfpar.compiler.ir import contents, importer, shapes, tags
 from tfpar.compiler.ir.graph import Effect, Facts, Graph, Node, Value
 
-Function: TypeAlias = tf.types.experimental.ConcreteFunction
-
-_VIEWS = {"Reshape", "ExpandDims", "Squeeze", "EnsureShape"}
 # The position of an input that only declares the shape of a list's elements.
 _ELEMENT_SHAPES = {
-    "EmptyTensorList": 0,
-    "TensorListReserve": 0,
-    "TensorListFromTensor": 1,
-    "TensorListStack": 1,
-    "TensorListGetItem": 2,
-    "TensorListGather": 2,
+    **dict.fromkeys(("EmptyTensorList", "TensorListReserve"), 0),
+    **dict.fromkeys(("TensorListFromTensor", "TensorListStack"), 1),
+    **dict.fromkeys(("TensorListGetItem", "TensorListGather"), 2),
 }
 _ALSO_FOLDED = {"Cast", "All", "BroadcastGradientArgs"}  # besides what `contents` follows
 _COMMUTATIVE = {"Mul", "AddV2"}
 _DECLARATIONS = ("num_elements", "output_shapes")
 _MARK = "OptionalFromValue"  # it takes tensors of any types, and has no effect
-_LOOP_PASSES = 2  # the second tells apart the loop's variables that start out equal
+_LOOP_PASSES = 2  # the second iteration tells apart the loop's variables that start out equal
 
 
 @contextlib.contextmanager
@@ -56,10 +51,10 @@ class Comparison:
         return _Numbering(self._numbers, self._shapes).outcome(importer.read(other), self._inputs) == self._outcome
 
 
-class _Term(NamedTuple):
-    """A tensor: its elements in order, or the one element that fills it; and what is known of its shape."""
+class _Numbered(NamedTuple):
+    """A tensor's value number, and what is known of its shape."""
 
-    elements: int
+    elements: int  # stands for its elements in order, or for the one element that fills it
     facts: Facts
 
     @property
@@ -72,7 +67,7 @@ class _Numbering:
     def __init__(self, numbers: dict[Hashable, int], known_shapes: dict[int, tuple[int, ...]]) -> None:
         self._numbers, self._shapes = numbers, known_shapes
         self._elements: dict[Value, int] = {}
-        self._contained: dict[int, list[_Term]] = {}  # in optionals, and in the lists that loops keep for gradients
+        self._contained: dict[int, list[_Numbered]] = {}  # in optionals, and in the lists that loops keep for gradients
         self._clock = 0  # stands for all effects so far
 
     def outcome(self, graph: Graph, inputs: Sequence[tf.TensorShape]) -> Hashable:
@@ -85,69 +80,69 @@ class _Numbering:
     def _number(self, *key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers) + 1)
 
-    def _term(self, value: Value) -> _Term:
-        return _Term(self._elements[value], value.facts)
+    def _numbered(self, value: Value) -> _Numbered:
+        return _Numbered(self._elements[value], value.facts)
 
-    def _give(self, values: Sequence[Value], terms: Sequence[_Term]) -> None:
-        for value, term in zip(values, terms, strict=True):
-            self._elements[value], value.dims, value.content = term.elements, term.facts.dims, term.facts.content
+    def _give(self, values: Sequence[Value], numbered: Sequence[_Numbered]) -> None:
+        for value, each in zip(values, numbered, strict=True):
+            self._elements[value], value.dims, value.content = each.elements, each.facts.dims, each.facts.content
 
     def _settle(self, value: Value, elements: int, dims: tuple[int | None, ...] | None) -> None:
         self._elements[value] = elements
         shapes.settle(value, Facts(dims), 0)
 
-    def _run(self, graph: Graph) -> list[_Term]:
+    def _run(self, graph: Graph) -> list[_Numbered]:
         for node in graph.nodes:
             if tags.UPDATE not in node.origin.tags:
                 (self._loop if node.type == "While" else self._branches if node.bodies else self._op)(node)
             elif node.type == _MARK:
-                self._clock = self._number("update", self._clock, *(self._term(each).key for each in node.inputs))
-        return list(map(self._term, graph.results))
+                self._clock = self._number("update", self._clock, *(self._numbered(each).key for each in node.inputs))
+        return list(map(self._numbered, graph.results))
 
     def _loop(self, node: Node) -> None:
         condition, step = node.bodies
         for param, start in zip(step.params, node.inputs, strict=True):
             if start.dtype == tf.variant:
-                self._give([param], [self._term(start)])
+                self._give([param], [self._numbered(start)])
             else:  # nothing may be folded that holds in the first pass alone
-                self._settle(param, self._number("carried", self._term(start).key), start.dims)
-        terms = list(map(self._term, step.params))
+                self._settle(param, self._number("carried", self._numbered(start).key), start.dims)
+        numbered = list(map(self._numbered, step.params))
         for _ in range(_LOOP_PASSES):
-            self._give(condition.params + step.params, terms * 2)
+            self._give(condition.params + step.params, numbered * 2)
             goes_on = self._run(condition)[0]
             self._clock = self._number("while", goes_on.key, self._clock)
-            terms = self._run(step)
-        self._give(node.outputs, terms)
+            numbered = self._run(step)
+        self._give(node.outputs, numbered)
 
     def _branches(self, node: Node) -> None:
         selector = node.inputs[0]
         if node.type == "If" and selector.dims == () and (known := selector.constants()):
             self._give(node.outputs, self._run(node.bodies[0 if known[0] else 1]))
             return
-        before, choice, results, clocks = self._clock, self._term(selector).key, [], []
+        before, choice, results, clocks = self._clock, self._numbered(selector).key, [], []
         for body in node.bodies:
             self._clock = before
             results.append(self._run(body))
             clocks.append(self._clock)
         self._clock = before if set(clocks) == {before} else self._number("branches", choice, *clocks)
-        for value, *terms in zip(node.outputs, *results, strict=True):
-            kept = [each for each in terms if each.elements in self._contained]
+        for value, *numbered in zip(node.outputs, *results, strict=True):
+            kept = [each for each in numbered if each.elements in self._contained]
             if len(kept) == 1 and _holds_an_intermediate(node, value):
                 self._give([value], kept)
             else:
-                dims = terms[0].facts.dims if len({each.facts.dims for each in terms}) == 1 else None
-                self._settle(value, self._number("branches", choice, *(each.key for each in terms)), dims)
+                dims = numbered[0].facts.dims if len({each.facts.dims for each in numbered}) == 1 else None
+                self._settle(value, self._number("branches", choice, *(each.key for each in numbered)), dims)
 
     def _op(self, node: Node) -> None:
         kind, inputs = node.type, node.inputs
         if self._folds(node) or self._unpacks(node) or (kind == "Assert" and inputs[0].constants() == [1]):
             return
-        if (form := _FORMS.get(kind)) and all(each.has_fixed_dims for each in inputs):
+        if (canonical := _CANONICAL.get(kind)) and all(each.has_fixed_dims for each in inputs):
             shapes.infer_op(node, 0)
-            if node.output.has_fixed_dims and (elements := form(self, node)):
+            if node.output.has_fixed_dims and (elements := canonical(self, node)):
                 self._elements[node.output] = elements
                 return
-        taken = [self._term(each).key for index, each in enumerate(inputs) if index != _ELEMENT_SHAPES.get(kind)]
+        taken = [self._numbered(each).key for index, each in enumerate(inputs) if index != _ELEMENT_SHAPES.get(kind)]
         operands = frozenset(taken) if kind in _COMMUTATIVE and inputs[0].dtype != tf.string else tuple(taken)
         number = self._number(kind, _attributes(node), self._clock if node.effect else 0, operands)
         if node.effect > Effect.READ:
@@ -163,14 +158,14 @@ class _Numbering:
             if dims is not None:
                 value.dims, value.content = dims, None
         if kind in ("TensorListPushBack", "OptionalFromValue"):
-            self._contained[self._elements[node.output]] = list(map(self._term, inputs))
+            self._contained[self._elements[node.output]] = list(map(self._numbered, inputs))
 
     def _unpacks(self, node: Node) -> bool:
         if node.type not in ("TensorListPopBack", "OptionalGetValue"):
             return False
-        if terms := self._contained.get(self._elements[node.inputs[0]]):
-            self._give(node.outputs, terms)
-        return bool(terms)
+        if numbered := self._contained.get(self._elements[node.inputs[0]]):
+            self._give(node.outputs, numbered)
+        return bool(numbered)
 
     def _folds(self, node: Node) -> bool:
         """Whether the outputs are constants."""
@@ -188,14 +183,12 @@ class _Numbering:
         data, first = flat.tobytes(), flat[:1].tobytes()
         return self._number(dtype.as_datatype_enum, first if data == first * flat.size else data)
 
-    def _view(self, node: Node) -> int:
-        return self._elements[node.inputs[0]]
-
-    def _whole_slice(self, node: Node) -> int | None:
-        return self._view(node) if node.output.dims == node.inputs[0].dims else None
-
-    def _same_order(self, node: Node) -> int | None:
-        return self._view(node) if node.inputs[1].constants() == list(range(node.output.rank)) else None
+    def _view(self, node: Node) -> int | None:
+        """The input's own number, unless the op drops or reorders elements."""
+        if node.type == "Slice" and node.output.dims != node.inputs[0].dims:
+            return None
+        is_reordered = node.type == "Transpose" and node.inputs[1].constants() != list(range(node.output.rank))
+        return None if is_reordered else self._elements[node.inputs[0]]
 
     def _filled(self, node: Node) -> int | None:
         if node.type == "Fill":
@@ -210,7 +203,7 @@ class _Numbering:
         if axes is None:
             return None
         summed = frozenset(axis % source.rank for axis in axes if source.dims[axis] != 1)
-        return self._number("sum", self._term(source).key, summed) if summed else self._view(node)
+        return self._number("sum", self._numbered(source).key, summed) if summed else self._view(node)
 
     def _broadcast(self, node: Node) -> int | None:
         source, wanted = node.inputs[0], node.output.dims
@@ -222,13 +215,11 @@ class _Numbering:
 
 
 # Each gives the number of the output's elements, or None where the op has no other spelling.
-_FORMS: dict[str, Callable[[_Numbering, Node], int | None]] = {
-    **dict.fromkeys(_VIEWS, _Numbering._view),
+_CANONICAL: dict[str, Callable[[_Numbering, Node], int | None]] = {
+    **dict.fromkeys(("Reshape", "ExpandDims", "Squeeze", "EnsureShape", "Slice", "Transpose"), _Numbering._view),
     **dict.fromkeys(("Fill", "ZerosLike", "OnesLike"), _Numbering._filled),
     **dict.fromkeys(("BroadcastTo", "Tile"), _Numbering._broadcast),
-    "Slice": _Numbering._whole_slice,
     "Sum": _Numbering._sum,
-    "Transpose": _Numbering._same_order,
 }
 
 

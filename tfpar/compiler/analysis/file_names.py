@@ -1,22 +1,22 @@
-"""Cuts out of a traced function the part that computes the names of the files that it reads."""
+"""Extracts from a traced function the ops that compute the names of the files that it reads."""
 
-import dataclasses
 import functools
 import re
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from tfpar import _private
-from tfpar.compiler.analysis import function_digests
-from tfpar.compiler.analysis.function_digests import Function
+from tfpar.compiler.analysis import functions
+from tfpar.compiler.analysis.function_digests import is_repeatable_op
+from tfpar.compiler.analysis.functions import Function
+from tfpar.compiler.ir.importer import CALLS, attrs_of
 
 _READERS = re.compile(r"ReadFile|(TFRecord|TextLine|FixedLengthRecord|CSV)Dataset(V2)?")
-_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 
 
-@dataclasses.dataclass(frozen=True)
-class _Call:
+class _Call(NamedTuple):
     """The call whose body a tensor is in."""
 
     op: tf.Operation
@@ -27,7 +27,7 @@ _Place = tuple[tf.Tensor, _Call | None]
 
 
 def may_read_files(function: Function) -> bool:
-    return any(_READERS.fullmatch(op.type) or "PyFunc" in op.type for op in function_digests.all_ops(function.graph))
+    return any(_READERS.fullmatch(name) or "PyFunc" in name for name in functions.op_types(function.graph))
 
 
 class FileNames:
@@ -56,9 +56,8 @@ class FileNames:
         def outputs(op: tf.Operation, call: _Call | None) -> list[tf.Tensor]:
             if op in inputs and call is None:
                 return [inputs[op]]
-            attrs = {name: value for name, value in op.node_def.attr.items() if not name.startswith("_")}
             operands, types = [copy(each, call) for each in op.inputs], [each.dtype for each in op.outputs]
-            return list(_private.create_op(graph, op.type, operands, types, attrs, None).outputs)
+            return list(_private.create_op(graph, op.type, operands, types, attrs_of(op), None).outputs)
 
         def copy(tensor: tf.Tensor, call: _Call | None) -> tf.Tensor:
             tensor, call = _through_calls(tensor, call)
@@ -68,11 +67,11 @@ class FileNames:
 
     def _find(self, graph: tf.Graph, call: _Call | None) -> Iterator[_Place]:
         for op in graph.get_operations():
-            bodies = function_digests.bodies(op)
-            if op.type in _CALLS:
+            bodies = functions.bodies(op)
+            if op.type in CALLS:
                 yield from self._find(bodies[0], _Call(op, call))
                 continue
-            types = {op.type, *(each.type for body in bodies for each in function_digests.all_ops(body))}
+            types = {op.type}.union(*map(functions.op_types, bodies))
             reads = any(map(_READERS.fullmatch, types))
             self.reads_files |= reads
             if _READERS.fullmatch(op.type) and self._can_compute(op.inputs[0], call):
@@ -97,7 +96,7 @@ class FileNames:
         tensor, call = _through_calls(tensor, call)
         if (key := (tensor.op, call)) not in self._computable:
             op = tensor.op
-            is_plain = function_digests.is_repeatable_op(op) and not function_digests.bodies(op)
+            is_plain = is_repeatable_op(op) and not functions.bodies(op)
             is_light = op.type != "ReadFile" and "Dataset" not in op.type
             self._computable[key] = is_plain and is_light and all(self._can_compute(each, call) for each in op.inputs)
         return self._computable[key]
@@ -105,8 +104,8 @@ class FileNames:
 
 def _through_calls(tensor: tf.Tensor, call: _Call | None) -> _Place:
     """The same value, where an op makes it or the outermost function gets it."""
-    if tensor.op.type in _CALLS:
-        return _through_calls(function_digests.bodies(tensor.op)[0].outputs[tensor.value_index], _Call(tensor.op, call))
+    if tensor.op.type in CALLS:
+        return _through_calls(functions.bodies(tensor.op)[0].outputs[tensor.value_index], _Call(tensor.op, call))
     if call and tensor.op.type == "Placeholder":
         place = [each.op for each in tensor.graph.inputs].index(tensor.op)
         return _through_calls(call.op.inputs[place], call.caller)

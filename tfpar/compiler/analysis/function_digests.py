@@ -1,18 +1,18 @@
-"""Names a traced function by what it computes, in a way that is equal in every process."""
+"""A digest of what a dataset's function computes, equal in every process. It is stored, so it must never change."""
 
 import dataclasses
 import re
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 from tfpar import _private
 from tfpar._digests import hashed
+from tfpar.compiler.analysis.functions import Function, all_ops, bodies, op_types
 from tfpar.compiler.ir import lookup_tables
 
-Function: TypeAlias = tf.types.experimental.ConcreteFunction
+_OfValue = Callable[[np.ndarray], object]
 _NAMES_AND_SEEDS = re.compile(r"_.*|token|seed2?|shared_name|container|metadata|config(_proto)?|output_shapes")
 _SEED_INPUTS = ("seed", "seed2", "key", "counter")
 _READS = re.compile(r"LookupTable(Find|Size|Export)V2|ReadVariableOp|ResourceGather(Nd)?|VariableShape")
@@ -29,7 +29,7 @@ class Description:
     is_complete: bool  # whether those two, its arguments and the files that it reads decide its results
 
 
-def describe(function: Function, of_value: Callable[[np.ndarray], object], with_seeds: bool = False) -> Description:
+def describe(function: Function, of_value: _OfValue, with_seeds: bool = False) -> Description:
     """`of_value` stands for a constant. A table or variable that the function changes is state, and does not count."""
     graph, captured = function.graph, function.captured_inputs
     variables = {id(each.handle): each for each in function.variables}
@@ -75,35 +75,18 @@ def is_repeatable_op(op: tf.Operation) -> bool:
 
 
 def may_never_end(function: Function) -> bool:
-    return any("Repeat" in op.type for op in all_ops(function.graph))
+    return any("Repeat" in name for name in op_types(function.graph))
 
 
 def changes_state(function: Function) -> bool:
     """Whether it writes to a variable or a table."""
-    return any(_WRITES.fullmatch(op.type) for op in all_ops(function.graph))
+    return any(map(_WRITES.fullmatch, op_types(function.graph)))
 
 
 def keeps_count(function: Function) -> bool:
     """Whether it writes to a table, or to a variable without being random, which would explain that as a seed."""
-    written = [op.type for op in all_ops(function.graph) if _WRITES.fullmatch(op.type)]
+    written = list(filter(_WRITES.fullmatch, op_types(function.graph)))
     return any("Table" in each for each in written) or bool(written and not _has_random_ops(function.graph))
-
-
-def all_ops(graph: tf.Graph) -> Iterator[tf.Operation]:
-    for op in graph.get_operations():
-        yield op
-        for body in bodies(op):
-            yield from all_ops(body)
-
-
-def bodies(op: tf.Operation) -> list[tf.Graph]:
-    """The functions that an op calls."""
-    names = [op.type] if _private.calls_by_type(op) else []
-    for attr in () if names else op.op_def.attr:
-        if attr.type in ("func", "list(func)"):
-            value = op.node_def.attr[attr.name]
-            names += [each.name for each in (value.func, *value.list.func) if each.name]
-    return [_private.function_graph(op.graph, name) for name in names]
 
 
 def _users(handle: tf.Tensor) -> Iterator[tf.Operation]:
@@ -124,13 +107,12 @@ def _users(handle: tf.Tensor) -> Iterator[tf.Operation]:
 
 
 def _seeds(graph: tf.Graph) -> set[str]:
-    """The small whole numbers from which random ops get their seeds. Many programs draw those anew at each start."""
+    """The small integers from which random ops get their seeds. Many programs pick those anew at each start."""
     pending = []
     for op in graph.get_operations():
         if _is_random(op):
-            pending += [
-                each for each, arg in zip(op.inputs, op.op_def.input_arg, strict=False) if arg.name in _SEED_INPUTS
-            ]
+            named = zip(op.inputs, op.op_def.input_arg, strict=False)
+            pending += [each for each, arg in named if arg.name in _SEED_INPUTS]
         elif any(map(_has_random_ops, bodies(op))):
             pending += op.inputs
     found: dict[str, tf.Tensor] = {}
@@ -149,9 +131,7 @@ def _is_random(op: tf.Operation) -> bool:
     return any(arg.name == "seed" or arg.name == "counter" for arg in op.op_def.input_arg)
 
 
-def _of_graph(
-    graph: tf.Graph, arguments: list[object], of_value: Callable[[np.ndarray], object], with_seeds: bool
-) -> str:
+def _of_graph(graph: tf.Graph, arguments: list[object], of_value: _OfValue, with_seeds: bool) -> str:
     """Only what the results are computed from counts: an assertion's text has the names of layers."""
     seeds = set() if with_seeds else _seeds(graph)
     known = {each.op: hashed((argument, each.dtype)) for each, argument in zip(graph.inputs, arguments, strict=True)}
@@ -161,11 +141,9 @@ def _of_graph(
         if op.type == "Const":
             value = "seed" if op.outputs[0].name in seeds else of_value(tf.make_ndarray(attrs["value"].tensor))
             return op.outputs[0].dtype, value
-        plain = sorted(
-            (name, value.SerializeToString(deterministic=True))
-            for name, value in attrs.items()
-            if not (_NAMES_AND_SEEDS.fullmatch(name) or value.func.name or value.list.func)
-        )
+        kept = (name for name, value in attrs.items() if not (value.func.name or value.list.func))
+        names = sorted(name for name in kept if not _NAMES_AND_SEEDS.fullmatch(name))
+        plain = [(name, attrs[name].SerializeToString(deterministic=True)) for name in names]
         inner = [_of_graph(body, [*range(len(body.inputs))], of_value, with_seeds) for body in bodies(op)]
         return _private.calls_by_type(op) or op.type, plain, inner
 

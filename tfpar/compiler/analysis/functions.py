@@ -1,10 +1,14 @@
 """Questions about a traced function, answered from its ops."""
 
 import re
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
+from tfpar import _private
+
+Function: TypeAlias = tf.types.experimental.ConcreteFunction
 _RANDOM = re.compile(r"^(?!Stateless).*(Random|Shuffle|Multinomial|Sample|TruncatedNormal|RngRead)|^AssignVar")
 _MOVES_PIXELS = re.compile(
     r"Cast|Identity|EnsureShape|Reshape|Squeeze|ExpandDims|(Strided)?Slice|Pad|ReverseV2|Transpose|Tile"
@@ -19,37 +23,49 @@ _RESIZES = re.compile(r"Resize(Area|Bicubic|Bilinear|NearestNeighbor)")
 _AXES_IN_LAST_INPUT = re.compile(r"Sum|Mean|Max|Min|Any|All|ArgMax|ArgMin|ReverseV2|ConcatV2")
 
 
-def op_types(function: Any) -> set[str]:
-    """Every kind of op that a traced function runs, nested functions included."""
-    return {node.op for nodes in _bodies(function) for node in nodes}
+def all_ops(graph: tf.Graph) -> Iterator[tf.Operation]:
+    """The graph's ops, and those of the functions that they call."""
+    for op in graph.get_operations():
+        yield op
+        for body in bodies(op):
+            yield from all_ops(body)
 
 
-def _bodies(function: Any) -> list[Any]:
-    graph = function.graph.as_graph_def()
-    return [graph.node, *(each.node_def for each in graph.library.function)]
+def bodies(op: tf.Operation) -> list[tf.Graph]:
+    """The functions that an op calls."""
+    names = [op.type] if _private.calls_by_type(op) else []
+    for attr in () if names else op.op_def.attr:
+        if attr.type in ("func", "list(func)"):
+            value = op.node_def.attr[attr.name]
+            names += [each.name for each in (value.func, *value.list.func) if each.name]
+    return [_private.function_graph(op.graph, name) for name in names]
 
 
-def has_random_ops(function: Any) -> bool:
-    return any(_RANDOM.search(name) for name in op_types(function))
+def op_types(graph: tf.Graph) -> set[str]:
+    return {op.type for op in all_ops(graph)}
 
 
-def uses_any_randomness(function: Any) -> bool:
-    """Also the draws that follow from a seed."""
-    return any("Random" in name or _RANDOM.search(name) for name in op_types(function))
+def has_random_ops(function: Function) -> bool:
+    return any(map(_RANDOM.search, op_types(function.graph)))
 
 
-def shuffles_unseeded(function: Any) -> bool:
+def uses_any_randomness(function: Function) -> bool:
+    """Also counts the stateless random ops, which follow from a seed."""
+    return any("Random" in name or _RANDOM.search(name) for name in op_types(function.graph))
+
+
+def shuffles_unseeded(function: Function) -> bool:
     """Whether it shuffles a dataset or a tensor's rows, and no global seed makes that repeat."""
-    shuffles = any(re.match("ShuffleDataset|RandomShuffle", name) for name in op_types(function))
+    shuffles = any(re.match("ShuffleDataset|RandomShuffle", name) for name in op_types(function.graph))
     return shuffles and function.graph.seed is None
 
 
-def starts_generator(function: Any) -> bool:
-    return "GeneratorDataset" in op_types(function)
+def starts_generator(function: Function) -> bool:
+    return "GeneratorDataset" in op_types(function.graph)
 
 
-def calls_python(function: Any) -> bool:
-    return any("PyFunc" in name for name in op_types(function))
+def calls_python(function: Function) -> bool:
+    return any("PyFunc" in name for name in op_types(function.graph))
 
 
 class Pixels(NamedTuple):
@@ -59,7 +75,7 @@ class Pixels(NamedTuple):
     is_blended: bool
 
 
-def as_pixels(output: Any) -> Pixels | None:
+def as_pixels(output: object) -> Pixels | None:
     """If `output` is a uint8 image that was only moved, multiplied, or resized within its range."""
     if not isinstance(output, tf.Tensor) or output.dtype == tf.uint8:
         return None
@@ -88,7 +104,7 @@ def _averages_pixels(op: tf.Operation) -> bool:
     return op.type in ("ResizeBilinear", "ResizeArea")
 
 
-def is_row_wise(function: Any) -> bool:
+def is_row_wise(function: Function) -> bool:
     """Whether the function provably gives, for some rows of its arguments, just those rows of its results."""
     graph = function.graph
     arguments = graph.inputs[: len(graph.inputs) - len(graph.internal_captures)]
@@ -113,10 +129,8 @@ def _keeps_rows_apart(op: tf.Operation, has_rows: list[bool]) -> bool:
         return False
     rank = op.outputs[0].shape.rank
     if _POINTWISE.fullmatch(op.type):
-        return all(
-            each.shape.rank == rank if rows else each.shape.rank < rank or each.shape[0] == 1
-            for each, rows in zip(op.inputs, has_rows, strict=True)
-        )
+        pairs = zip((each.shape for each in op.inputs), has_rows, strict=True)
+        return all(shape.rank == rank if rows else shape.rank < rank or shape[0] == 1 for shape, rows in pairs)
     if op.type == "ExpandDims" or _AXES_IN_LAST_INPUT.fullmatch(op.type):
         axes = tf.get_static_value(op.inputs[-1])
         return all(has_rows[:-1]) and axes is not None and bool((axes % max(rank, op.inputs[0].shape.rank)).all())
@@ -136,5 +150,5 @@ def _slices_later_axes(op: tf.Operation) -> bool:
         return False
     if op.get_attr("ellipsis_mask") & 1:
         return len(strides) - 1 - new_axes.bit_count() < op.inputs[0].shape.rank
-    whole = op.get_attr("begin_mask") & op.get_attr("end_mask") & ~(new_axes | op.get_attr("shrink_axis_mask"))
-    return bool(whole & 1 and strides[0] == 1)
+    is_open = op.get_attr("begin_mask") & op.get_attr("end_mask") & ~(new_axes | op.get_attr("shrink_axis_mask"))
+    return bool(is_open & 1 and strides[0] == 1)

@@ -1,6 +1,6 @@
-"""The form in which graphs are worked on.
+"""The compiler's intermediate representation: `Graph`, `Node` and `Value`, and ways to walk them.
 
-Unlike TensorFlow's, it can be changed freely, calls are inlined, and the body of a loop or branch uses outer
+Unlike TensorFlow's graph, it can be changed freely, calls are inlined, and the body of a loop or branch uses outer
 values directly. Nodes are listed in an order in which they can run.
 """
 
@@ -9,7 +9,7 @@ import enum
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -25,7 +25,7 @@ _logger = logging.getLogger(__name__)
 class Effect(enum.IntEnum):
     NONE = 0
     READ = 1  # of a variable or table
-    WRITE = 2  # to one; every replica changes its own
+    WRITE = 2  # to a variable or table; every replica changes its own copy
     CHECK = 3  # may raise
     ONCE = 4  # reaches outside TensorFlow, or gives another result each time
 
@@ -39,49 +39,52 @@ class Origin:
     op: tf.Operation | None = None
     device: str = ""
     is_backward: bool = False
-    thread_shard: int | None = None  # see `thread_shards.py`
+    thread_shard: int | None = None  # see `passes/thread_shards.py`
 
 
 class Facts(NamedTuple):
-    """What is proved of a tensor. None stands for unknown."""
+    """What shape inference has proved about a tensor. None stands for unknown."""
 
-    dims: tuple[Any, ...] | None = None
-    content: Any = None  # of a small integer tensor: an array of lengths
-    element: Any = None  # of a list or an optional: the facts that hold for all its elements
+    dims: tuple[Length | None, ...] | None = None
+    content: np.ndarray | None = None  # of a small integer tensor: an array of lengths
+    element: "Element" = None  # of a list or an optional
 
 
-class _Held(NamedTuple):
+Element = Facts | Literal["empty"] | None  # the facts that hold for all elements of a container
+
+
+class _Frozen(NamedTuple):
     """An array of lengths. Their symbols lead back to values, and Python cannot collect a cycle through an array."""
 
     shape: tuple[int, ...]
     lengths: tuple[Length, ...]
 
 
-def _frozen(value: Any) -> Any:
+def _frozen(value: object) -> Any:
     if isinstance(value, Facts):
         return Facts(value.dims, _frozen(value.content), _frozen(value.element))
-    return _Held(value.shape, tuple(value.flat)) if isinstance(value, np.ndarray) else value
+    return _Frozen(value.shape, tuple(value.flat)) if isinstance(value, np.ndarray) else value
 
 
-def _thawed(value: Any) -> Any:
+def _thawed(value: object) -> Any:
     if isinstance(value, Facts):
         return Facts(value.dims, _thawed(value.content), _thawed(value.element))
-    return np.fromiter(value.lengths, object).reshape(value.shape) if isinstance(value, _Held) else value
+    return np.fromiter(value.lengths, object).reshape(value.shape) if isinstance(value, _Frozen) else value
 
 
 class Value:
-    """A tensor. In a replica's graph `shape` is that of the share, and `dims` are those of the whole."""
+    """A tensor. In a replica's graph, `shape` is the local shape and `dims` the global one."""
 
     __slots__ = ("_content", "_element", "depth", "dims", "dtype", "is_uniform", "node", "placement", "shape")
 
-    def __init__(self, dtype: tf.DType, shape: Any = None) -> None:
+    def __init__(self, dtype: tf.DType, shape: tf.TensorShape | Sequence[int | None] | None = None) -> None:
         self.dtype, self.shape = dtype, shape if isinstance(shape, tf.TensorShape) else tf.TensorShape(shape)
-        self.node: Any = None  # None for a parameter
-        self.dims: Any = None
-        self._content: _Held | None = None
+        self.node: Any = None  # the `Node` that gives it; None for a parameter
+        self.dims: Any = None  # a `Length` for each axis; None while the rank is unknown
+        self._content: _Frozen | None = None
         self._element: object = None
         self.depth = 0  # how many loops and branches are around its definition
-        self.is_uniform = True  # whether all replicas hold the same
+        self.is_uniform = True  # whether it is equal on all replicas
         self.placement: Placement = REPLICATED  # set by the partitioner
 
     @property
@@ -97,11 +100,11 @@ class Value:
         self._content = _frozen(array)
 
     @property
-    def element(self) -> Any:
+    def element(self) -> Element:
         return _thawed(self._element)
 
     @element.setter
-    def element(self, facts: object) -> None:
+    def element(self, facts: Element) -> None:
         self._element = _frozen(facts)
 
     @property
@@ -118,7 +121,7 @@ class Value:
 
     @property
     def size(self) -> int:
-        """The number of elements in the whole tensor, for the example batch."""
+        """The global number of elements, for the example batch."""
         if self.dims is not None:
             return math.prod(map(estimate, self.dims))
         return math.prod(UNKNOWN_LENGTH if length is None else length for length in self.shape or [None])
@@ -143,7 +146,7 @@ class Value:
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Node:
-    """One of TensorFlow's ops, or a few of them that `function` makes from tensors.
+    """One of TensorFlow's ops, or one of tfpar's (`op_types.py`). If `function` is set, it is traced in the op's place.
 
     "If" and "Case" take the selector, and have a body for each branch. "While" takes the first values of the
     loop's variables, and has the condition and the step as bodies.
@@ -167,7 +170,7 @@ class Node:
     def output(self) -> Value:
         return self.outputs[0]
 
-    def attr(self, name: str, default: Any = None) -> Any:
+    def attr(self, name: str, default: object = None) -> Any:
         value = self.attrs.get(name, default)
         if not isinstance(value, tf.compat.v1.AttrValue):
             return value
@@ -202,6 +205,10 @@ class Graph:
 
     def graphs(self) -> list["Graph"]:
         return [self, *(body for node in self.walk() for body in node.bodies)]
+
+    def all_results(self) -> set[Value]:
+        """Its own results, and those of all bodies in it."""
+        return {value for graph in self.graphs() for value in graph.results}
 
     def captures(self) -> list[Value]:
         own = {*self.params, *(value for node in self.nodes for value in node.outputs)}
@@ -242,7 +249,7 @@ def communicates(node: Node) -> bool:
 
 
 def compiled_nodes(graph: Graph) -> set[Node]:
-    """Those inside XLA's clusters."""
+    """The nodes inside XLA clusters."""
     return {inner for node in graph.walk() if node.type == "Compiled" for inner in node.bodies[0].walk()}
 
 
@@ -252,7 +259,7 @@ def copy_node(node: Node, copies: dict[Any, Any]) -> Node:
         inputs=[copies.get(value, value) for value in node.inputs],
         outputs=[value.like() for value in node.outputs],
         bodies=[body.copy(copies) for body in node.bodies],
-        control_inputs=tuple(copies.get(check, check) for check in node.control_inputs),
+        control_inputs=tuple(copies.get(each, each) for each in node.control_inputs),
     )
     copies.update(zip([node, *node.outputs], [copy, *copy.outputs], strict=True))
     return copy

@@ -1,8 +1,8 @@
 """Turns a traced function into a `Graph`."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -11,7 +11,7 @@ from tfpar.compiler.ir import effects, tags
 from tfpar.compiler.ir.graph import Effect, Graph, Node, Origin, Value
 
 _FORWARDERS = {"Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot", "PlaceholderWithDefault"}
-_CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
+CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
 
 
 class _Operand(NamedTuple):
@@ -19,7 +19,7 @@ class _Operand(NamedTuple):
     control_inputs: tuple[Node, ...] = ()  # those of the forwarding ops that it has passed through
 
 
-def read(function: Any) -> Graph:
+def read(function: tf.types.experimental.ConcreteFunction) -> Graph:
     """The parameters are the function's flat arguments, and the results its flat outputs."""
     traced, captured = function.graph, function.captured_inputs
     count = len(traced.inputs) - len(captured)
@@ -27,12 +27,17 @@ def read(function: Any) -> Graph:
     for inner, outer in zip(traced.inputs[count:], captured, strict=True):
         graph.nodes.append(Node("Captured", [], [Value(inner.dtype, inner.shape)], {"tensor": outer}))
     arguments = [*graph.params, *(node.output for node in graph.nodes)]
-    graph.results = _read_body(traced, list(map(_Operand, arguments)), graph, Origin(""))
+    graph.results = _read_body(traced, arguments, graph, Origin(""))
     return graph
 
 
-def _read_body(traced: Any, arguments: Sequence[_Operand], graph: Graph, outer: Origin) -> list[Value]:
-    return [each.value for each in _Reader(graph, outer).read(traced, arguments)]
+def attrs_of(op: tf.Operation) -> dict[str, tf.compat.v1.AttrValue]:
+    """The op's attributes, without TensorFlow's private ones."""
+    return {name: value for name, value in op.node_def.attr.items() if not name.startswith("_")}
+
+
+def _read_body(traced: tf.Graph, arguments: Iterable[Value], graph: Graph, outer: Origin) -> list[Value]:
+    return [each.value for each in _Reader(graph, outer).read(traced, list(map(_Operand, arguments)))]
 
 
 class _Reader:
@@ -44,7 +49,7 @@ class _Reader:
         self._checks: dict[tf.Operation, tuple[Node, ...]] = {}  # what to wait for in an op's place
         self._backward: set[tf.Operation] = set()
 
-    def read(self, traced: Any, arguments: Sequence[_Operand]) -> list[_Operand]:
+    def read(self, traced: tf.Graph, arguments: Sequence[_Operand]) -> list[_Operand]:
         for placeholder, argument in zip(traced.inputs, arguments, strict=True):
             self._outputs[placeholder.op] = [argument]
         for op, inputs, controls in _in_order(traced):
@@ -67,7 +72,7 @@ class _Reader:
             self._checks[op] = _distinct([control_inputs, *(each.control_inputs for each in operands)])
             return
         control_inputs = _distinct([control_inputs, *(each.control_inputs for each in operands)])
-        if kind in _CALLS or _private.calls_by_type(op):
+        if kind in CALLS or _private.calls_by_type(op):
             outputs = self._inline(op, [_Operand(each.value, control_inputs) for each in operands], origin)
         else:
             values = [each.value for each in operands]
@@ -85,7 +90,7 @@ class _Reader:
     def _origin(self, op: tf.Operation, inputs: Sequence[tf.Tensor]) -> Origin:
         outer = self._outer
         name, own = tags.split_name(op.name)
-        # A gradient gives the forward loop its empty lists, which do not make that a part of the backward pass.
+        # A gradient gives the forward loop its empty lists, which do not move that loop into the backward pass.
         sources = (tensor.op for tensor in inputs if tensor.op.type != "EmptyTensorList")
         if "gradient_tape/" in name or any(each in self._backward for each in sources):
             self._backward.add(op)
@@ -94,33 +99,30 @@ class _Reader:
         return Origin(name, outer.tags + own, op, op.device or outer.device, is_backward)
 
     def _read_plain(self, op: tf.Operation, inputs: list[Value], origin: Origin) -> tuple[Node, list[Value]]:
-        attrs = {name: value for name, value in op.node_def.attr.items() if not name.startswith("_")}
-        if op.type not in _is_stateful:
-            _is_stateful[op.type] = op.op_def.is_stateful
+        is_stateful = (_private.op_definition(op.type) or op.op_def).is_stateful  # the registry is the faster way
         outputs = [Value(each.dtype, each.shape) for each in op.outputs]
-        return Node(op.type, inputs, outputs, attrs, origin, effects.classify(op, _is_stateful[op.type])), outputs
+        return Node(op.type, inputs, outputs, attrs_of(op), origin, effects.classify(op, is_stateful)), outputs
 
     def _inline(self, op: tf.Operation, arguments: list[_Operand], origin: Origin) -> list[_Operand]:
         attrs = op.node_def.attr
         if "_XlaMustCompile" in attrs and attrs["_XlaMustCompile"].b:
             origin = dataclasses.replace(origin, tags=(*origin.tags, tags.COMPILED))
-        name = op.get_attr("f").name if op.type in _CALLS else op.type
+        name = op.get_attr("f").name if op.type in CALLS else op.type
         return _Reader(self._graph, origin).read(_private.function_graph(op.graph, name), arguments)
 
     def _read_branches(self, op: tf.Operation, inputs: list[Value], origin: Origin) -> tuple[Node, list[Value]]:
         kind = op.type.removeprefix("Stateless")
-        names = op.get_attr("branches") if kind == "Case" else map(op.get_attr, ("then_branch", "else_branch"))
+        functions = op.get_attr("branches") if kind == "Case" else map(op.get_attr, ("then_branch", "else_branch"))
         bodies = []
-        for name in names:
-            body = Graph()
-            results = _read_body(_function(op, name), list(map(_Operand, inputs[1:])), body, origin)
-            body.results = results[: len(op.outputs)]
+        for function in functions:
+            traced, body = _private.function_graph(op.graph, function.name), Graph()
+            body.results = _read_body(traced, inputs[1:], body, origin)[: len(op.outputs)]
             bodies.append(body)
         outputs = [Value(each.dtype, each.shape) for each in op.outputs]
         return Node(kind, inputs[:1], outputs, {}, origin, bodies=bodies), outputs
 
     def _read_loop(self, op: tf.Operation, inputs: list[Value], origin: Origin) -> tuple[Node, list[Value]]:
-        condition, step = (_function(op, op.get_attr(name)) for name in ("cond", "body"))
+        condition, step = (_private.function_graph(op.graph, op.get_attr(name).name) for name in ("cond", "body"))
         carried = [index for index in range(len(inputs)) if _source(step.outputs[index]) is not step.inputs[index]]
         shapes = [_either(step.inputs[i].shape, step.outputs[i].shape, inputs[i].shape) for i in carried]
 
@@ -131,20 +133,12 @@ class _Reader:
         for traced in condition, step:
             params = variables()
             body = Graph(list(params.values()))
-            arguments = [_Operand(params.get(index, value)) for index, value in enumerate(inputs)]
-            results = _read_body(traced, arguments, body, origin)
+            results = _read_body(traced, [params.get(index, value) for index, value in enumerate(inputs)], body, origin)
             body.results = [results[index] for index in carried] if traced is step else results[:1]
             bodies.append(body)
         outputs, attrs = variables(), {"parallel_iterations": op.get_attr("parallel_iterations")}
         node = Node("While", [inputs[i] for i in carried], list(outputs.values()), attrs, origin, bodies=bodies)
         return node, [outputs.get(index, value) for index, value in enumerate(inputs)]
-
-
-_is_stateful: dict[str, bool] = {}
-
-
-def _function(op: tf.Operation, attribute: Any) -> Any:
-    return _private.function_graph(op.graph, attribute.name)
 
 
 def _source(tensor: tf.Tensor) -> tf.Tensor:
@@ -160,11 +154,11 @@ def _either(declared: tf.TensorShape, *actual: tf.TensorShape) -> tf.TensorShape
     return declared
 
 
-def _distinct(groups: Any) -> tuple[Node, ...]:
+def _distinct(groups: Iterable[Iterable[Node]]) -> tuple[Node, ...]:
     return tuple(dict.fromkeys(node for group in groups for node in group))
 
 
-def _in_order(traced: Any) -> Iterator[tuple[tf.Operation, Sequence[tf.Tensor], Sequence[tf.Operation]]]:
+def _in_order(traced: tf.Graph) -> Iterator[tuple[tf.Operation, Sequence[tf.Tensor], Sequence[tf.Operation]]]:
     """Ops with their inputs, in the order of their creation, except that gradients give loops later inputs."""
     done: set[tf.Operation] = set()
     pending = traced.get_operations()[::-1]

@@ -1,4 +1,4 @@
-"""Lengths that are known only at run time, as polynomials, so that two of them can be proved equal."""
+"""Symbolic lengths: polynomials of what is known only at run time, so that two lengths can be proved equal."""
 
 import collections
 import dataclasses
@@ -7,7 +7,10 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    from tfpar.compiler.ir.graph import Value
 
 UNKNOWN_LENGTH = 64  # stands in, in estimates of size, for a length that no example shows
 _serial_numbers = itertools.count()
@@ -16,7 +19,7 @@ _serial_numbers = itertools.count()
 class Symbol:
     """The length of axis `index` of `source`; or, if not `is_axis`, its element `index`."""
 
-    def __init__(self, source: Any, index: int, is_axis: bool, example: int = UNKNOWN_LENGTH) -> None:
+    def __init__(self, source: "Value", index: int, is_axis: bool, example: int = UNKNOWN_LENGTH) -> None:
         self.source, self.index, self.is_axis, self.example = source, index, is_axis, example
         self.depth: int = source.depth
         self.order = next(_serial_numbers)
@@ -69,7 +72,7 @@ DERIVATIONS: dict[str, Callable[[int, int], int]] = {
     "broadcast": lambda first, second: second if first == 1 else first,
 }
 Unknown: TypeAlias = Symbol | LocalRows | Derived
-Monomial: TypeAlias = tuple[Any, ...]
+Monomial: TypeAlias = tuple[Unknown, ...]
 
 
 class Polynomial:
@@ -112,32 +115,25 @@ def length_of(unknown: Unknown) -> Polynomial:
     return Polynomial({(unknown,): 1})
 
 
-def product(lengths: Iterable[Any]) -> Length:
-    return math.prod(lengths)
-
-
-def total(lengths: Iterable[Any]) -> Length:
-    return sum(lengths)
-
-
-def unknowns(lengths: Iterable[Any]) -> list[Any]:
+def unknowns(lengths: Iterable[Length | None]) -> list[Unknown]:
     polynomials = (each for each in lengths if isinstance(each, Polynomial))
     return list(dict.fromkeys(unknown for each in polynomials for monomial in each.terms for unknown in monomial))
 
 
-def symbols(lengths: Iterable[Any]) -> set[Symbol]:
-    """Also those that derived lengths are made of."""
+def symbols(lengths: Iterable[Length | None]) -> set[Symbol]:
+    """The symbols in the lengths, including those that derived lengths are made of."""
     found = unknowns(lengths)
     direct = {each for each in found if isinstance(each, Symbol)}
     return direct.union(*(each.symbols for each in found if isinstance(each, Derived)))
 
 
-def depth_of(lengths: Iterable[Any]) -> int:
+def depth_of(lengths: Iterable[Length | None]) -> int:
     """How deep in loops and branches the lengths are first known."""
     return max((unknown.depth for unknown in unknowns(lengths)), default=0)
 
 
-def follow_from_shapes(lengths: Iterable[Any]) -> bool:
+def follow_from_shapes(lengths: Iterable[Length]) -> bool:
+    """Whether the lengths depend on the shapes of tensors alone, and not on their values."""
     return all(unknown.follows_from_shapes for unknown in unknowns(lengths))
 
 
@@ -178,18 +174,18 @@ def common_factor(first: Length, second: Length) -> Length:
     terms = [*_terms(first).items(), *_terms(second).items()]
     shared = functools.reduce(operator.and_, (collections.Counter(monomial) for monomial, _ in terms))
     unknown_factors = (length_of(each) for each in shared.elements() if each.is_natural)
-    return product(unknown_factors) * (math.gcd(*(factor for _, factor in terms)) or 1)
+    return math.prod(unknown_factors) * (math.gcd(*(factor for _, factor in terms)) or 1)
 
 
 def broadcast(first: Length, second: Length) -> Length:
-    """The length that two broadcast to, if they do."""
+    """The result of broadcasting two lengths, given that they are compatible."""
     if first == second or 1 in (first, second):
         return second if first == 1 else first
     # A common factor other than 1 makes them equal, so it can be taken out.
     factor = common_factor(first, second)
     rests: list[Any] = sorted((quotient(first, factor), quotient(second, factor)), key=hash)
     if 1 in rests:
-        return factor * product(rests)
+        return factor * math.prod(rests)
     known = [each for each in rests if isinstance(each, int)]
     return factor * (known[0] if known else length_of(Derived("broadcast", *rests)))
 

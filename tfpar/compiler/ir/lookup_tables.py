@@ -1,4 +1,4 @@
-"""Looks into lookup tables, which a graph only has a handle of."""
+"""Digests the entries of lookup tables, of which a graph has only a handle."""
 
 from collections.abc import Iterable, Mapping
 
@@ -26,8 +26,8 @@ def digest(handle: tf.Tensor, types: Iterable[Types]) -> int | None:
         return 0
     ((keys, values),) = pairs
     try:
-        parts = tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=keys, Tvalues=values)
+        columns = tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=keys, Tvalues=values)
     except tf.errors.UnimplementedError:  # another library's kind of table
         return None
-    hashes = tf.concat([tf.fingerprint(tf.reshape(part, [len(part), -1])) for part in parts], 1)
+    hashes = tf.concat([tf.fingerprint(tf.reshape(each, [len(each), -1])) for each in columns], 1)
     return int(tf.fingerprint(hashes).numpy().view(np.uint64).sum())

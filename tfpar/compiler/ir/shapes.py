@@ -1,14 +1,15 @@
-"""Proves what it can of each tensor's lengths. A length that it cannot follow gets a symbol of its own."""
+"""Shape inference: proves what it can about each tensor's lengths. Any other length gets a new symbol."""
 
-from typing import Any
+import functools
 
 import numpy as np
 import tensorflow as tf
 
 from tfpar.compiler.ir import contents, lengths
-from tfpar.compiler.ir.graph import Facts, Graph, Node, Value
+from tfpar.compiler.ir.graph import Element, Facts, Graph, Node, Value
+from tfpar.compiler.ir.lengths import Length, Symbol, length_of
 from tfpar.compiler.spmd import rules
-from tfpar.compiler.spmd.rules.containers import EMPTY, element_facts, meet
+from tfpar.compiler.spmd.rules.containers import element_facts, meet
 
 
 def infer(graph: Graph, depth: int = 0) -> None:
@@ -29,21 +30,17 @@ def settle(value: Value, facts: Facts, depth: int) -> None:
     if static.rank is not None and (dims is None or len(dims) != static.rank):
         dims = (None,) * static.rank
     if dims is not None and None in dims:
-        known = static.as_list() if static.rank is not None else dims
-        dims = tuple(_length(value, axis, *pair) for axis, pair in enumerate(zip(dims, known, strict=True)))
+        fixed = static.as_list() if static.rank is not None else dims
+        known = (length if proved is None else proved for proved, length in zip(dims, fixed, strict=True))
+        dims = tuple(length_of(Symbol(value, i, is_axis=True)) if n is None else n for i, n in enumerate(known))
     value.dims = dims
     if dims is not None and contents.is_followed(value):
         content = facts.content
-        content = np.full(dims, None, object) if content is None or content.shape != dims else content.copy()
+        content = np.full(value.dims, None, object) if content is None or content.shape != dims else content.copy()
         for index, element in enumerate(content.flat):
             if element is None:
-                content.flat[index] = lengths.length_of(lengths.Symbol(value, index, is_axis=False))
+                content.flat[index] = length_of(Symbol(value, index, is_axis=False))
         value.content = content
-
-
-def _length(value: Value, axis: int, proved: Any, static: Any) -> Any:
-    known = static if proved is None else proved
-    return lengths.length_of(lengths.Symbol(value, axis, is_axis=True)) if known is None else known
 
 
 def infer_op(node: Node, depth: int) -> None:
@@ -60,10 +57,8 @@ def _infer_branches(node: Node, depth: int) -> None:
     for body in node.bodies:
         infer(body, depth + 1)
     for index, value in enumerate(node.outputs):
-        facts = EMPTY
-        for body in node.bodies:
-            facts = meet(facts, _outside(body.results[index].facts, depth))
-        settle(value, facts, depth)
+        facts = (_outside(body.results[index].facts, depth) for body in node.bodies)
+        settle(value, functools.reduce(meet, facts), depth)
         for symbol in lengths.symbols(value.dims or ()):
             if symbol.source is value:
                 given = (body.results[index].dims for body in node.bodies)
@@ -72,9 +67,9 @@ def _infer_branches(node: Node, depth: int) -> None:
 
 
 def _infer_loop(node: Node, depth: int) -> None:
-    """Starts from what holds before the loop, and gives up what a pass through it does not keep."""
+    """Finds a fixed point: starts from the facts before the loop, and drops those that an iteration does not keep."""
     condition, step = node.bodies
-    # A counter's content never lasts, and trying it would cost every loop one more pass.
+    # A counter's content never lasts, and trying it would cost every loop one more round of inference.
     facts = [value.facts._replace(content=None) for value in node.inputs]
     while True:
         for param, each in zip(step.params, facts, strict=True):
@@ -90,29 +85,27 @@ def _infer_loop(node: Node, depth: int) -> None:
     infer(condition, depth + 1)
 
 
-def _outside(facts: Any, depth: int) -> Any:
+def _outside(facts: Facts, depth: int) -> Facts:
     """The facts without the symbols of deeper bodies."""
-    if facts is None or facts is EMPTY:
-        return facts
 
-    def visible(length: Any) -> Any:
+    def visible(length: Length | None) -> Length | None:
         return length if lengths.depth_of([length]) <= depth else None
 
     dims = None if facts.dims is None else tuple(map(visible, facts.dims))
-    content = None if facts.content is None else np.asarray(np.frompyfunc(visible, 1, 1)(facts.content), object)
-    return Facts(dims, content, _outside(facts.element, depth))
+    content = None if facts.content is None else contents.map_elements(visible, facts.content)
+    return Facts(dims, content, _outside(facts.element, depth) if isinstance(facts.element, Facts) else facts.element)
 
 
-def _are_equal(first: Any, second: Any) -> bool:
-    if any(each is None or each is EMPTY for each in (first, second)):
+def _are_equal(first: Element, second: Element) -> bool:
+    if not isinstance(first, Facts) or not isinstance(second, Facts):
         return first is second
-    same_content = np.array_equal(first.content, second.content)
+    same_content = np.array_equal(np.asarray(first.content), np.asarray(second.content))
     return first.dims == second.dims and same_content and _are_equal(first.element, second.element)
 
 
-def static_shape(value: Value, sharded_axis: int | None, own: int | None = None) -> tf.TensorShape:
-    """The static shape of a share. `own` is its length, if that is the same on all replicas."""
+def static_shape(value: Value, sharded_axis: int | None, local_length: int | None = None) -> tf.TensorShape:
+    """The static shape of a shard. `local_length` is that of the sharded axis, if it is equal on all replicas."""
     shape = value.shape if value.shape.rank is not None else value.like().shape
     if sharded_axis is None or value.dtype == tf.variant or shape.rank is None:
         return shape
-    return tf.TensorShape([own if axis == sharded_axis else length for axis, length in enumerate(shape)])
+    return tf.TensorShape([local_length if axis == sharded_axis else length for axis, length in enumerate(shape)])

@@ -1,1 +1,1 @@
-"""Turns one device's graph into the graph that every replica runs on its batch shard."""
+"""The SPMD partitioner: turns one device's graph into the graph that every replica runs. Start at `placements.py`."""

@@ -1,18 +1,19 @@
-"""A replica's graph while it is being built: the open loops and branches, and lengths as tensors."""
+"""Builds a replica's graph: tracks the open loops and branches, caches values, and turns lengths into tensors."""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 from tfpar.compiler.ir import lengths, ops
-from tfpar.compiler.ir.graph import Effect, Graph, Node, Origin, Value
+from tfpar.compiler.ir.graph import Graph, Node, Origin, Value
 from tfpar.compiler.ir.lengths import Derived, Length, LocalRows, Symbol
 from tfpar.compiler.spmd.placements import WeightRows
 
+_T = TypeVar("_T")
 _INDEX = Value(tf.int32, [])
 _DERIVATIONS = {
     "max": tf.maximum,
@@ -27,13 +28,13 @@ _DERIVATIONS = {
 class _Scope:
     graph: Graph
     is_loop: bool = False
-    made: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    cache: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
 
 class Builder:
-    """The graph is the same for all replicas. It learns which one runs it from a "Replica" node.
+    """The graph is the same for all replicas. A "Replica" node tells it which one is running it.
 
-    With micro-batches, a replica's rows are divided again, and a "MicroBatch" node tells which piece of how many is meant.
+    With micro-batches, each replica's rows are sharded again, and a "MicroBatch" node tells which of how many is meant.
     """
 
     def __init__(self, replicas: int, has_micro_batches: bool, measure: Callable[[Symbol], Value]) -> None:
@@ -44,9 +45,9 @@ class Builder:
         self.origin = Origin()  # of the nodes that are added
         self._counts: dict[Length, Value] = {}
         self.replica = self.add(Node("Replica", [], [_INDEX.like()]), is_uniform=False).output
-        self.pieces: list[Value] = []
+        self.micro_batch: list[Value] = []  # its index, and the number of micro-batches
         if has_micro_batches:
-            self.pieces = self.add(Node("MicroBatch", [], [_INDEX.like(), _INDEX.like()]), is_uniform=False).outputs
+            self.micro_batch = self.add(Node("MicroBatch", [], [_INDEX.like(), _INDEX.like()]), False).outputs
 
     @property
     def depth(self) -> int:
@@ -59,11 +60,11 @@ class Builder:
         self._scopes[-1].graph.nodes.append(node)
         return node
 
-    def call(self, kind: str, function: Callable[..., Any], inputs: Sequence[Value], like: Value) -> Value:
+    def call(self, kind: str, function: Callable[..., tf.Tensor], inputs: Sequence[Value], like: Value) -> Value:
         return self.add(ops.computed(kind, function, inputs, like, self.origin)).output
 
-    def collective(self, kind: str, inputs: Sequence[Value], like: Value, **attrs: Any) -> Value:
-        node = Node(kind, list(inputs), [like.like()], attrs, self.origin, Effect.NONE)
+    def collective(self, kind: str, inputs: Sequence[Value], like: Value, **attrs: object) -> Value:
+        node = Node(kind, list(inputs), [like.like()], attrs, self.origin)
         return self.add(node, is_uniform=kind != "ReduceScatter").output
 
     @contextlib.contextmanager
@@ -74,28 +75,28 @@ class Builder:
         finally:
             self._scopes.pop()
 
-    def made(self, key: Any) -> Any:
-        return next((scope.made[key] for scope in self._scopes if key in scope.made), None)
+    def cached(self, key: Hashable) -> Any:
+        return next((scope.cache[key] for scope in self._scopes if key in scope.cache), None)
 
-    def once(self, key: Any, depth: int, make: Callable[[], Any], is_cheap: bool = False) -> Any:
-        """What `make` gives, made only once, and outside the loops that lie deeper than `depth`.
+    def once(self, key: Hashable, depth: int, make: Callable[[], _T], is_cheap: bool = False) -> _T:
+        """Caches what `make` builds, and hoists it out of the loops that lie deeper than `depth`.
 
-        It stays inside a branch, which may not be taken. Pieces cannot meet there, so then it does not.
+        It stays inside a branch, which may not be taken, unless it is cheap or there are micro-batches: those cannot
+        be summed or joined inside a branch.
         """
-        if (found := self.made(key)) is not None:
+        if (found := self.cached(key)) is not None:
             return found
-        scopes = self._scopes
-        home = self.depth
-        while home > depth and (is_cheap or self.has_micro_batches or scopes[home].is_loop):
-            home -= 1
-        self._scopes = scopes[: home + 1]
+        scopes, target = self._scopes, self.depth
+        while target > depth and (is_cheap or self.has_micro_batches or scopes[target].is_loop):
+            target -= 1
+        self._scopes = scopes[: target + 1]
         try:
-            scopes[home].made[key] = found = make()
+            scopes[target].cache[key] = found = make()
         finally:
             self._scopes = scopes
         return found
 
-    def dims(self, wanted: Iterable[Length], dtype: tf.DType = tf.int32, shape: Any = None) -> Value:
+    def dims(self, wanted: Iterable[Length], dtype: tf.DType = tf.int32, shape: Sequence[int] | None = None) -> Value:
         """The lengths as a tensor: a vector, unless `shape` says otherwise."""
         values = tuple(wanted)
         shape = (len(values),) if shape is None else tuple(shape)
@@ -121,7 +122,7 @@ class Builder:
     def length(self, length: Length) -> Value:
         return self.dims([length], shape=())
 
-    def divide(self, rows: Length, counts: Value) -> None:
+    def set_counts(self, rows: Length, counts: Value) -> None:
         """Notes how many of an input's rows each replica holds."""
         self._counts[rows] = counts
 
@@ -130,30 +131,28 @@ class Builder:
         return list(self._counts)
 
     def counts(self, rows: Length) -> Value:
-        """How many of so many rows each replica holds."""
-
-        def evenly(total: tf.Tensor) -> tf.Tensor:
-            return ops.even_counts(total, self.replicas)
+        """How many of `rows` rows each replica holds: as an input has them, or else evenly."""
 
         def make() -> Value:
-            return self.call("Dims", evenly, [self.length(rows)], Value(tf.int32, [self.replicas]))
+            like = Value(tf.int32, [self.replicas])
+            return self.call("Dims", lambda total: ops.even_counts(total, self.replicas), [self.length(rows)], like)
 
         return self._counts.get(rows) or self.once(("counts", rows), lengths.depth_of([rows]), make, is_cheap=True)
 
     def span(self, rows: Length) -> list[Value]:
-        """The first of this share's rows, their number, and the first again, counted within the replica's."""
+        """This shard's first row, its number of rows, and its first row counted within the replica's rows."""
 
-        def locate(counts: tf.Tensor, replica: tf.Tensor, *pieces: tf.Tensor) -> list[tf.Tensor]:
+        def locate(counts: tf.Tensor, replica: tf.Tensor, *micro_batch: tf.Tensor) -> list[tf.Tensor]:
             start, count = tf.reduce_sum(counts[:replica]), counts[replica]
-            if not pieces:
+            if not micro_batch:
                 return [start, count, tf.constant(0)]
-            piece, number = pieces
-            first, last = (each * (count // number) + tf.minimum(each, count % number) for each in (piece, piece + 1))
+            index, number = micro_batch
+            first, last = (each * (count // number) + tf.minimum(each, count % number) for each in (index, index + 1))
             return [start + first, last - first, first]
 
         def make() -> list[Value]:
-            pieces = () if isinstance(rows, WeightRows) else self.pieces
-            inputs, outputs = [self.counts(rows), self.replica, *pieces], [_INDEX.like() for _ in range(3)]
+            micro_batch = () if isinstance(rows, WeightRows) else self.micro_batch
+            inputs, outputs = [self.counts(rows), self.replica, *micro_batch], [_INDEX.like() for _ in range(3)]
             return self.add(Node("Dims", inputs, outputs, origin=self.origin, function=locate)).outputs
 
         return self.once(("span", rows), lengths.depth_of([rows]), make, is_cheap=True)

@@ -1,11 +1,10 @@
-"""Some kernels fail on a share without rows. Padding helps, but keeps oneDNN from fusing them with their neighbours.
+"""Pads empty shards, on which some kernels fail. Padding keeps oneDNN from fusing a kernel with its neighbours.
 
-So a step has two forms, and only a batch with fewer rows than replicas gets the padded one.
+So a step is lowered in two ways, and only a batch with fewer rows than replicas gets the padded graph.
 """
 
 import dataclasses
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
 
 import tensorflow as tf
 
@@ -18,11 +17,11 @@ from tfpar.compiler.spmd.rules.base import Dims, Plan
 
 @dataclasses.dataclass(frozen=True)
 class _Padded:
-    """Gives an empty share one row of zeros, which adds nothing to a gradient, and cuts it off the results."""
+    """Gives an empty shard one row of zeros, which adds nothing to a gradient, and cuts it off the results."""
 
     node: Node
     plan: Plan
-    is_of_batch: bool  # whether its shares are only empty where the batch's are
+    is_of_batch: bool  # whether its shards are only empty where the batch's are
 
     def __call__(self, *inputs: tf.Tensor) -> Sequence[tf.Tensor]:
         node, plan = self.node, self.plan
@@ -34,17 +33,15 @@ class _Padded:
                 padded[index] = ops.pad_along(inputs[index], wanted.axis, 0, missing, plan.fillers.get(index))
             elif isinstance(wanted, Dims) and inputs[index].shape.rank == 1:  # the shape of a gradient of images
                 padded[index] = tf.maximum(inputs[index], 1)
-        outputs = plan.function(*padded) if plan.function else ops.run_op(node, padded)
-        return [
-            ops.slice_along(ops.with_rank(tensor, value.rank), placement.axis, 0, missing - 1)
-            if isinstance(placement, Sharded)
-            else tensor
-            for tensor, value, placement in zip(outputs, node.outputs, plan.outputs, strict=True)
-        ]
+        outputs = list(plan.function(*padded) if plan.function else ops.run_op(node, padded))
+        for index, (value, given) in enumerate(zip(node.outputs, plan.outputs, strict=True)):
+            if isinstance(given, Sharded):
+                outputs[index] = ops.slice_along(ops.with_rank(outputs[index], value.rank), given.axis, 0, missing - 1)
+        return outputs
 
 
-def function_for(node: Node, plan: Plan, batch_rows: Collection[Length]) -> Any:
-    """What runs in the node's place on a share of any size; None for the op itself."""
+def function_for(node: Node, plan: Plan, batch_rows: Collection[Length]) -> Callable[..., object] | None:
+    """What runs in the node's place on a shard of any size; None for the op itself."""
     rows = [segment.rows for each in plan.inputs if isinstance(each, Sharded) for segment in each.segments]
     may_be_empty = [each for each in rows if not isinstance(each, WeightRows) or not all(each.counts)]
     # oneDNN aborts on a product with a bias and an empty weight.
@@ -54,7 +51,7 @@ def function_for(node: Node, plan: Plan, batch_rows: Collection[Length]) -> Any:
     return plan.function or node.function
 
 
-def padded_for_the_batch(graph: Graph) -> dict[Node, Any]:
+def padded_for_the_batch(graph: Graph) -> dict[Node, Callable[..., object] | None]:
     """The nodes that need no padding if every replica has rows, and the function that each then runs."""
     found = {node: node.function for node in graph.walk() if isinstance(node.function, _Padded)}
     return {node: each.plan.function or each.node.function for node, each in found.items() if each.is_of_batch}

@@ -1,7 +1,11 @@
-"""Finds the all-reduces that are worth putting off, and the variables that may stay partial sums between steps."""
+"""Decides where a partial sum is all-reduced, and which variables may stay partial sums between steps.
+
+A linear op can run on partial sums, so its all-reduce can be put off: until several sums have been added, until after
+a loop, or, for a metric's variable, until it is read.
+"""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import tensorflow as tf
 
@@ -15,12 +19,12 @@ _LINEAR_IN_FIRST = {
     *("Neg", "RealDiv", "DivNoNan", "Sum", "SumToShape"),
     *("Reshape", "Transpose", "ExpandDims", "Squeeze", "Slice", "StridedSlice", "EnsureShape", "Pad"),
 }
-_LINEAR_IN_LAST = {"StridedSliceGrad"}
 SHAPE_OPS = frozenset({"Shape", "ShapeN", "Size", "Rank"})
 
 
-def is_additive(node: Node) -> bool:
-    return node.type in _ADDITIVE and node.output.dtype.is_numeric
+def data_dependents(graph: Graph, sources: Iterable[Value]) -> set[Value]:
+    """`sources`, and the values that depend on their data rather than on their shapes alone."""
+    return descendants(graph, sources, lambda node: node.type not in SHAPE_OPS)
 
 
 def linear_inputs(node: Node) -> list[list[int]]:
@@ -37,41 +41,39 @@ def linear_inputs(node: Node) -> list[list[int]]:
     if kind == "Cast":
         source, target = node.inputs[0].dtype, node.output.dtype
         return [[0]] if target.is_floating and source.is_floating and target.size >= min(4, source.size) else []
-    return [[0]] if kind in _LINEAR_IN_FIRST else [[count - 1]] if kind in _LINEAR_IN_LAST else []
+    return [[0]] if kind in _LINEAR_IN_FIRST else [[count - 1]] if kind == "StridedSliceGrad" else []
 
 
 @dataclasses.dataclass
 class PartialSums:
-    summed: set[Value]  # some use needs the sum at once, so all uses take it
+    reduced: set[Value]  # some use needs these all-reduced, so all uses take them so
     variables: set[Value]  # handles of the variables that stay partial
-    scattered: Collection[Value] = ()  # values that are wanted in parts, such as the gradient of a weight in parts
+    scattered: Collection[Value] = ()  # values that are wanted sharded, such as the gradient of a sharded weight
 
-    def leads_to_scatter(self, node: Node) -> bool:
-        return _leads_into(self.scattered, node)
-
-
-def _leads_into(values: Collection[Value], node: Node) -> bool:
-    """A sum before such a node would be an all-reduce, and one after it a reduce-scatter."""
-    return node.output in values and not any(value in values for value in node.inputs)
+    def needs_all_reduce(self, node: Node) -> bool:
+        """Whether the output is needed reduced, other than where a reduce-scatter after the node would give it."""
+        starts_scatter = node.output in self.scattered and not any(value in self.scattered for value in node.inputs)
+        return node.output in self.reduced and not starts_scatter
 
 
 def find_partial_sums(graph: Graph, may_be_partial: set[Value], scattered: Collection[Value] = ()) -> PartialSums:
     """`may_be_partial` has the handles of the variables that the caller is able to keep partial."""
-    from_batch = descendants(graph, graph.params, lambda node: node.type not in SHAPE_OPS)
+    from_batch = data_dependents(graph, graph.params)
     candidates = _accumulators(graph, may_be_partial, from_batch)
     reads = [node.output for node in graph.walk() if node.type == "ReadVariableOp" and node.inputs[0] in candidates]
-    varying = descendants(graph, [*graph.params, *reads], lambda node: node.type not in SHAPE_OPS)
-    summed = _summed(graph, candidates, varying, scattered)
-    if candidates:
-        sources = [value for node in graph.walk() if _contracts(node, from_batch) for value in node.outputs]
-        terms = descendants(
-            graph, set(sources) - summed, lambda node: bool(linear_inputs(node)) and node.output not in summed
-        )
-        fed = {node.inputs[0] for node in graph.walk() if node.type in ASSIGNMENTS and node.inputs[1] in terms}
-        if not candidates <= fed:
-            candidates &= fed
-            summed = _summed(graph, candidates, varying, scattered)
-    return PartialSums(summed, candidates, scattered)
+    varying = data_dependents(graph, [*graph.params, *reads])
+    found = _place_all_reduces(graph, candidates, varying, scattered)
+    if not candidates:
+        return found
+    # A variable only gains from staying partial if a partial sum reaches it.
+    sources = {value for node in graph.walk() if _contracts(node, from_batch) for value in node.outputs} - found.reduced
+    partial = descendants(graph, sources, lambda node: bool(linear_inputs(node)) and node.output not in found.reduced)
+    fed = {node.inputs[0] for node in graph.walk() if node.type in ASSIGNMENTS and node.inputs[1] in partial}
+    return found if candidates <= fed else _place_all_reduces(graph, candidates & fed, varying, scattered)
+
+
+def _is_additive(node: Node) -> bool:
+    return node.type in _ADDITIVE and node.output.dtype.is_numeric
 
 
 def _contracts(node: Node, from_batch: set[Value]) -> bool:
@@ -82,22 +84,17 @@ def _accumulators(graph: Graph, handles: set[Value], from_batch: set[Value]) -> 
     """The variables that are only added to, except in a branch that also resets them."""
     if any(effects.is_python_call(node) for node in graph.walk()):
         return set()  # Python may look at any variable
-    users = uses(graph)
-    results = {value for each in graph.graphs() for value in each.results}
+    users, results = uses(graph), graph.all_results()
     if any(not effects.is_captured(handle) for handle in users if handle.dtype == tf.resource):
         return set()
-    branch_of = {
-        inner: body for node in graph.walk() if node.type != "While" for body in node.bodies for inner in body.nodes
-    }
+    branches = (body for node in graph.walk() if node.type != "While" for body in node.bodies)
+    branch_of = {node: body for body in branches for node in body.nodes}
 
     def returns_to(value: Value, handle: Value) -> bool:
-        return value not in results and all(
-            node.inputs[0] is handle
-            if node.type == "AssignVariableOp"
-            else is_additive(node) and returns_to(node.output, handle)
-            for node in users.get(value, ())
-            if node.type not in SHAPE_OPS
-        )
+        """Whether the value is only ever added to, and then written back."""
+        takers = [node for node in users.get(value, ()) if node.type not in SHAPE_OPS]
+        others = (node for node in takers if node.type != "AssignVariableOp" or node.inputs[0] is not handle)
+        return value not in results and all(_is_additive(node) and returns_to(node.output, handle) for node in others)
 
     def is_accumulator(handle: Value) -> bool:
         nodes = users.get(handle, [])
@@ -105,64 +102,61 @@ def _accumulators(graph: Graph, handles: set[Value], from_batch: set[Value]) -> 
         writes = [node for node in nodes if node.type in ASSIGNMENTS]
         if len(reads) + len(writes) != len(nodes) or not any(node.inputs[1] in from_batch for node in writes):
             return False
-        adds = any(node.type != "AssignVariableOp" for node in writes) or reads
-        resets = {
-            branch_of.get(node)
-            for node in writes
-            if node.type == "AssignVariableOp" and node.inputs[1] not in from_batch
-        }
-        return bool(adds) and all(
-            returns_to(node.output, handle) or branch_of.get(node) in resets - {None} for node in reads
-        )
+        overwrites = [node for node in writes if node.type == "AssignVariableOp"]
+        resets = {branch_of[node] for node in overwrites if node in branch_of and node.inputs[1] not in from_batch}
+        adds = len(overwrites) < len(writes) or bool(reads)
+        return adds and all(returns_to(node.output, handle) or branch_of.get(node) in resets for node in reads)
 
     return set(filter(is_accumulator, handles))
 
 
-def _summed(graph: Graph, variables: set[Value], varying: set[Value], scattered: Collection[Value]) -> set[Value]:
-    summed = set(graph.results)
-    later: dict[Value, float] = {}  # the elements sent on a value's account, if its sum is put off
+def _place_all_reduces(graph: Graph, kept: set[Value], varying: set[Value], scatter: Collection[Value]) -> PartialSums:
+    """Walks backwards, and marks each value as reduced unless all its uses gain from taking it partial."""
+    reduced = set(graph.results)
+    found = PartialSums(reduced, kept, scatter)
+    later: dict[Value, float] = {}  # the elements sent on a value's account, if its all-reduce is put off
 
     def cost(value: Value) -> float:
-        return value.size if value in summed else later.get(value, 0)
+        return value.size if value in reduced else later.get(value, 0)
 
-    def deferring(node: Node) -> list[int]:
-        """The inputs that the node can take as terms, with some gain."""
+    def partial_inputs(node: Node) -> list[int]:
+        """The inputs that the node can take as partial sums, with some gain."""
         if node.type in ASSIGNMENTS:
-            return [1] if node.inputs[0] in variables else []
+            return [1] if node.inputs[0] in kept else []
         groups = linear_inputs(node)
-        is_due = groups and node.output in summed and not _leads_into(scattered, node)
-        if is_due and (not is_additive(node) or sum(value in varying for value in node.inputs) < 2):
+        is_due = groups and found.needs_all_reduce(node)
+        if is_due and (not _is_additive(node) or sum(value in varying for value in node.inputs) < 2):
             return []
-        kept = []
+        indices = []
         for group in groups:
-            part = cost(node.output) / len(group)
+            cost_each = cost(node.output) / len(group)
             for index in group:
-                if (value := node.inputs[index]).size >= part:
-                    later[value] = max(later.get(value, 0), part)
-                    kept.append(index)
-        return kept
+                if (value := node.inputs[index]).size >= cost_each:
+                    later[value] = max(later.get(value, 0), cost_each)
+                    indices.append(index)
+        return indices
 
     def visit(graph: Graph) -> None:
         for node in reversed(graph.nodes):
             if node.bodies:
                 visit_control(node)
             elif node.type not in SHAPE_OPS:
-                kept = deferring(node)
-                summed.update(value for index, value in enumerate(node.inputs) if index not in kept)
+                partial = partial_inputs(node)
+                reduced.update(value for index, value in enumerate(node.inputs) if index not in partial)
 
     def visit_control(node: Node) -> None:
         is_loop = node.type == "While"
-        summed.update(node.bodies[0].results if is_loop else node.inputs)
+        reduced.update(node.bodies[0].results if is_loop else node.inputs)
         before = None
-        while before != len(summed):
-            before = len(summed)
+        while before != len(reduced):
+            before = len(reduced)
             for taken, given in joined_values(node):
-                if not summed.isdisjoint(taken[1:] if is_loop else taken):
-                    summed.update(given, taken[1:])
-                for value in given[: 1 if is_loop else None]:  # any sum after a loop beats one in each pass
+                if not reduced.isdisjoint(taken[1:] if is_loop else taken):
+                    reduced.update(given, taken[1:])
+                for value in given[: 1 if is_loop else None]:  # any all-reduce after a loop beats one per iteration
                     later[value] = max(later.get(value, 0), cost(taken[0]))
             for body in node.bodies:
                 visit(body)
 
     visit(graph)
-    return summed
+    return found

@@ -1,4 +1,4 @@
-"""What each replica holds of a tensor of the one-device graph."""
+"""Placements: how a global tensor, one of the one-device graph, is spread over the replicas."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -12,28 +12,28 @@ _MOST_REPEATS = 16  # of a segment, that are still looked at one by one
 
 @dataclasses.dataclass(frozen=True)
 class Replicated:
-    """All of it."""
+    """Every replica has the global tensor."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Partial:
-    """One term of a "sum", "max" or "min"."""
+    """The global tensor is the "sum", "max" or "min" of the replicas' tensors. An all-reduce gives it."""
 
     op: str = "sum"
 
 
 @dataclasses.dataclass(frozen=True)
 class Reserve:
-    """What an op on a share leaves for its gradient, in a form that only it knows."""
+    """What a kernel on a shard leaves for its gradient. Only that kernel can read it, so it cannot be redistributed."""
 
-    segments: tuple["Segment", ...]  # of that share
+    segments: tuple["Segment", ...]  # of that shard
 
 
 class WeightRows(int):
-    """The length of a weight's axis. It is divided evenly among the replicas, and never among micro-batches.
+    """The length of a weight's sharded axis. It is split evenly among the replicas, and never among micro-batches.
 
-    A batch of the same length may be divided otherwise, so it equals no plain number. With `is_tensor_parallel`, ops work on the
-    parts, as in a model-parallel layer. Without, the weight is gathered where it meets the batch.
+    A batch of the same length may be split otherwise, so this equals no plain number. With `is_tensor_parallel`, ops
+    work on the weight shards. Without, the weight is all-gathered where it meets the batch, as in FSDP.
     """
 
     replicas: int
@@ -45,10 +45,8 @@ class WeightRows(int):
         return self
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, WeightRows) and (int(self), self.is_tensor_parallel) == (
-            int(other),
-            other.is_tensor_parallel,
-        )
+        is_alike = isinstance(other, WeightRows) and self.is_tensor_parallel == other.is_tensor_parallel
+        return is_alike and super().__eq__(other)
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -62,14 +60,14 @@ class WeightRows(int):
 
 
 def even_counts(rows: int, replicas: int) -> list[int]:
-    """The rows of each replica's part: the larger ones first, as `ops.even_counts` has them."""
+    """The rows of each replica's shard: the larger ones first, as `ops.even_counts` has them."""
     return [(rows + later) // replicas for later in reversed(range(replicas))]
 
 
 class Segment(NamedTuple):
     """A stretch of an axis that is `[outer, rows, inner]` flattened. Each replica holds a range of the rows.
 
-    A graph divides a number of rows in one way only, so equal segments hold the same indices.
+    A graph splits a given number of rows in one way only, so equal segments hold the same indices.
     """
 
     outer: Length
@@ -81,7 +79,7 @@ class Segment(NamedTuple):
         return self.outer * self.rows * self.inner
 
     @property
-    def own_rows(self) -> Length:
+    def local_rows(self) -> Length:
         if isinstance(self.rows, WeightRows) and not self.rows % self.rows.replicas:
             return self.rows // self.rows.replicas
         return lengths.length_of(LocalRows(self.rows))
@@ -92,19 +90,19 @@ class Segment(NamedTuple):
 
     @property
     def length(self) -> Length:
-        return self.outer * self.own_rows * self.inner
+        return self.outer * self.local_rows * self.inner
 
 
 @dataclasses.dataclass(frozen=True)
 class Sharded:
-    """Some indices of `axis`, in order; perhaps none. For a list or an optional, it describes the elements."""
+    """Each replica has some indices of `axis`, in order; perhaps none. For a container, it describes the elements."""
 
     axis: int
     segments: tuple[Segment, ...]
 
     @classmethod
     def of(cls, axis: int, segments: Iterable[Segment]) -> "Sharded":
-        """Merges equal neighbours, so that the same indices have the same layout."""
+        """Merges equal neighbours, so that the same indices have the same placement."""
         merged: list[Segment] = []
         for segment in segments:
             if merged and merged[-1][1:] == segment[1:]:
@@ -118,12 +116,13 @@ class Sharded:
 
     @property
     def total(self) -> Length:
-        return lengths.total(segment.total for segment in self.segments)
+        """The global length of the axis."""
+        return sum(segment.total for segment in self.segments)
 
     @property
     def length(self) -> Length:
-        """That of a replica's share."""
-        return lengths.total(segment.length for segment in self.segments)
+        """The local length of the axis."""
+        return sum(segment.length for segment in self.segments)
 
     @property
     def is_contiguous(self) -> bool:
@@ -138,27 +137,25 @@ class Sharded:
 
     def unrolled(self) -> list[Segment]:
         """The segments, with a few repeats written out."""
-        return [
-            each
-            for segment in self.segments
-            for each in (
-                [segment._replace(outer=1)] * segment.outer
-                if isinstance(segment.outer, int) and segment.outer <= _MOST_REPEATS
-                else [segment]
-            )
-        ]
+        found: list[Segment] = []
+        for segment in self.segments:
+            if isinstance(segment.outer, int) and segment.outer <= _MOST_REPEATS:
+                found += [segment._replace(outer=1)] * segment.outer
+            else:
+                found.append(segment)
+        return found
 
     def cut(self, begin: Length, end: Length) -> tuple["Sharded", Length] | None:
-        """The layout of a slice, and where it begins in a share; None unless it is made of whole segments."""
+        """The placement of a slice, and where it begins in a shard; None if it would cut through a segment."""
         segments = self.unrolled()
-        bounds = [lengths.total(each.total for each in segments[:index]) for index in range(len(segments) + 1)]
+        bounds = [sum(each.total for each in segments[:index]) for index in range(len(segments) + 1)]
         if begin not in bounds or end not in bounds[bounds.index(begin) + 1 :]:
             return None
         first, last = bounds.index(begin), bounds.index(end)
-        return Sharded.of(self.axis, segments[first:last]), lengths.total(each.length for each in segments[:first])
+        return Sharded.of(self.axis, segments[first:last]), sum(each.length for each in segments[:first])
 
     def stretched(self, total: Length) -> "Sharded | None":
-        """The layout of the same rows on an axis whose length may be another, because the rows are wider."""
+        """The placement of the same rows on an axis whose length may be another, because the rows are wider."""
         if total == self.total:
             return self
         if len(self.segments) != 1:
@@ -179,7 +176,7 @@ class Sharded:
         return first.rows == second.rows and (first.outer == second.outer or first.inner == second.inner)
 
     def fitted_to(self, length: Length) -> "Sharded":
-        """A layout for other rows that are joined to these, and like these if they are as many."""
+        """A placement for `length` rows that are joined to these: the same as theirs if they are as many."""
         for segment in self.segments:
             repeats = lengths.quotient(length, segment.rows * segment.inner)
             if repeats is not None:
@@ -192,6 +189,6 @@ REPLICATED = Replicated()
 
 
 def weight_rows(placement: object) -> WeightRows | None:
-    """What the layout divides, if that is an axis of a weight."""
+    """The length of the sharded axis, if that is an axis of a weight."""
     rows = placement.segments[0].rows if isinstance(placement, Sharded) and placement.segments else None
     return rows if isinstance(rows, WeightRows) else None

@@ -1,9 +1,8 @@
-"""Spells ops that need a whole axis in ones that do not, so that the logits of a divided head are never gathered."""
+"""Decomposes softmax, cross-entropy and the like, so that the logits of a sharded head are never gathered."""
 
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -14,7 +13,7 @@ from tfpar.compiler.spmd.rules.base import axis_in
 
 
 def decomposed(node: Node, placements: Sequence[Placement], depth: int) -> Graph | None:
-    """Nodes whose results equal the node's outputs, if those can be divided where it cannot."""
+    """A graph whose results equal the node's outputs, and which can run on shards where the node cannot."""
     if node.type == "AddN" and 1 < placements.count(Partial()) < len(placements):
         return _with_one_sum(node, placements, depth)
     placement, function = placements[0] if placements else None, _FUNCTIONS.get(node.type)
@@ -41,7 +40,7 @@ def decomposed(node: Node, placements: Sequence[Placement], depth: int) -> Graph
 
 
 def _with_one_sum(node: Node, placements: Sequence[Placement], depth: int) -> Graph:
-    """The terms are added first, such as the gradients that attention's query, key and value give their input."""
+    """Adds the partial sums first, such as the gradients that attention's query, key and value give their input."""
 
     def added(values: list[Value]) -> Node:
         total = Value(node.output.dtype, node.output.shape)
@@ -49,9 +48,9 @@ def _with_one_sum(node: Node, placements: Sequence[Placement], depth: int) -> Gr
         return dataclasses.replace(node, inputs=values, outputs=[total], attrs={})
 
     pairs = list(zip(node.inputs, placements, strict=True))
-    terms = added([value for value, placement in pairs if placement == Partial()])
-    rest = added([*(value for value, placement in pairs if placement != Partial()), terms.output])
-    return Graph([], [terms, rest], rest.outputs)
+    partial = added([value for value, placement in pairs if placement == Partial()])
+    rest = added([*(value for value, placement in pairs if placement != Partial()), partial.output])
+    return Graph([], [partial, rest], rest.outputs)
 
 
 def _classes(scores: tf.Tensor, axis: int, dtype: tf.DType) -> tf.Tensor:
@@ -60,7 +59,7 @@ def _classes(scores: tf.Tensor, axis: int, dtype: tf.DType) -> tf.Tensor:
 
 
 def _counting_type(scores: tf.Tensor, axis: int) -> tf.DType:
-    """It holds each class's number exactly. A GPU would send a whole matrix of int32 to the host to reduce it."""
+    """It holds each class's number exactly. A GPU would send an entire matrix of int32 to the host to reduce it."""
     return tf.float32 if scores.shape[axis] <= 1 << 24 else tf.float64
 
 
@@ -109,7 +108,7 @@ def _in_top_k(_: Node, axis: int, scores: tf.Tensor, labels: tf.Tensor, k: tf.Te
     return [is_valid & (ahead < tf.cast(k, dtype))]
 
 
-_FUNCTIONS: dict[str, Callable[..., list[Any]]] = {
+_FUNCTIONS: dict[str, Callable[..., list[tf.Tensor]]] = {
     "Softmax": _softmax,
     "LogSoftmax": _softmax,
     "SoftmaxCrossEntropyWithLogits": _cross_entropy,

@@ -1,4 +1,4 @@
-"""Orders the all-gathers of weights in parts, and the reduce-scatters of their gradients, and joins them in buckets."""
+"""Orders the all-gathers of sharded weights and the reduce-scatters of their gradients, and joins them in buckets."""
 
 import bisect
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ _BUCKET_BYTES = 16 << 20  # its buffers are held a few times over while it trave
 
 
 def arrange(graph: Graph, regathers: bool, can_overlap: bool) -> None:
-    """With `regathers`, a replica holds only a few buckets of whole weights and gradients at any time."""
+    """With `regathers`, a replica holds only a few buckets of gathered weights and gradients at any time."""
     if regathers:
         _gather_again_for_the_backward_pass(graph)
     for kind in "AllGather", "ReduceScatter":
@@ -64,7 +64,7 @@ def _buckets(nodes: list[Node]) -> Iterator[list[Node]]:
 
 
 def _gather_just_in_time(graph: Graph, ahead: int) -> None:
-    """A part is ready when the step begins, so TensorFlow would gather all weights then.
+    """A weight shard is ready when the step begins, so TensorFlow would gather all weights then.
 
     A gather gets more inputs, which it only waits for: a result of the bucket before it, or of the one before that if
     it may run `ahead`, and the reduce-scatter that frees the gradients up to there.

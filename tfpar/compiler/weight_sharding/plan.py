@@ -1,4 +1,4 @@
-"""Decides which variables of a step live in parts, and along which axis."""
+"""Decides which variables of a step are sharded, and along which axis."""
 
 import dataclasses
 import enum
@@ -8,27 +8,26 @@ import tensorflow as tf
 
 from tfpar.compiler.ir import ops
 from tfpar.compiler.ir.effects import ASSIGNMENTS
-from tfpar.compiler.ir.graph import Effect, Graph, Node, Value, descendants, joined_values, uses
+from tfpar.compiler.ir.graph import Effect, Graph, Node, Value, joined_values, uses
 from tfpar.compiler.passes import invariants
-from tfpar.compiler.spmd.partial_sums import SHAPE_OPS
+from tfpar.compiler.spmd.partial_sums import data_dependents
 from tfpar.compiler.spmd.placements import Sharded, WeightRows
-from tfpar.compiler.spmd.rules import variables
 from tfpar.compiler.spmd.rules.pointwise import POINTWISE
 from tfpar.compiler.spmd.rules.random import RANDOM_OPS
 from tfpar.compiler.weight_sharding import tensor_parallel
-from tfpar.compiler.weight_sharding.op_plans import Sharding
+from tfpar.compiler.weight_sharding.op_plans import Sharding, variable_plan
 
 
 class Use(enum.Enum):
-    GATHERED = enum.auto()  # where it meets the batch
-    TENSOR_PARALLEL = enum.auto()  # ops work on its parts, if they can
+    GATHERED = enum.auto()  # all-gathered where it meets the batch, as in FSDP
+    TENSOR_PARALLEL = enum.auto()  # ops work on its shards, if they can
     CHEAPER = enum.auto()  # the one of those two that sends less
-    FOLLOWS = enum.auto()  # it is divided as the weight whose update it takes part in
+    FOLLOWS = enum.auto()  # optimizer state, as in ZeRO: sharded like the weight that it updates
 
 
 @dataclasses.dataclass(frozen=True)
 class ShardingSpec:
-    """How a variable should be in parts. Where its use leaves the axis open it is `axis`, and None keeps it whole."""
+    """How a variable should be sharded. `axis` applies where its use leaves that open; None keeps it replicated."""
 
     shape: tuple[int, ...]
     dtype: tf.DType
@@ -40,63 +39,52 @@ def with_plain_reads(graph: Graph, specs: Mapping[Value, ShardingSpec]) -> None:
     """A lookup becomes a read and a gather, and reads leave their loops, so that a weight travels once."""
 
     def replace(node: Node) -> list[Node] | None:
-        wish = specs.get(node.inputs[0]) if node.inputs else None
-        if wish and node.type == "VariableShape":
-            constant = ops.constant(wish.shape, node.output.dtype, node.origin)
+        spec = specs.get(node.inputs[0]) if node.inputs else None
+        if spec and node.type == "VariableShape":
+            constant = ops.constant(spec.shape, node.output.dtype, node.origin)
             return [dataclasses.replace(constant, outputs=node.outputs)]
-        if not wish or node.type != "ResourceGather":
+        if not spec or node.type != "ResourceGather":
             return None
-        table, attrs = Value(wish.dtype, wish.shape), {"dtype": node.attrs["dtype"]}
-        read = Node("ReadVariableOp", node.inputs[:1], [table], attrs, node.origin, Effect.READ)
-        axis = ops.constant(node.attr("batch_dims", 0), tf.int32, node.origin)
-        inputs, attrs = (
-            [table, node.inputs[1], axis.output],
-            {"batch_dims": ops.attribute(i=node.attr("batch_dims", 0))},
-        )
-        return [
-            read,
-            axis,
-            Node("GatherV2", inputs, node.outputs, attrs, node.origin, control_inputs=node.control_inputs),
-        ]
+        (handle, indices), table, batch_dims = node.inputs, Value(spec.dtype, spec.shape), node.attr("batch_dims", 0)
+        read = Node("ReadVariableOp", [handle], [table], {"dtype": node.attrs["dtype"]}, node.origin, Effect.READ)
+        axis = ops.constant(batch_dims, tf.int32, node.origin)
+        inputs, attrs = [table, indices, axis.output], {"batch_dims": ops.attribute(i=batch_dims)}
+        gather = Node("GatherV2", inputs, node.outputs, attrs, node.origin, control_inputs=node.control_inputs)
+        return [read, axis, gather]
 
     graph.rewrite(replace)
     invariants.hoist(graph)
 
 
 def choose(graph: Graph, specs: Mapping[Value, ShardingSpec], replicas: int) -> Sharding | None:
-    """A variable that an op without a rule uses stays whole. Needs the facts."""
-    users, results = uses(graph), {value for each in graph.graphs() for value in each.results}
+    """A variable that an op without a rule uses stays replicated. None if all do."""
+    users, results = uses(graph), graph.all_results()
 
     def placement(handle: Value, axis: int, is_tensor_parallel: bool) -> Sharded:
         return Sharded.rows(WeightRows(specs[handle].shape[axis], replicas, is_tensor_parallel), axis)
 
     def is_understood(handle: Value) -> bool:
-        plans = (
-            node.inputs[0] is handle and variables.on_variable(node, placement(handle, 0, False))
-            for node in users[handle]
-        )
+        any_axis = placement(handle, 0, False)
+        plans = (node.inputs[0] is handle and variable_plan(node, any_axis) for node in users[handle])
         return handle not in results and all(plans)
 
-    handles = [value for value in users if value in specs and is_understood(value)]  # in an order that workers share
-    draws = [node.output for node in graph.walk() if node.type in RANDOM_OPS]
-    of_batch = descendants(graph, [*graph.params, *draws], lambda node: node.type not in SHAPE_OPS)
-    candidates = {
-        handle: [placement(handle, axis, True) for axis in range(len(specs[handle].shape))]
-        for handle in handles
-        if specs[handle].use in (Use.TENSOR_PARALLEL, Use.CHEAPER)
-    }
+    handles = [value for value in users if value in specs and is_understood(value)]  # in one order on all workers
+    random = [node.output for node in graph.walk() if node.type in RANDOM_OPS]
+    of_batch = data_dependents(graph, [*graph.params, *random])
+    parallel = (handle for handle in handles if specs[handle].use in (Use.TENSOR_PARALLEL, Use.CHEAPER))
+    candidates = {each: [placement(each, axis, True) for axis in range(len(specs[each].shape))] for each in parallel}
     optional = {handle for handle in candidates if specs[handle].use is Use.CHEAPER}
     chosen = tensor_parallel.choose_axes(graph, candidates, optional, of_batch)
-    ties, homes = _ties(graph), dict[Value, Sharded]()
+    ties, preferred = _ties(graph), dict[Value, Sharded]()
     for handle in sorted(handles, key=lambda each: specs[each].use is Use.FOLLOWS):
-        wish = specs[handle]
-        if wish.use is Use.FOLLOWS and handle in homes:
-            chosen[handle] = homes[handle]
-        elif handle not in chosen and wish.axis is not None:
-            chosen[handle] = placement(handle, wish.axis, False)
-        if handle in chosen and handle not in homes:
-            homes.update(dict.fromkeys(_reached(handle, ties), chosen[handle]))
-    tensors = {value: home for value, home in homes.items() if value.dtype != tf.resource}
+        spec = specs[handle]
+        if spec.use is Use.FOLLOWS and handle in preferred:
+            chosen[handle] = preferred[handle]
+        elif handle not in chosen and spec.axis is not None:
+            chosen[handle] = placement(handle, spec.axis, False)
+        if handle in chosen and handle not in preferred:
+            preferred.update(dict.fromkeys(_reached(handle, ties), chosen[handle]))
+    tensors = {value: each for value, each in preferred.items() if value.dtype != tf.resource}
     return Sharding(chosen, tensors, of_batch) if chosen else None
 
 

@@ -1,7 +1,8 @@
-"""Finds the axes along which the weights of model-parallel layers are divided.
+"""Finds the axes along which the weights of tensor-parallel layers are sharded.
 
-A product's weight is divided by its outputs, such as classes or attention heads. The next product takes those shares
-as they are, if its weight is divided by its inputs, and then needs one sum. A table is divided by row.
+A product's weight is sharded by its outputs, such as classes or attention heads (column-parallel). The next product
+takes those shards as they are, with its weight sharded by its inputs (row-parallel), and then needs one all-reduce.
+A table is sharded by row.
 """
 
 from collections.abc import Collection, Mapping
@@ -13,7 +14,7 @@ from tfpar.compiler.spmd.placements import Sharded
 from tfpar.compiler.spmd.rules.base import Plan, Rule
 from tfpar.compiler.weight_sharding.op_plans import is_sparse_lookup
 
-_MOST_WIDENING = 8  # of a product that is summed; a wider output, such as a head's, is better left in shares
+_MOST_WIDENING = 8  # of a row-parallel product; a wider output, such as a head's, is better left sharded
 
 
 class _Option(NamedTuple):
@@ -25,10 +26,23 @@ class _Option(NamedTuple):
 def choose_axes(
     graph: Graph, candidates: Mapping[Value, list[Sharded]], optional: Collection[Value], of_batch: set[Value]
 ) -> dict[Value, Sharded]:
-    """One of its `candidates` for each handle that has a use for one. The `optional` ones must also repay it."""
+    """One of its `candidates` for each handle that has a use for one. The `optional` ones must also send less so."""
     chosen: dict[Value, Sharded] = {}
     options: dict[Value, list[_Option]] = {}
-    shares: dict[Value, Sharded] = {}  # the activations that are divided as some weight is
+    sharded: dict[Value, Sharded] = {}  # the activations that are sharded as some weight is
+
+    def is_row_parallel(node: Node, plan: Plan) -> bool:
+        taken = [v for v, wanted in zip(node.inputs, plan.inputs, strict=True) if sharded.get(v) == wanted]
+        return bool(taken) and node.output.size <= _MOST_WIDENING * taken[0].size
+
+    def is_column_parallel(node: Node, rule: Rule, option: _Option, plan: Plan) -> bool:
+        is_required = option.handle not in optional
+        if node.type == "GatherV2":
+            return option.of_value.axis == 0 and (is_required or is_sparse_lookup(node))
+        activation = min(value.size for value in (*node.inputs, node.output) if value in of_batch)
+        weight = max((value.size for value in node.inputs if value not in of_batch), default=0)
+        return rule.is_heavy and isinstance(plan.outputs[0], Sharded) and (is_required or weight > activation)
+
     for node in graph.walk() if candidates else ():
         if node.type == "ReadVariableOp":
             options[node.output] = [_Option(node.inputs[0], each, each) for each in candidates.get(node.inputs[0], ())]
@@ -46,36 +60,13 @@ def choose_axes(
             outputs = ((option, plan.outputs[0]) for option, plan in offers)
             options[node.output] = [o._replace(of_value=each) for o, each in outputs if isinstance(each, Sharded)]
             continue
-        if best := _best(node, rule, offers, shares, optional, of_batch):
+        best = next((each for each in offers if is_row_parallel(node, each[1])), None)
+        if best := best or next((each for each in offers if is_column_parallel(node, rule, *each)), None):
             chosen[best[0].handle] = best[0].of_variable
-        passed = (rule.from_input(node, index, shares[v]) for index, v in enumerate(node.inputs) if v in shares)
+        passed = (rule.from_input(node, index, sharded[v]) for index, v in enumerate(node.inputs) if v in sharded)
         if plan := best[1] if best else next(filter(None, passed), None):
-            shares.update(
-                {v: each for v, each in zip(node.outputs, plan.outputs, strict=True) if isinstance(each, Sharded)}
-            )
-        elif node.type in ("Softmax", "LogSoftmax") and node.inputs[0] in shares:  # see `decompositions.py`
-            shares[node.output] = shares[node.inputs[0]]
+            given = zip(node.outputs, plan.outputs, strict=True)
+            sharded.update({value: each for value, each in given if isinstance(each, Sharded)})
+        elif node.type in ("Softmax", "LogSoftmax") and node.inputs[0] in sharded:  # see `decompositions.py`
+            sharded[node.output] = sharded[node.inputs[0]]
     return chosen
-
-
-def _best(
-    node: Node,
-    rule: Rule,
-    offers: list[tuple[_Option, Plan]],
-    shares: Mapping[Value, Sharded],
-    optional: Collection[Value],
-    of_batch: set[Value],
-) -> tuple[_Option, Plan] | None:
-    for option, plan in offers:
-        taken = [v for v, wanted in zip(node.inputs, plan.inputs, strict=True) if v in shares and shares[v] == wanted]
-        if taken and node.output.size <= _MOST_WIDENING * taken[0].size:
-            return option, plan
-    moved = min(value.size for value in (*node.inputs, node.output) if value in of_batch)
-    held = max((value.size for value in node.inputs if value not in of_batch), default=0)
-    for option, plan in offers:
-        if node.type == "GatherV2":
-            if option.of_value.axis == 0 and (option.handle not in optional or is_sparse_lookup(node)):
-                return option, plan
-        elif rule.is_heavy and isinstance(plan.outputs[0], Sharded) and (option.handle not in optional or held > moved):
-            return option, plan
-    return None

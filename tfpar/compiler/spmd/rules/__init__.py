@@ -1,23 +1,10 @@
-"""How each op may be divided, with a file for each family of ops. An op without a rule runs whole."""
-
-from collections.abc import Sequence
-from typing import Any
+"""The sharding rules, with a file for each family of ops. Importing a file registers its rules; see `base.py`."""
+# ruff: noqa: F401
 
 from tfpar.compiler.ir.graph import Node
 from tfpar.compiler.lowering import reserves
-from tfpar.compiler.spmd.rules import (  # noqa: F401 - each registers its rules
-    containers,
-    indexing,
-    matrix,
-    nn,
-    pointwise,
-    random,
-    reductions,
-    slicing,
-    strided,
-    views,
-)
-from tfpar.compiler.spmd.rules.base import RULES, Rule
+from tfpar.compiler.spmd.rules import containers, indexing, matrix, nn, pointwise, random, reductions, slicing, views
+from tfpar.compiler.spmd.rules.base import RULES, OutputDims, Rule
 
 
 def find(node: Node) -> Rule | None:
@@ -26,7 +13,7 @@ def find(node: Node) -> Rule | None:
     return maker(node) if maker and all(value.dims is not None for value in reserves.other_inputs(node)) else None
 
 
-def output_dims(node: Node) -> Sequence[Sequence[Any] | None]:
+def output_dims(node: Node) -> OutputDims:
     if all(value.shape.is_fully_defined() for value in node.outputs):
         return []
     rule = views.Reshape(node) if node.type == "Reshape" else find(node)  # that needs no rank of its input

@@ -1,17 +1,17 @@
-"""TensorLists and optionals, in which loops and branches keep tensors. All elements of one have the same layout."""
+"""TensorLists and optionals, in which loops and branches keep tensors. All elements of one have the same placement."""
 
-import dataclasses
-from typing import Any, NamedTuple
+from typing import Final, Literal, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from tfpar.compiler.ir import ops
-from tfpar.compiler.ir.graph import Facts, Node, Value
+from tfpar.compiler.ir.graph import Element, Facts, Node, Value
+from tfpar.compiler.ir.lengths import Length
 from tfpar.compiler.spmd.placements import REPLICATED, Sharded
 from tfpar.compiler.spmd.rules.base import RULES, Dims, Plan, Rule
 
-EMPTY: Any = object()  # in the place of the facts of the elements, when there are none
+EMPTY: Final = "empty"  # in the place of the facts of the elements, when there are none
 
 
 class _Roles(NamedTuple):
@@ -43,27 +43,28 @@ _ROLES = {
 }
 
 
-def meet(first: Any, second: Any) -> Any:
+def meet(first: Facts, second: Facts) -> Facts:
     """The facts that hold for both."""
-    if first is EMPTY or second is EMPTY:
-        return second if first is EMPTY else first
-    if first is None or second is None:
-        return None
     dims = content = None
     if first.dims is not None and second.dims is not None and len(first.dims) == len(second.dims):
         dims = tuple(a if a == b else None for a, b in zip(first.dims, second.dims, strict=True))
     if first.content is not None and second.content is not None and first.content.shape == second.content.shape:
-        content = np.where(first.content == second.content, first.content, None)
-    return Facts(dims, content, meet(first.element, second.element))
+        content = np.where(first.content == second.content, first.content, np.array(None))
+    return Facts(dims, content, _meet_elements(first.element, second.element))
 
 
-def element_dims(value: Value) -> Any:
-    """The lengths that a layout of `value` refers to: for a container, those of the tensors in it."""
-    facts, is_container = value.facts, value.dtype == tf.variant
-    while is_container and facts is not None and facts is not EMPTY:
+def _meet_elements(first: Element, second: Element) -> Element:
+    if isinstance(first, Facts) and isinstance(second, Facts):
+        return meet(first, second)
+    return second if first == EMPTY else first if second == EMPTY else None
+
+
+def element_dims(value: Value) -> tuple[Length | None, ...] | Literal["empty"] | None:
+    """The lengths that a placement of `value` refers to: for a container, those of the tensors in it."""
+    facts = value.element if value.dtype == tf.variant else value.facts
+    while value.dtype == tf.variant and isinstance(facts, Facts) and facts.element is not None:
         facts = facts.element
-        is_container = facts is not None and facts is not EMPTY and facts.element is not None
-    return facts if facts is None or facts is EMPTY else facts.dims
+    return facts.dims if isinstance(facts, Facts) else facts
 
 
 def element_facts(node: Node) -> list[Facts] | None:
@@ -71,25 +72,21 @@ def element_facts(node: Node) -> list[Facts] | None:
     roles = _roles(node)
     if roles is None:
         return None
-    element = EMPTY
+    element: Element = EMPTY
     for role, value in zip(roles.inputs, node.inputs, strict=True):
         if role in "CES":
             stacked = Facts(value.dims and value.dims[1:])
-            element = meet(element, value.element if role == "C" else value.facts if role == "E" else stacked)
-    if node.type in ("ZerosLike", "AddN", "TensorListResize", "TensorListSetItem"):
-        element = _without_content(element)  # the rest of such a list holds zeros
-    known = Facts() if element is None or element is EMPTY else element
-    if "E" in roles.outputs and element is EMPTY and node.outputs[-1].dtype == tf.variant:
+            element = _meet_elements(element, value.element if role == "C" else value.facts if role == "E" else stacked)
+    if isinstance(element, Facts) and node.type in ("ZerosLike", "AddN", "TensorListResize", "TensorListSetItem"):
+        element = element._replace(content=None)  # the rest of such a list holds zeros
+    known = element if isinstance(element, Facts) else Facts()
+    if "E" in roles.outputs and element == EMPTY and node.outputs[-1].dtype == tf.variant:
         known = Facts((), None, EMPTY)
     facts = {"C": Facts((), None, element), "E": known, "-": Facts()}
     if known.dims is not None:
         facts["S"] = Facts((None, *known.dims))
         facts["H"] = Facts((len(known.dims),), np.array(known.dims, object)) if None not in known.dims else Facts()
     return [facts.get(role, Facts()) for role in roles.outputs]
-
-
-def _without_content(element: Any) -> Any:
-    return element if element is None or element is EMPTY else element._replace(content=None)
 
 
 def _roles(node: Node) -> _Roles | None:
@@ -100,8 +97,7 @@ def _roles(node: Node) -> _Roles | None:
     return roles if fits else None
 
 
-@dataclasses.dataclass
-class Elementwise(Rule):
+class OnContainers(Rule):
     def from_input(self, node: Node, index: int, placement: Sharded) -> Plan | None:
         roles = _roles(node)
         return roles and self._plan(node, roles, roles.inputs[index], placement)
@@ -122,16 +118,16 @@ class Elementwise(Rule):
             dims = element_dims(value)
             if each == "H":
                 return None  # where the shape is proved, it is computed without the list
-            if each in "CES" and dims is not EMPTY and (dims is None or dims[placements[each].axis] != placement.total):
+            if each in "CES" and dims != EMPTY and (dims is None or dims[placements[each].axis] != placement.total):
                 return None
         if "H" in roles.inputs and not is_nested and (shape := node.inputs[roles.inputs.index("H")]).dims != ():
-            if len(shape.lengths() or ()) <= element.axis:
+            if len(declared := shape.lengths() or ()) <= element.axis:
                 return None
-            plan.inputs[roles.inputs.index("H")] = Dims.replacing(shape.lengths(), element.axis, element.length)
+            plan.inputs[roles.inputs.index("H")] = Dims.replacing(declared, element.axis, element.length)
         if node.type == "OptionalGetValue":
             any_shape = ops.attribute(list={"shape": [{"unknown_rank": True}]})
             plan.function = lambda optional: ops.run_op(node, [optional], output_shapes=any_shape)
         return plan
 
 
-RULES.update(dict.fromkeys(_ROLES, lambda _: Elementwise()))
+RULES.update(dict.fromkeys(_ROLES, lambda _: OnContainers()))

@@ -1,22 +1,21 @@
-"""Ops that pick or place elements by indices that are data."""
+"""Ops that pick or place elements by indices that are data, also in a table that is sharded by row."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Hashable
 
 import tensorflow as tf
 
 from tfpar.compiler.ir import lengths, ops
 from tfpar.compiler.ir.graph import Node, Value
 from tfpar.compiler.ir.lengths import Length
-from tfpar.compiler.spmd.placements import Segment, Sharded
-from tfpar.compiler.spmd.rules import variables
-from tfpar.compiler.spmd.rules.base import Dims, Plan, Rule, axis_in, rule
-from tfpar.compiler.spmd.rules.signatures import ShapeOf, Signature, define, labels_of
+from tfpar.compiler.spmd.placements import Partial, Segment, Sharded, weight_rows
+from tfpar.compiler.spmd.rules.base import ELSEWHERE, Dims, OutputDims, Plan, Rule, WithinShard, axis_in, rule
+from tfpar.compiler.spmd.rules.signatures import Adapter, ShapeOf, Signature, define, labels_of
 
 _SEGMENTS_COMBINED_BY = {"UnsortedSegmentSum": "sum", "UnsortedSegmentMax": "max", "UnsortedSegmentMin": "min"}
 
 
-def _named(name: str, count: int) -> list[Any]:
+def _named(name: str, count: int) -> list[Hashable]:
     return [(name, axis) for axis in range(count)]
 
 
@@ -29,8 +28,37 @@ def gather(node: Node) -> Rule | None:
     shared += indices.rank * (shared < 0)
     picked = _named("index", indices.rank - shared)
     output = [*labels[:axis], *picked, *labels[axis + 1 :]]
-    general = Signature([labels, labels[:shared] + picked], [output], whole=[axis], needs_rows=bool(shared))
-    return general if axis or shared else variables.Lookup(**vars(general))
+    general = Signature([labels, labels[:shared] + picked], [output], unsharded=[axis], needs_rows=bool(shared))
+    return general if axis or shared else _Lookup(**vars(general))
+
+
+class _Lookup(Signature):
+    """Each replica gives the rows that its shard has, and zeros for the others. That is a partial sum."""
+
+    def from_input(self, node: Node, index: int, placement: Sharded) -> Plan | None:
+        table, indices, _ = node.inputs
+        if index or not _has_sharded_rows(placement, indices.dtype) or not table.dtype.is_floating:
+            return super().from_input(node, index, placement)
+        may_be_empty = _may_be_empty(placement)
+
+        def look_up(shard: tf.Tensor, places: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
+            # An id out of range raises on a CPU, and gives zeros on a GPU. XLA would take each shard's nearest row.
+            is_absent = (places < 0) | (places >= tf.shape(shard, places.dtype)[0])
+            shard = ops.pad_along(shard, 0, 0, 1 - tf.sign(tf.shape(shard)[0])) if may_be_empty else shard
+            rows = tf.gather(shard, tf.where(tf.equal(places, ELSEWHERE), tf.zeros_like(places), places))
+            return tf.where(is_absent[(..., *[None] * (table.rank - 1))], tf.zeros([], rows.dtype), rows)
+
+        return Plan.of(node, {0: placement, 1: WithinShard(placement)}, Partial(), function=look_up)
+
+
+def _may_be_empty(placement: Sharded) -> bool:
+    rows = weight_rows(placement)
+    return rows is not None and not all(rows.counts)
+
+
+def _has_sharded_rows(placement: Sharded, index_type: tf.DType) -> bool:
+    is_of_rows = weight_rows(placement) is not None and placement.axis == 0 and placement.is_contiguous
+    return is_of_rows and index_type in (tf.int32, tf.int64)
 
 
 @rule("ResourceGather")
@@ -64,7 +92,7 @@ def scatter_nd(node: Node) -> Rule | None:
     inputs = [[*picked, None], picked + labels[depth:], ShapeOf(labels)]
     if _starts_with_row_numbers(indices, shape[0] if depth else None):
         inputs = [[0, *picked[1:], None], [0, *picked[1:], *labels[depth:]], ShapeOf(labels)]
-        return Signature(inputs, [labels], whole=labels[1:], adapt=_from_own_first_row(node, 0, 0))
+        return Signature(inputs, [labels], unsharded=labels[1:], adapt=_from_own_first_row(node, 0, 0))
     general = Signature(inputs, [labels], "sum", labels, is_optional=True)
     return _row_by_row(node, general, 0) if depth == 1 else general
 
@@ -75,9 +103,8 @@ def _starts_with_row_numbers(indices: Value, rows: Length | None) -> bool:
     if joined is None or indices.rank < 2 or indices.dims[0] != rows or joined.type not in ("Pack", "ConcatV2"):
         return False
     axes = [joined.attr("axis", 0)] if joined.type == "Pack" else joined.inputs[-1].constants()
-    if axes not in ([-1], [indices.rank - 1]) or (
-        joined.type == "ConcatV2" and (joined.inputs[0].dims or ())[-1:] != (1,)
-    ):
+    has_one_column = joined.type == "Pack" or (joined.inputs[0].dims or ())[-1:] == (1,)
+    if axes not in ([-1], [indices.rank - 1]) or not has_one_column:
         return False
     value = joined.inputs[0]
     # Ops that keep the length of the first axis, and so what each row holds.
@@ -99,11 +126,11 @@ def _only_adds_axes(node: Node) -> bool:
     return set(node.inputs[3].constants() or [0]) == {1}
 
 
-def _from_own_first_row(node: Node, position: int, rows: Any) -> Any:
-    """The row numbers of a share count from its own first row."""
+def _from_own_first_row(node: Node, position: int, rows: Hashable) -> Adapter:
+    """The row numbers of a shard count from its own first row."""
 
-    def adapt(plan: Plan, label: Any, _: Sharded) -> Plan | None:
-        def renumbered(*inputs: tf.Tensor) -> Any:
+    def adapt(plan: Plan, label: Hashable, _: Sharded) -> Plan | None:
+        def renumbered(*inputs: tf.Tensor) -> list[tf.Tensor]:
             indices = inputs[position]
             own = tf.range(tf.shape(indices, indices.dtype)[0])[(..., *[None] * (indices.shape.rank - 1))]
             indices = tf.where(tf.range(node.inputs[position].dims[-1]) == 0, own, indices)
@@ -122,19 +149,32 @@ def scatter_into(node: Node) -> Rule | None:
         return None
     labels = labels_of(tensor.rank)
     inputs = [labels, (), [None] * (indices.rank - 1) + labels[depth:]]
-    return Signature(inputs, [labels], whole=labels[:depth], needs_rows=True)
+    return Signature(inputs, [labels], unsharded=labels[:depth], needs_rows=True)
 
 
 @rule("UnsortedSegmentSum UnsortedSegmentMax UnsortedSegmentMin")
 def by_segment(node: Node) -> Rule:
     data, segments, count = node.inputs
     labels, known = labels_of(data.rank), count.lengths()
-    inputs, output = [labels, labels[: segments.rank]], ["segment", *labels[segments.rank :]]
+    inputs, output = [labels, labels[: segments.rank]], ["new", *labels[segments.rank :]]
     combine = _SEGMENTS_COMBINED_BY[node.type]
-    general = variables.Segments(
-        inputs, [output], combine, ["segment"], {"segment": known and known[0]}, is_optional=True
-    )
+    general = _Segments(inputs, [output], combine, ["new"], {"new": known[0] if known else None}, is_optional=True)
     return _row_by_row(node, general, 1) if combine == "sum" and known and segments.rank else general
+
+
+class _Segments(Signature):
+    """The gradient of a lookup. Each replica adds up the rows of its shard, and the kernel skips those `ELSEWHERE`."""
+
+    def from_output(self, node: Node, index: int, placement: Sharded) -> Plan | None:
+        if not _has_sharded_rows(placement, node.inputs[1].dtype):
+            return super().from_output(node, index, placement)
+
+        def with_a_segment(rows: tf.Tensor, places: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+            """XLA refuses to scatter into no rows."""
+            return ops.run_op(node, [rows, places, tf.maximum(count, 1)])[0][:count]
+
+        function = with_a_segment if _may_be_empty(placement) else None
+        return Plan.of(node, {1: WithinShard(placement), 2: Dims((placement.length,))}, placement, function=function)
 
 
 @dataclasses.dataclass
@@ -146,7 +186,7 @@ class _RowByRow(Rule):
     rows: Length  # each has a stretch of the output to itself
     is_optional = True
 
-    def dims(self, node: Node) -> Any:
+    def dims(self, node: Node) -> OutputDims:
         return self.general.dims(node)
 
     def from_input(self, node: Node, index: int, placement: Sharded) -> Plan | None:
@@ -157,7 +197,7 @@ class _RowByRow(Rule):
             return self.general.from_input(node, index, placement)
         output = Segment(1, rows, width)
 
-        def scatter(*inputs: tf.Tensor) -> Any:
+        def scatter(*inputs: tf.Tensor) -> list[tf.Tensor]:
             *operands, start, length = inputs
             indices = operands[self.position]
             own = indices - tf.cast(start, indices.dtype)
@@ -165,7 +205,7 @@ class _RowByRow(Rule):
             operands[self.position] = tf.where(own < 0, tf.cast(length, own.dtype), own)
             return ops.run_op(node, operands)
 
-        inputs = {0: placement, 1: placement, 2: Dims.replacing(shape, 0, output.length)}
+        inputs: dict[int, Sharded | Dims] = {0: placement, 1: placement, 2: Dims.replacing(shape, 0, output.length)}
         place = [output.start * width, output.length]
         return Plan.of(node, inputs, Sharded(0, (output,)), function=scatter, lengths=place)
 
@@ -189,7 +229,7 @@ def _source(value: Value, skipped: set[str]) -> Node | None:
     return value.node
 
 
-define("Stamp", "b..., b -> b...")  # see `rewrites.with_dense_updates`
+define("Stamp", "b..., b -> b...")  # see `canonicalize.with_dense_updates`
 
 
 @rule("Bincount DenseBincount")
@@ -201,4 +241,21 @@ def count_values(node: Node) -> Rule | None:
     output = [0, "bin"] if node.type == "DenseBincount" and values.rank == 2 else ["bin"]
     inputs = [labels, (), labels if weights.dims == values.dims else ()]
     combine = "max" if node.attr("binary_output") else "sum"
-    return Signature(inputs, [output], combine, ["bin"], {"bin": known and known[0]})
+    return Signature(inputs, [output], combine, ["bin"], {"bin": known[0] if known else None})
+
+
+@rule("OneHot")
+def one_hot(node: Node) -> Rule:
+    labels, depth = labels_of(node.inputs[0].rank), node.inputs[1].lengths()
+    axis = node.attr("axis", -1) % (len(labels) + 1)
+    output = [*labels[:axis], "new", *labels[axis:]]
+    return _Classes([labels], [output], unsharded=["new"], known={"new": depth[0] if depth else None})
+
+
+class _Classes(Signature):
+    """One-hot labels for a head that is sharded by class."""
+
+    def from_output(self, node: Node, index: int, placement: Sharded) -> Plan | None:
+        if self.outputs[0][placement.axis] != "new" or not _has_sharded_rows(placement.on(0), node.inputs[0].dtype):
+            return super().from_output(node, index, placement)
+        return Plan.of(node, {0: WithinShard(placement), 1: Dims((placement.length,))}, placement)

@@ -23,11 +23,7 @@ def einsum(node: Node) -> Rule | None:
     return parse(node, small, combine="sum", is_heavy=True, needs_rows=True)
 
 
-@rule("MatrixSolve MatrixTriangularSolve")
-def solve(node: Node) -> Rule | None:
-    return parse(node, "...MM, ...MK -> ...MK")
-
-
+define("MatrixSolve MatrixTriangularSolve", "...MM, ...MK -> ...MK")
 define("Cholesky MatrixInverse MatrixSquareRoot MatrixBandPart", "...MN -> ...MN")
 define("CholeskyGrad", "...MN, ...MN -> ...MN")
 define("MatrixDeterminant", "...__ -> ...")

@@ -1,6 +1,4 @@
-"""Convolutions, pooling, BatchNorm and recurrent kernels."""
-
-from typing import Any
+"""Convolutions, pooling, resizing, BatchNorm and recurrent kernels."""
 
 import tensorflow as tf
 
@@ -11,19 +9,12 @@ from tfpar.compiler.spmd.rules.base import Plan, Rule, rule
 from tfpar.compiler.spmd.rules.signatures import ShapeOf, Signature, define, labels_of, parse
 
 define("Conv2D Conv3D DepthwiseConv2dNative Dilation2D", "b~ -> b~", is_heavy=True, needs_rows=True)
-define(
-    "Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter Dilation2DBackpropFilter",
-    "b~, ~, b~ -> ~",
-    combine="sum",
-    needs_rows=True,
-)
+define("Conv2DBackpropFilter Conv3DBackpropFilterV2", "b~, ~, b~ -> ~", combine="sum", needs_rows=True)
+define("DepthwiseConv2dNativeBackpropFilter Dilation2DBackpropFilter", "b~, ~, b~ -> ~", combine="sum", needs_rows=True)
 define("Dilation2DBackpropInput", "bHWC, ~, b~ -> bHWC", needs_rows=True)
-define(
-    "AvgPool AvgPool3D MaxPool MaxPoolV2 MaxPool3D ExtractImagePatches ExtractVolumePatches DepthToSpace SpaceToDepth"
-    " ResizeArea ResizeBicubic ResizeBilinear ResizeNearestNeighbor ScaleAndTranslate",
-    "b~ -> b~",
-    needs_rows=True,
-)
+define("AvgPool AvgPool3D MaxPool MaxPoolV2 MaxPool3D", "b~ -> b~", needs_rows=True)
+define("ExtractImagePatches ExtractVolumePatches DepthToSpace SpaceToDepth", "b~ -> b~", needs_rows=True)
+define("ResizeArea ResizeBicubic ResizeBilinear ResizeNearestNeighbor ScaleAndTranslate", "b~ -> b~", needs_rows=True)
 define("LRN", "bHWC -> bHWC", needs_rows=True)
 define("LRNGrad", "bHWC, bHWC, bHWC -> bHWC", needs_rows=True)
 define("MaxPoolGrad MaxPoolGradV2", "bHWC, b~, b~ -> bHWC", needs_rows=True)
@@ -42,10 +33,11 @@ def input_gradient(node: Node) -> Rule | None:
         return None
     labels = labels_of(gradient.rank)
     inputs = [ShapeOf(labels), *[()] * (len(node.inputs) - 2), [0]]
-    return Signature(inputs, [labels], whole=labels[1:], needs_rows=True, is_heavy="Conv" in node.type)
+    return Signature(inputs, [labels], unsharded=labels[1:], needs_rows=True, is_heavy="Conv" in node.type)
 
 
 def has_global_statistics(node: Node) -> bool:
+    """Whether a BatchNorm kernel normalises over the global batch. `batch_norm.py` takes such a one apart."""
     return bool(node.attr("is_training", True)) and tags.LOCAL_STATISTICS not in node.origin.tags
 
 
@@ -54,7 +46,7 @@ def batch_norm(node: Node) -> Rule | None:
     if has_global_statistics(node) or node.attr("data_format", "NHWC") != "NHWC":
         return None
 
-    def averaged(plan: Plan, _: Any, placement: Sharded) -> Plan:
+    def averaged(plan: Plan, _: object, placement: Sharded) -> Plan:
         def normalize(x: tf.Tensor, *more: tf.Tensor) -> list[tf.Tensor]:
             *inputs, own, total = more
             y, mean, variance, *reserves = ops.run_op(node, [x, *inputs])
@@ -79,7 +71,7 @@ def batch_norm_gradient(node: Node) -> Rule | None:
     return parse(node, f"bHWC, bHWC, C, {statistics}, ? -> bHWC, C, C, ?, ?", combine="sum", needs_rows=True)
 
 
-# The parts into which `batch_norm.py` takes a kernel with global statistics.
+# The ops that take the place of a kernel with global statistics
 define("BatchMoments", "bHWC -> _C", combine="sum")
 define("Normalize", "bHWC -> bHWC", needs_rows=True)
 define("NormalizeGrad", "bHWC, bHWC -> bHWC, C, C", combine="sum", needs_rows=True)
@@ -99,7 +91,7 @@ def cudnn(node: Node) -> Rule | None:
         inputs += [output, state, taken] * 2 + reserves
         outputs = [source, state, given, "P"]
 
-    def adapt(plan: Plan, *_: Any) -> Plan:
+    def adapt(plan: Plan, *_: object) -> Plan:
         plan.outputs[2] = plan.outputs[2] if is_lstm else REPLICATED
         plan.fillers = {4: 1} if node.type.endswith("V3") else {}  # cuDNN refuses a batch without any steps
         return plan

@@ -6,7 +6,7 @@ from tfpar.compiler.ir import ops
 from tfpar.compiler.ir.graph import Node
 from tfpar.compiler.spmd.placements import Sharded
 from tfpar.compiler.spmd.rules.base import Plan, Rule, rule
-from tfpar.compiler.spmd.rules.containers import Elementwise
+from tfpar.compiler.spmd.rules.containers import OnContainers
 from tfpar.compiler.spmd.rules.signatures import Signature, broadcast_labels, define, labels_of, parse
 
 _POINTWISE = """
@@ -33,7 +33,7 @@ _SAME_SHAPES = {"AddN", "ReluGrad", "Relu6Grad", "LeakyReluGrad", "EluGrad", "Se
 @rule(_POINTWISE)
 def pointwise(node: Node) -> Rule | None:
     if node.output.dtype == tf.variant:
-        return Elementwise()
+        return OnContainers()
     if node.type in _SAME_SHAPES:
         labels = labels_of(node.inputs[0].rank)
         return Signature([labels] * len(node.inputs), [labels])
@@ -52,7 +52,7 @@ def select(node: Node) -> Rule:
 
 @rule("EnsureShape")
 def ensure_shape(node: Node) -> Rule | None:
-    def adapt(plan: Plan, axis: int, placement: Sharded) -> Plan | None:
+    def adapt(plan: Plan, axis: int, placement: Sharded) -> Plan:
         shape = tf.TensorShape(node.attr("shape"))
         if shape.rank is not None and shape[axis] is not None:
             local = [None if each == axis else length for each, length in enumerate(shape)]

@@ -1,36 +1,32 @@
-"""Random draws. A share of a draw is the same draw with Philox's counter moved on to the share's first number."""
+"""Random ops. A shard of a random tensor is the same op with Philox's counter moved on to the shard's first number."""
 
 import dataclasses
+import math
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
-from tfpar.compiler.ir import lengths, ops, tags
+from tfpar.compiler.ir import ops, tags
 from tfpar.compiler.ir.graph import Node
 from tfpar.compiler.ir.lengths import Length
 from tfpar.compiler.spmd.placements import Sharded
-from tfpar.compiler.spmd.rules.base import Dims, Plan, Rule, rule
+from tfpar.compiler.spmd.rules.base import Dims, OutputDims, Plan, Rule, rule
 
-RANDOM_OPS = (
-    "StatelessRandomUniformV2",
-    "StatelessRandomNormalV2",
-    "StatelessTruncatedNormalV2",
-    "StatelessRandomUniformIntV2",
-    "StatelessRandomUniformFullIntV2",
-)
+_RANDOM_OPS = """StatelessRandomUniformV2 StatelessRandomNormalV2 StatelessTruncatedNormalV2
+    StatelessRandomUniformIntV2 StatelessRandomUniformFullIntV2"""
+RANDOM_OPS = frozenset(_RANDOM_OPS.split())
 PHILOX, CHOSEN_BY_DEVICE = 1, 3  # outside XLA, every device chooses Philox
 _MOST_RANGES = 16
 _BYTES_PER_COUNT = 16
 _COUNTS_PER_TRUNCATED = 64  # set aside for each number, since some are drawn again
 
 
-@rule(" ".join(RANDOM_OPS))
+@rule(_RANDOM_OPS)
 @dataclasses.dataclass
-class Draw(Rule):
+class RandomOp(Rule):
     node: Node
 
-    def dims(self, node: Node) -> Any:
+    def dims(self, node: Node) -> OutputDims:
         return [node.inputs[0].lengths()]
 
     def from_output(self, node: Node, index: int, placement: Sharded) -> Plan | None:
@@ -39,7 +35,7 @@ class Draw(Rule):
             return None
         if tags.COMPILED in node.origin.tags:  # XLA has its own way from the counter to the numbers
             return None
-        repeats, width = lengths.product(shape[: placement.axis]), lengths.product(shape[placement.axis + 1 :])
+        repeats, width = math.prod(shape[: placement.axis]), math.prod(shape[placement.axis + 1 :])
         if not isinstance(repeats, int) or any(each.outer != 1 for each in segments):
             return None
         if not 0 < repeats * len(segments) <= _MOST_RANGES:
@@ -61,20 +57,18 @@ class RandomShard:
     def __call__(self, shape: tf.Tensor, *more: tf.Tensor) -> tf.Tensor:
         count = len(self.node.inputs) - 1
         width, *ranges = (tf.cast(each, tf.int64) for each in more[count:])
-        pieces = [
-            self._range(start * width, length * width, shape.dtype, *more[:count])
-            for start, length in zip(ranges[::2], ranges[1::2], strict=True)
-        ]
-        return tf.reshape(tf.concat(pieces, 0) if len(pieces) > 1 else pieces[0], shape)
+        pairs = zip(ranges[::2], ranges[1::2], strict=True)
+        numbers = [self._range(start * width, length * width, shape.dtype, *more[:count]) for start, length in pairs]
+        return tf.reshape(tf.concat(numbers, 0) if len(numbers) > 1 else numbers[0], shape)
 
-    def _range(self, start: Any, length: Any, shape_type: tf.DType, key: Any, counter: Any, *rest: Any) -> tf.Tensor:
+    def _range(self, start: tf.Tensor, length: tf.Tensor, shape_type: tf.DType, *more: tf.Tensor) -> tf.Tensor:
+        key, counter, *rest = more
         group = _BYTES_PER_COUNT // max(4, self.node.output.dtype.size)
         counts = group * _COUNTS_PER_TRUNCATED if "Truncated" in self.node.type else 1
         surplus = start % group
-        shape = tf.cast([surplus + length], shape_type)
-        inputs = [shape, key, _advanced(counter, start // group * counts), *rest]
-        drawn = self.draw(*inputs) if self.draw else ops.run_op(self.node, inputs)[0]
-        return drawn[tf.cast(surplus, tf.int32) :]  # a GPU would hold the constants of an int64 slice
+        inputs = [tf.cast([surplus + length], shape_type), key, _advanced(counter, start // group * counts), *rest]
+        numbers = self.draw(*inputs) if self.draw else ops.run_op(self.node, inputs)[0]
+        return numbers[tf.cast(surplus, tf.int32) :]  # a GPU would hold the constants of an int64 slice
 
 
 def _advanced(counter: tf.Tensor, steps: tf.Tensor) -> tf.Tensor:

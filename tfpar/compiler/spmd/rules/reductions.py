@@ -1,7 +1,5 @@
 """Ops that reduce, scan, sort or normalise along some axes."""
 
-from typing import Any
-
 import tensorflow as tf
 
 from tfpar.compiler.ir import lengths, ops
@@ -21,12 +19,12 @@ def reduction(node: Node) -> Rule | None:
         return None
 
     def mean_of_shard(plan: Plan, _: int, placement: Sharded) -> Plan | None:
-        def term(tensor: tf.Tensor, axes: tf.Tensor, own: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+        def weighted(tensor: tf.Tensor, axes: tf.Tensor, own: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
             weight = tf.cast(tf.cast(own, tf.float64) / tf.cast(total, tf.float64), tensor.dtype)
             return tf.math.multiply_no_nan(ops.run_op(node, [tensor, axes])[0], weight)  # an empty mean is NaN
 
         if isinstance(plan.outputs[0], Partial):
-            plan.function, plan.lengths = term, [placement.length, placement.total]
+            plan.function, plan.lengths = weighted, [placement.length, placement.total]
         return plan
 
     labels, is_mean = labels_of(source.rank), node.type == "Mean"
@@ -43,10 +41,9 @@ def sum_to_shape(node: Node) -> Rule | None:
         return None
     labels, extra = labels_of(len(dims)), len(dims) - len(shape)
     kept = [("one", axis) if length == 1 != dims[axis] else axis for axis, length in enumerate(shape, extra)]
-    known: dict[Any, Any] = dict(zip(kept, shape, strict=True))
     loose = [axis for axis, length in enumerate(shape, extra) if length not in (1, dims[axis])]
-    whole = [label for label in kept if isinstance(label, tuple)]
-    return Signature([labels, ShapeOf(kept)], [kept], "sum", whole, known, loose=loose)
+    ones = [label for label in kept if isinstance(label, tuple)]
+    return Signature([labels, ShapeOf(kept)], [kept], "sum", ones, dict(zip(kept, shape, strict=True)), loose=loose)
 
 
 @rule("ArgMax ArgMin")
@@ -60,13 +57,13 @@ def position_of_extreme(node: Node) -> Rule | None:
 def along_axes(node: Node) -> Rule | None:
     labels = labels_of(node.inputs[0].rank)
     axes = axes_in(node.inputs[-1], len(labels))
-    return None if axes is None else Signature([labels], [labels], whole=axes)
+    return None if axes is None else Signature([labels], [labels], unsharded=axes)
 
 
 @rule("ReverseSequence")
 def reverse_sequence(node: Node) -> Rule:
     labels = labels_of(node.inputs[0].rank)
-    return Signature([labels, [labels[node.attr("batch_dim")]]], [labels], whole=[labels[node.attr("seq_dim")]])
+    return Signature([labels, [labels[node.attr("batch_dim")]]], [labels], unsharded=[labels[node.attr("seq_dim")]])
 
 
 @rule("BiasAddGrad")

@@ -1,55 +1,47 @@
-"""Ops that join, cut, pad or repeat along an axis, which may be the divided one."""
+"""Ops that join, cut, pad or repeat along an axis, which may be the sharded one."""
 
 import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tfpar.compiler.ir import lengths, ops
 from tfpar.compiler.ir.graph import Node
 from tfpar.compiler.ir.lengths import Length, quotient
-from tfpar.compiler.spmd.placements import Sharded
-from tfpar.compiler.spmd.rules.base import Dims, Plan, Rule, axis_in, rule
-from tfpar.compiler.spmd.rules.signatures import Signature, labels_of, natural, without
+from tfpar.compiler.spmd.placements import REPLICATED, Sharded
+from tfpar.compiler.spmd.rules.base import Dims, OutputDims, Plan, Rule, Wanted, axis_in, rule
+from tfpar.compiler.spmd.rules.signatures import Known, Signature, labels_of, natural, without
 
 
-def micro_batches_of(placement: Sharded, sizes: Sequence[Length]) -> list[Sharded] | None:
-    """The layouts of consecutive pieces, if each is made of whole segments."""
+def _sliced(placement: Sharded, sizes: Sequence[Length]) -> list[Sharded] | None:
+    """The placements of consecutive slices, unless one would cut through a segment."""
     bounds = [0, *itertools.accumulate(sizes)]
     cuts = [placement.cut(begin, end) for begin, end in itertools.pairwise(bounds)]
     return [cut[0] for cut in cuts if cut] if all(cuts) else None
 
 
-def joined(pieces: Sequence[Sharded]) -> Sharded:
-    return Sharded.of(pieces[0].axis, [segment for piece in pieces for segment in piece.segments])
+def _joined(slices: Sequence[Sharded]) -> Sharded:
+    return Sharded.of(slices[0].axis, [segment for each in slices for segment in each.segments])
 
 
-@dataclasses.dataclass
-class _Concat(Rule):
-    axis: int
-    across: Signature  # for the other axes
-
-    def dims(self, node: Node) -> Any:
-        return self.across.dims(node)
+class _Concat(Signature):
+    """The signature covers the other axes. Along the joined one, the output has its inputs' segments in a row."""
 
     def from_input(self, node: Node, index: int, placement: Sharded) -> Plan | None:
-        if placement.axis != self.axis:
-            return self.across.from_input(node, index, placement)
-        sizes = [value.dims[self.axis] for value in node.inputs[:-1]]
-        pieces = [placement if size == placement.total else placement.fitted_to(size) for size in sizes]
-        return self._plan(node, pieces) if all(piece.segments for piece in pieces) else None
+        if placement.axis not in self.unsharded:
+            return super().from_input(node, index, placement)
+        sizes = [value.dims[placement.axis] for value in node.inputs[:-1]]
+        slices = [placement if size == placement.total else placement.fitted_to(size) for size in sizes]
+        return Plan([*slices, REPLICATED], [_joined(slices)]) if all(each.segments for each in slices) else None
 
     def from_output(self, node: Node, index: int, placement: Sharded) -> Plan | None:
-        if placement.axis != self.axis:
-            return self.across.from_output(node, index, placement)
-        pieces = micro_batches_of(placement, [value.dims[self.axis] for value in node.inputs[:-1]])
-        return self._plan(node, pieces) if pieces else None
-
-    def _plan(self, node: Node, pieces: list[Sharded]) -> Plan:
-        return Plan.of(node, dict(enumerate(pieces)), joined(pieces))
+        if placement.axis not in self.unsharded:
+            return super().from_output(node, index, placement)
+        slices = _sliced(placement, [value.dims[placement.axis] for value in node.inputs[:-1]])
+        return Plan([*slices, REPLICATED], [_joined(slices)]) if slices else None
 
 
 @rule("ConcatV2")
@@ -59,17 +51,17 @@ def concat(node: Node) -> Rule | None:
     axis = axis_in(axis_value, len(labels))
     if axis is None or any(value.rank != len(labels) for value in values):
         return None
-    total = lengths.total(value.dims[axis] for value in values)
-    return _Concat(axis, Signature([labels] * len(values), [labels], whole=[axis], known={axis: total}))
+    total = sum(value.dims[axis] for value in values)
+    return _Concat([labels] * len(values), [labels], unsharded=[axis], known={axis: total})
 
 
 @dataclasses.dataclass
 class _Split(Rule):
     source: int
     axis: int
-    sizes: list[Any]
+    sizes: list[Any]  # a length, or None, for each output
 
-    def dims(self, node: Node) -> Any:
+    def dims(self, node: Node) -> OutputDims:
         return [without(node.inputs[self.source].dims, [self.axis], [size]) for size in self.sizes]
 
     def from_input(self, node: Node, index: int, placement: Sharded) -> Plan | None:
@@ -77,14 +69,13 @@ class _Split(Rule):
             return None
         if placement.axis != self.axis:
             return Plan.of(node, {index: placement}, *[placement] * len(self.sizes))
-        pieces = None if None in self.sizes else micro_batches_of(placement, self.sizes)
+        if None in self.sizes or (slices := _sliced(placement, self.sizes)) is None:
+            return None
 
-        def split(*inputs: tf.Tensor) -> Any:
+        def split(*inputs: tf.Tensor) -> list[tf.Tensor]:
             return tf.split(inputs[index], tf.stack(inputs[len(node.inputs) :]), self.axis, len(self.sizes))
 
-        if pieces is None:
-            return None
-        return Plan.of(node, {index: placement}, *pieces, function=split, lengths=[each.length for each in pieces])
+        return Plan.of(node, {index: placement}, *slices, function=split, lengths=[each.length for each in slices])
 
     def from_output(self, node: Node, index: int, placement: Sharded) -> Plan | None:
         return None if placement.axis == self.axis else self.from_input(node, self.source, placement)
@@ -97,11 +88,10 @@ def split(node: Node) -> Rule | None:
     axis = axis_in(node.inputs[0 if source else 2], len(dims))
     if axis is None:
         return None
-    asked: Any = [quotient(dims[axis], count)] * count if source else node.inputs[1].lengths()
-    asked = asked or [None] * count
+    asked = ([quotient(dims[axis], count)] * count if source else node.inputs[1].lengths()) or [None] * count
     sizes = [None if size is None else natural(size) for size in asked]
     if sizes.count(None) == 1 and -1 in asked:
-        sizes[sizes.index(None)] = dims[axis] - lengths.total(size for size in sizes if size is not None)
+        sizes[sizes.index(None)] = dims[axis] - sum(size for size in sizes if size is not None)
     return _Split(source, axis, sizes)
 
 
@@ -110,7 +100,7 @@ class _Slice(Rule):
     begins: list[Length]
     sizes: list[Length]
 
-    def dims(self, node: Node) -> Any:
+    def dims(self, node: Node) -> OutputDims:
         rest = (length - begin for length, begin in zip(node.inputs[0].dims, self.begins, strict=True))
         return [[left if size == -1 else natural(size) for size, left in zip(self.sizes, rest, strict=True)]]
 
@@ -119,11 +109,9 @@ class _Slice(Rule):
         cut = None if index else placement.cut(self.begins[axis], self.begins[axis] + node.output.dims[axis])
         if cut is None:
             return None
-        piece, start = cut
-        return Plan(
-            [placement, Dims.replacing(self.begins, axis, start), Dims.replacing(self.sizes, axis, piece.length)],
-            [piece],
-        )
+        output, start = cut
+        begins, sizes = Dims.replacing(self.begins, axis, start), Dims.replacing(self.sizes, axis, output.length)
+        return Plan([placement, begins, sizes], [output])
 
     def from_output(self, node: Node, index: int, placement: Sharded) -> Plan | None:
         return self.from_input(node, 0, placement) if node.inputs[0].dims[placement.axis] == placement.total else None
@@ -139,8 +127,8 @@ def slice_rule(node: Node) -> Rule | None:
 class _Pad(Rule):
     widths: list[Length]  # before and after each axis
 
-    def dims(self, node: Node) -> Any:
-        return [[length + lengths.total(self._around(axis)) for axis, length in enumerate(node.inputs[0].dims)]]
+    def dims(self, node: Node) -> OutputDims:
+        return [[length + sum(self._around(axis)) for axis, length in enumerate(node.inputs[0].dims)]]
 
     def from_input(self, node: Node, index: int, placement: Sharded) -> Plan | None:
         before, after = (placement.fitted_to(width) for width in self._around(placement.axis))
@@ -149,20 +137,20 @@ class _Pad(Rule):
     def from_output(self, node: Node, index: int, placement: Sharded) -> Plan | None:
         before, after = self._around(placement.axis)
         sizes = [before, node.inputs[0].dims[placement.axis], after]
-        pieces = micro_batches_of(placement, [size for size in sizes if size != 0])
-        if pieces is None:
+        slices = _sliced(placement, [size for size in sizes if size != 0])
+        if slices is None:
             return None
-        return self._plan(node, [pieces.pop(0) if size != 0 else Sharded(placement.axis, ()) for size in sizes])
+        return self._plan(node, [slices.pop(0) if size != 0 else Sharded(placement.axis, ()) for size in sizes])
 
     def _around(self, axis: int) -> list[Length]:
         return self.widths[2 * axis : 2 * axis + 2]
 
-    def _plan(self, node: Node, pieces: list[Sharded]) -> Plan | None:
-        before, source, after = pieces
+    def _plan(self, node: Node, slices: list[Sharded]) -> Plan | None:
+        before, source, after = slices
         if node.type == "MirrorPad" and (before.segments or after.segments):
             return None
         widths = (*self.widths[: 2 * source.axis], before.length, after.length, *self.widths[2 * source.axis + 2 :])
-        return Plan.of(node, {0: source, 1: Dims(widths)}, joined(pieces), needs_rows=node.type == "MirrorPad")
+        return Plan.of(node, {0: source, 1: Dims(widths)}, _joined(slices), needs_rows=node.type == "MirrorPad")
 
 
 @rule("Pad PadV2 MirrorPad")
@@ -176,16 +164,16 @@ def mirror_pad_gradient(node: Node) -> Rule | None:
     widths, dims = node.inputs[1].lengths(), node.inputs[0].dims
     if not widths:
         return None
-    known: dict[Any, Any] = {axis: length - widths[2 * axis] - widths[2 * axis + 1] for axis, length in enumerate(dims)}
+    known: Known = {axis: length - widths[2 * axis] - widths[2 * axis + 1] for axis, length in enumerate(dims)}
     padded = [axis for axis, length in enumerate(dims) if known[axis] != length]
-    return Signature([list(known)], [list(known)], whole=padded, known=known, needs_rows=True)
+    return Signature([list(known)], [list(known)], unsharded=padded, known=known, needs_rows=True)
 
 
 @dataclasses.dataclass
 class _Tile(Rule):
     times: list[Length]
 
-    def dims(self, node: Node) -> Any:
+    def dims(self, node: Node) -> OutputDims:
         return [[length * times for length, times in zip(node.inputs[0].dims, self.times, strict=True)]]
 
     def from_input(self, node: Node, index: int, placement: Sharded) -> Plan | None:
@@ -217,7 +205,7 @@ class _Batched(Rule):
     blocks: int
     is_inverse: bool
 
-    def dims(self, node: Node) -> Any:
+    def dims(self, node: Node) -> OutputDims:
         rows, *others = node.inputs[0].dims
         return [[quotient(rows, self.blocks) if self.is_inverse else rows * self.blocks, *[None] * len(others)]]
 
@@ -242,3 +230,100 @@ class _Batched(Rule):
 def space_to_batch(node: Node) -> Rule | None:
     blocks = node.inputs[1].constants()
     return _Batched(math.prod(blocks), node.type == "BatchToSpaceND") if blocks else None
+
+
+class _Span(NamedTuple):
+    """What a strided slice takes of one axis."""
+
+    position: int | None  # in the index; None for an axis that is taken in full
+    output_axis: int | None
+    bounds: tuple[Length, Length] | None  # None for unknown
+
+
+@dataclasses.dataclass
+class _StridedSlice(Rule):
+    """Python's indexing, `x[a:b, ..., None]`, of a tensor of `shape`; also its gradient and its update."""
+
+    shape: Sequence[Length]
+    spans: list[_Span]
+    slice_dims: list[Length | None]
+
+    def dims(self, node: Node) -> OutputDims:
+        return [self.slice_dims if node.type == "StridedSlice" else self.shape]
+
+    def from_input(self, node: Node, index: int, placement: Sharded) -> Plan | None:
+        if index == 4:
+            return self._from_slice(node, placement)
+        return self._plan(node, placement) if index == 0 and node.type != "StridedSliceGrad" else None
+
+    def from_output(self, node: Node, index: int, placement: Sharded) -> Plan | None:
+        if node.type != "StridedSlice":
+            return self._plan(node, placement)
+        plan = self._from_slice(node, placement)
+        source = plan and plan.inputs[0]
+        return plan if isinstance(source, Sharded) and source.total == placement.total else None
+
+    def _from_slice(self, node: Node, sliced: Sharded) -> Plan | None:
+        for axis, (_, output_axis, bounds) in enumerate(self.spans):
+            if output_axis == sliced.axis and bounds and bounds[1] - bounds[0] == sliced.total:
+                before, after = sliced.fitted_to(bounds[0]), sliced.fitted_to(self.shape[axis] - bounds[1])
+                return self._plan(node, _joined([before, sliced, after]).on(axis))
+        return None
+
+    def _plan(self, node: Node, placement: Sharded) -> Plan | None:
+        position, output_axis, bounds = self.spans[placement.axis]
+        if output_axis is None or bounds is None:
+            return None
+        cut = (placement, 0) if bounds == (0, placement.total) else placement.cut(*bounds)
+        if cut is None:
+            return None
+        sliced, start = cut[0].on(output_axis), cut[1]
+        inputs: dict[int, Wanted] = {0: placement, 4: sliced}
+        if position is not None:
+            for index, bound in (1, start), (2, start + sliced.length):
+                inputs[index] = Dims.replacing(node.inputs[index].lengths() or (), position, bound)
+        if node.type == "StridedSliceGrad":
+            inputs[0] = Dims.replacing(self.shape, placement.axis, placement.length)
+        elif node.type == "TensorStridedSliceUpdate" and node.inputs[4].dims != tuple(self.slice_dims):
+            return None  # the update is broadcast
+        return Plan.of(node, inputs, sliced if node.type == "StridedSlice" else placement)
+
+
+@rule("StridedSlice StridedSliceGrad TensorStridedSliceUpdate")
+def strided_slice(node: Node) -> Rule | None:
+    shape = node.inputs[0].lengths() if node.type == "StridedSliceGrad" else node.inputs[0].dims
+    begins, ends, strides = (value.lengths() for value in node.inputs[1:4])
+    if shape is None or begins is None or ends is None or strides is None:
+        return None
+
+    def marked(mask: str) -> list[bool]:
+        return [bool(node.attr(f"{mask}_mask", 0) >> position & 1) for position in range(len(begins) + 1)]
+
+    ellipsis, new, shrinks, from_start, to_end = map(marked, ("ellipsis", "new_axis", "shrink_axis", "begin", "end"))
+    ellipsis[-1] = not any(ellipsis)
+    skipped = len(shape) - sum(not (ellipsis[position] or new[position]) for position in range(len(begins)))
+    spans: list[_Span] = []
+    dims: list[Length | None] = []
+    for position in range(len(begins) + ellipsis[-1] if skipped >= 0 else 0):
+        if ellipsis[position]:
+            for length in shape[len(spans) : len(spans) + skipped]:
+                spans.append(_Span(None, len(dims), (0, length)))
+                dims.append(length)
+        elif new[position]:
+            dims.append(1)
+        elif shrinks[position]:
+            spans.append(_Span(position, None, None))
+        else:
+            length, stride, is_open = shape[len(spans)], strides[position], from_start[position] and to_end[position]
+            begin = 0 if from_start[position] else _bound(begins[position], length)
+            end = length if to_end[position] else _bound(ends[position], length)
+            is_proved = begin is not None and end is not None and stride == 1 and lengths.is_natural(end - begin)
+            spans.append(_Span(None if is_open else position, len(dims), (begin, end) if is_proved else None))
+            dims.append(end - begin if is_proved else length if is_open and stride == -1 else None)
+    return _StridedSlice(shape, spans, dims) if len(spans) == len(shape) else None
+
+
+def _bound(index: Length, length: Length) -> Any:
+    """The index counted from the start, if it provably lies within the axis."""
+    bound = index + length if isinstance(index, int) and index < 0 else index
+    return bound if lengths.is_natural(bound) and lengths.is_natural(length - bound) else None

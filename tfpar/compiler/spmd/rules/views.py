@@ -1,6 +1,7 @@
 """Ops that give the same elements in another shape, or fill a shape."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,11 +9,10 @@ import tensorflow as tf
 
 from tfpar.compiler.ir import lengths
 from tfpar.compiler.ir.graph import Node
-from tfpar.compiler.ir.lengths import Length, product, quotient
+from tfpar.compiler.ir.lengths import Length, quotient
 from tfpar.compiler.spmd.placements import Segment, Sharded
-from tfpar.compiler.spmd.rules import variables
-from tfpar.compiler.spmd.rules.base import Dims, Plan, Rule, axes_in, axis_in, rule
-from tfpar.compiler.spmd.rules.signatures import ShapeOf, Signature, labels_of, natural, without
+from tfpar.compiler.spmd.rules.base import Dims, OutputDims, Plan, Rule, axes_in, axis_in, rule
+from tfpar.compiler.spmd.rules.signatures import Labels, ShapeOf, Signature, labels_of, natural, without
 
 
 @rule("Reshape")
@@ -20,14 +20,14 @@ from tfpar.compiler.spmd.rules.signatures import ShapeOf, Signature, labels_of, 
 class Reshape(Rule):
     node: Node
 
-    def dims(self, node: Node) -> list[Any]:
+    def dims(self, node: Node) -> OutputDims:
         shape = node.inputs[1].lengths()
         if shape is None:
             return []
         dims = [natural(length) for length in shape]
         if dims.count(None) == 1 and -1 in shape and node.inputs[0].dims is not None:
-            others = product(length for length in dims if length is not None)
-            dims[dims.index(None)] = quotient(product(node.inputs[0].dims), others)
+            others = math.prod(length for length in dims if length is not None)
+            dims[dims.index(None)] = quotient(math.prod(node.inputs[0].dims), others)
         return [dims]
 
     def from_input(self, node: Node, index: int, placement: Sharded) -> Plan | None:
@@ -51,10 +51,10 @@ class Reshape(Rule):
 
 
 def regrouped(placement: Sharded, old: Sequence[Length], new: Sequence[Length]) -> Sharded | None:
-    """The same share after a reshape, if its rows end up within one axis."""
-    before, after = product(old[: placement.axis]), product(old[placement.axis + 1 :])
+    """The placement of the same shard after a reshape, if its rows end up within one axis."""
+    before, after = math.prod(old[: placement.axis]), math.prod(old[placement.axis + 1 :])
     for axis, length in enumerate(new):
-        repeats, rest = product(new[:axis]), product(new[axis + 1 :])
+        repeats, rest = math.prod(new[:axis]), math.prod(new[axis + 1 :])
         if len(placement.segments) == 1:
             outer, rows, inner = placement.segments[0]
             # The sizes are equal, so any two of the three factors prove the third.
@@ -93,16 +93,8 @@ def stack(node: Node) -> Rule:
     return _with_new_axis([labels] * len(node.inputs), node.attr("axis", 0) % (len(labels) + 1), len(node.inputs))
 
 
-@rule("OneHot")
-def one_hot(node: Node) -> Rule:
-    labels, depth = labels_of(node.inputs[0].rank), node.inputs[1].lengths()
-    return variables.Classes(
-        **vars(_with_new_axis([labels], node.attr("axis", -1) % (len(labels) + 1), depth and depth[0]))
-    )
-
-
-def _with_new_axis(inputs: list[list[Any]], axis: int, length: Any) -> Rule:
-    return Signature(inputs, [[*inputs[0][:axis], "new", *inputs[0][axis:]]], whole=["new"], known={"new": length})
+def _with_new_axis(inputs: Sequence[Labels], axis: int, length: int) -> Rule:
+    return Signature(inputs, [[*inputs[0][:axis], "new", *inputs[0][axis:]]], unsharded=["new"], known={"new": length})
 
 
 @rule("Unpack")
@@ -113,14 +105,14 @@ def unstack(node: Node) -> Rule:
 
 @rule("Squeeze")
 def squeeze(node: Node) -> Rule | None:
-    """Without axes it drops whichever have length 1, and a share's may where the batch's does not."""
+    """Without axes it drops whichever have length 1, and a shard's may where the global tensor's does not."""
     source = node.inputs[0]
     axes = [axis % source.rank for axis in node.attr("squeeze_dims", [])]
     if not axes and not all(isinstance(length, int) for length in source.dims):
         return None
     axes = axes or [axis for axis, length in enumerate(source.dims) if length == 1]
 
-    def adapt(plan: Plan, *_: Any) -> Plan:
+    def adapt(plan: Plan, *_: object) -> Plan:
         return dataclasses.replace(plan, function=lambda tensor: tf.squeeze(tensor, axes) if axes else tensor)
 
     return Signature([labels_of(source.rank)], [without(labels_of(source.rank), axes)], adapt=adapt)
@@ -144,14 +136,10 @@ def broadcast_to(node: Node) -> Rule | None:
 
 
 @rule("Range")
-@dataclasses.dataclass
-class Range(Rule):
-    """One number for each row is small, so a share is sliced from the whole."""
-
-    node: Node
-
-    def dims(self, node: Node) -> list[Any]:
-        start, limit, step = (value.lengths() for value in node.inputs)
-        if not (start and limit and step) or (isinstance(step[0], int) and step[0] <= 0):
-            return []
-        return [[quotient(limit[0] - start[0], step[0])]]  # it fails unless that is natural
+def arange(node: Node) -> Rule | None:
+    """Only proves the length. One number for each row is small, so a shard is sliced from the replicated range."""
+    start, limit, step = (value.lengths() for value in node.inputs)
+    if not (start and limit and step) or (isinstance(step[0], int) and step[0] <= 0):
+        return None
+    length = quotient(limit[0] - start[0], step[0])  # the op fails unless that is natural
+    return Signature([], [["new"]], unsharded=["new"], known={"new": length})
