@@ -19,9 +19,9 @@ from tfpar import _private
 PACKAGE = Path(tfpar.__file__).parent
 
 
-def test_private_imports_are_in_one_module():
+def test_private_imports_are_in_one_package():
     pattern = re.compile(r"keras\.src|tensorflow\.python|tf\.__internal__")
-    assert [path.name for path in PACKAGE.rglob("*.py") if pattern.search(path.read_text())] == ["_private.py"]
+    assert {path.parent.name for path in PACKAGE.rglob("*.py") if pattern.search(path.read_text())} == {"_private"}
 
 
 def test_imports_make_no_circle():
