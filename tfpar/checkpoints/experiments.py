@@ -70,11 +70,11 @@ class Experiment:
         }
 
     def other_arguments(self, saved: Mapping[str, Any]) -> list[str]:
-        return differences(saved.get("arguments", {}), self._arguments)
+        return differences(saved["arguments"], self._arguments)
 
     def go_on_from(self, saved: Mapping[str, Any]) -> list[str]:
         """The run keeps the start that it had. Returns how this program's differs."""
-        before, now = saved.get("start", {}), self._start
+        before, now = saved["start"], self._start
         self._start = before or now
         return list(dict.fromkeys(key.partition("/")[0] for key in now if before.get(key, now[key]) != now[key]))
 
@@ -86,11 +86,11 @@ class Experiment:
         is_other, is_complete = self._compare_graphs(saved, may_trace)
         if is_complete and not is_other and not self.callbacks_may_change_step:
             return Verdict([], [])
-        if named := self._other_settings(saved.get("settings", {})):
+        if named := self._other_settings(saved["settings"]):
             return Verdict(named[:_MOST_NAMED], [])
         if is_other:
             return Verdict([], [ANOTHER_STEP]) if self.callbacks_may_change_step else Verdict([ANOTHER_STEP], [])
-        return Verdict([], [] if is_complete else differences(saved.get("code", {}), self._code), is_complete)
+        return Verdict([], [] if is_complete else differences(saved["code"], self._code), is_complete)
 
     def has_step_of(self, saved: Mapping[str, Any]) -> bool | None:
         """By the graph alone. None if that does not tell."""
@@ -99,7 +99,7 @@ class Experiment:
 
     def _compare_graphs(self, saved: Mapping[str, Any], may_trace: bool) -> tuple[bool, bool]:
         """Whether they differ, and whether all was compared."""
-        before, now = saved.get("step"), self._step()
+        before, now = saved["step"], self._step()
         if not (before and now and before["traced with"] == now["traced with"]):
             return False, False
         if may_trace and before["form"] != now["form"]:

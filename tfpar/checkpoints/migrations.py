@@ -1,5 +1,6 @@
 """All that tfpar knows of earlier checkpoint formats: it brings their contents up to the current one."""
 
+import math
 import re
 from typing import Any
 
@@ -16,14 +17,31 @@ def upgraded(contents: dict[str, Any], format_number: int) -> dict[str, Any]:
     return contents
 
 
-def experiment_of(contents: dict[str, Any]) -> dict[str, Any]:
-    """The entry "experiment", as far as it can be made up for a checkpoint from before it existed."""
-    run = contents.get("run", {})
+def completed(contents: dict[str, Any]) -> dict[str, Any]:
+    """With every entry that a checkpoint has today. One that it lacked is empty or None, which means not known."""
+    contents = {"order": {}, "run": {}, "learning rates": []} | contents
+    progress: dict[str, object] = {"examples": [], "contents": [], "rates": [], "arguments": {}}
+    if contents["kind"] == "fit":
+        progress = {"callback settings": None, "compiled in": []}
+    return contents | {
+        "engine": {"strands": 1, "shapes": None} | contents["engine"],
+        "progress": progress | contents["progress"],
+        "experiment": contents.get("experiment") or _experiment_of(contents),
+    }
+
+
+def _experiment_of(contents: dict[str, Any]) -> dict[str, object]:
+    run = contents["run"]
     steps = (key for key in run if key.startswith(("another step/", "another train_step/")))
     size = contents["data"]["batch size"]
     return {
         "arguments": {} if size is None else {"batch_size": str(size)},
         "code": {f"step/{key.partition('/')[2]}": str(run[key]) for key in steps},
+        "settings": {},
+        "start": {},
+        "step": None,
+        "first epoch": math.inf,
+        "versions": None,
     }
 
 

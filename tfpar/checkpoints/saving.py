@@ -102,8 +102,8 @@ class Checkpoints(Observer):
             return None
         if saved["kind"] != self._kind:
             raise ValueError(f"{self.path} holds checkpoints of a {saved['kind']}. Pass another checkpoint_dir.")
-        saved.setdefault("experiment", migrations.experiment_of(saved))
-        for_all = {"progress": saved["progress"], "order": saved.get("order", {})}
+        saved = migrations.completed(saved)
+        for_all = {"progress": saved["progress"], "order": saved["order"]}
         leaves = tf.nest.flatten(for_all)
         arrays = iter([*snapshots.fetched(self.job, [each for each in leaves if isinstance(each, StoredArray)])])
         leaves = [next(arrays) if isinstance(each, StoredArray) else each for each in leaves]
@@ -121,15 +121,15 @@ class Checkpoints(Observer):
             )
 
     def refuse_another_run(self, saved: dict[str, Any], when: str, now: Fingerprint | None = None) -> None:
-        self.refuse(when, (now or self._fingerprint).differences(saved.get("run", {})))
-        if "run" in saved and EXAMPLES not in saved["run"]:
+        self.refuse(when, (now or self._fingerprint).differences(saved["run"]))
+        if EXAMPLES not in saved["run"]:
             warnings.warn(f"{self.path} holds a run {when}. tfpar cannot tell whether it had this data.", stacklevel=2)
 
     def answer_for(self, saved: dict[str, Any], when: str, proved: Sequence[str], suspected: Sequence[str]) -> None:
         """The saved results are about to be returned, so another experiment is refused: here, or for its step in
         `restore`. The caller adds the differences that it has found.
         """
-        rates = self.rates.differences(saved.get("learning rates", []))
+        rates = self.rates.differences(saved["learning rates"])
         arguments = self.experiment.other_arguments(saved["experiment"])
         if BATCH_SIZE in suspected and EXAMPLES in self._fingerprint.facts:  # then the first batch is no chance
             arguments.append(BATCH_SIZE)
@@ -150,7 +150,7 @@ class Checkpoints(Observer):
 
     def position(self, saved: dict[str, Any], between_passes: bool) -> Position:
         """Where the data goes on. Within an epoch that needs the same run; between two, differences get a warning."""
-        position, before = Position(**saved["position"]), saved.get("run", {})
+        position, before = Position(**saved["position"]), saved["run"]
         is_cut_otherwise = bool(position.offset) and saved["data"] != self._data()
         if not between_passes:
             if is_cut_otherwise:

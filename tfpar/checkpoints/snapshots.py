@@ -8,7 +8,7 @@ import itertools
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 import tensorflow as tf
@@ -32,9 +32,9 @@ class Snapshot(TypedDict):
     terms: dict[int, list[Any]]  # each replica's partial sum, by the variable's index
     totals: dict[str, Any] | None  # within an epoch
     xla: str | None
-    strands: NotRequired[int]  # thread shards
+    strands: int  # thread shards
     micro_batch_size: int | None
-    shapes: NotRequired[SeenShapes | None]
+    shapes: SeenShapes | None
 
 
 def take(driver: Driver, totals: Totals | None) -> Snapshot | None:
@@ -61,8 +61,8 @@ def take(driver: Driver, totals: Totals | None) -> Snapshot | None:
 
 
 def run_state(snapshot: Snapshot, has_same_data: bool) -> RunState:
-    config = CompileConfig(snapshot["xla"], snapshot.get("strands", 1)) if snapshot["xla"] else None
-    return RunState(snapshot.get("shapes") if has_same_data else None, config, snapshot["micro_batch_size"])
+    config = CompileConfig(snapshot["xla"], snapshot["strands"]) if snapshot["xla"] else None
+    return RunState(snapshot["shapes"] if has_same_data else None, config, snapshot["micro_batch_size"])
 
 
 def restore(runner: Runner, snapshot: Snapshot) -> None:

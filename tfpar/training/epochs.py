@@ -67,8 +67,10 @@ class Resumption:
         if not saved:
             return None
         progress = saved["progress"]
+        if progress["callback settings"] is None:  # not known
+            progress["callback settings"] = self.settings
         progress["stopped"] &= first <= progress["epoch"]  # a later `initial_epoch` asks for more
-        may_change = callback_state.may_precede_the_trace(self._hooks.members) or bool(progress.get("compiled in"))
+        may_change = callback_state.may_precede_the_trace(self._hooks.members) or bool(progress["compiled in"])
         checkpoints.experiment.callbacks_may_change_step = may_change
         is_between = progress["phase"] == "ended"
         has_epochs = progress["epoch"] + is_between < epochs
@@ -96,19 +98,18 @@ class Resumption:
             )
         checkpoints.refuse_another_run(saved, when)
         # A program may go on in one folder with `initial_epoch`. Its restart has to get past the earlier calls.
-        self._is_earlier_call = done > epochs and epochs <= experiment.get("first epoch", epochs)
+        self._is_earlier_call = done > epochs and epochs <= experiment["first epoch"]
         if self._is_earlier_call:
             _warn(f"The run in {path} has gone on to epoch {done}, so this call gives those weights and that History.")
             return
         proved = [f"{done} epochs trained (now epochs={epochs})"] * (done > epochs)
-        suspected = self._fingerprint.differences(saved.get("run", {}), hints=True)
+        suspected = self._fingerprint.differences(saved["run"], hints=True)
         if _VALIDATION in suspected:
             proved.append(_VALIDATION)
         first = checkpoints.job.broadcast(self._first_validated())
-        suspected += Fingerprint(hints=first).differences(saved.get("run", {}), hints=True)
-        before = saved["progress"].get("callback settings", self.settings)
-        acting, own = callback_state.differences(before, self.settings)
-        if experiment.get("versions") == descriptions.VERSIONS:  # a callback's digest changes with them
+        suspected += Fingerprint(hints=first).differences(saved["run"], hints=True)
+        acting, own = callback_state.differences(saved["progress"]["callback settings"], self.settings)
+        if experiment["versions"] == descriptions.VERSIONS:  # a callback's digest changes with them
             proved += acting
         checkpoints.answer_for(saved, when, proved, suspected + acting + own)
 
@@ -119,7 +120,7 @@ class Resumption:
 
     def _judge_callbacks(self, progress: dict[str, Any], epochs: int) -> None:
         """Takes out of `progress` what this call's callbacks would not have done."""
-        before = progress.get("callback settings", self.settings)
+        before = progress["callback settings"]
         for key in callback_state.changed(before, self.settings, progress["callbacks"]):
             watches_another = before[key].get("monitored") != self.settings[key].get("monitored")
             if watches_another:
@@ -267,7 +268,7 @@ class Epochs:
         if self.hooks.verbose:
             print(f"Resuming from step {saved['steps']}, in epoch {progress['epoch'] + 1}.", flush=True)
         is_within = progress["phase"] != "ended" and progress["epoch"] < epochs
-        self._compile_again(progress.get("compiled in", []), ("on_epoch_begin", progress["epoch"]) * is_within)
+        self._compile_again(progress["compiled in"], ("on_epoch_begin", progress["epoch"]) * is_within)
         if is_within:
             return int(progress["epoch"])
         self._restore(resuming=False)

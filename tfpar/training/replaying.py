@@ -141,12 +141,12 @@ class CheckpointedRuns:
         if not saved or not saved["progress"]["runs"]:
             return saved
         # A program whose runs each had other data may well draw new data after a restart.
-        examples, run = saved["progress"].get("examples"), saved.get("run", {})
-        is_constant = set(examples or ()) == {run.get(EXAMPLES)}
+        examples, run = saved["progress"]["examples"], saved["run"]
+        is_constant = set(examples) == {run.get(EXAMPLES)}
         if examples:
             now = self._fingerprint if is_constant else self._of_losses
             checkpoints.refuse_another_run(saved, "that has finished this pass", now)
-        if "step" not in saved["experiment"]:  # its tfpar left no mark either
+        if saved["experiment"]["versions"] is None:  # then neither the step is known, nor whether the program ended
             if not saved["engine"]["totals"]:
                 warnings.warn(f"tfpar cannot tell whether the runs in {checkpoints.path} had this step.", stacklevel=2)
         elif job.broadcast(job.is_chief and self._ending.was_reached()):
@@ -168,7 +168,7 @@ class CheckpointedRuns:
         # At the last one too, since the program may have changed variables between its runs.
         if len(self._runs) in (0, len(finished) - 1):
             checkpoints.restore(saved, resuming=False)
-        if len(self._runs) < len(finished) - 1 and "rates" in saved["progress"]:
+        if len(self._runs) < len(finished) - 1 and saved["progress"]["rates"]:
             # The program may derive the next run's rates from these. The last `restore` reaches all replicas.
             checkpoints.rates.set(saved["progress"]["rates"][len(self._runs)])
         steps, result = finished[len(self._runs)]
@@ -190,10 +190,10 @@ class CheckpointedRuns:
             if number and progress["rates"][number] != checkpoints.rates.now():
                 differences.append("other learning rates")
         for name, key in ("examples", EXAMPLES), ("contents", CONTENTS):
-            before, now = progress[name][number] if progress.get(name) else None, self._fingerprint.facts.get(key)
+            before, now = progress[name][number] if progress[name] else None, self._fingerprint.facts.get(key)
             differences += [EXAMPLES] * (None not in (before, now) and before != now and EXAMPLES not in differences)
         checkpoints.warn_of_old_results(differences)
 
     def _other_arguments(self, saved: dict[str, Any]) -> list[str]:
-        changes = [each for first, each in saved["progress"].get("arguments", {}).items() if first <= len(self._runs)]
+        changes = [each for first, each in saved["progress"]["arguments"].items() if first <= len(self._runs)]
         return experiments.differences(changes[-1], next(reversed(self._arguments.values()))) if changes else []
