@@ -21,7 +21,7 @@ NAMES = [
     "evaluate_and_predict_match_keras",
     # Loop
     "decorated_step_with_metrics",
-    "a_loop_divides_its_optimizer",
+    "a_loop_shards_its_optimizer",
     # checkpoints
     "a_stored_checkpoint_of_two_workers_resumes_here",
     "a_sharded_run_goes_on_with_another_shard_after_a_crash",

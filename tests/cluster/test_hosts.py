@@ -20,7 +20,7 @@ from processes import PROGRAMS, Started, run, wait_until
 from tfpar import SetupError
 from tfpar.cluster.environments import slurm
 from tfpar.cluster.environments.detection import detect
-from tfpar.cluster.environments.placement import Placement
+from tfpar.cluster.environments.worker_info import WorkerInfo
 from tfpar.cluster.launcher import hosts, preflight
 from tfpar.cluster.launcher.hosts import Host
 
@@ -138,7 +138,7 @@ def test_a_slurm_host_list_keeps_its_order_its_repeats_and_its_padding():
 
 def test_srun_and_mpirun_are_detected_and_a_batch_script_is_not():
     batch = {"SLURM_PROCID": "0", "SLURM_NTASKS": "5", "SLURM_JOB_NODELIST": "n[1-3]"}
-    assert detect(batch) == Placement()
+    assert detect(batch) == WorkerInfo()
     step = {
         "STEP_ID": "1",
         "STEP_NUM_TASKS": "5",
@@ -153,4 +153,4 @@ def test_srun_and_mpirun_are_detected_and_a_batch_script_is_not():
         f"OMPI_COMM_WORLD_{name}": "1" if "RANK" in name else "2"
         for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
     }
-    assert detect(batch | mpirun) == Placement("horovod", "mpirun", 1, 2, 1, 2)
+    assert detect(batch | mpirun) == WorkerInfo("horovod", "mpirun", 1, 2, 1, 2)

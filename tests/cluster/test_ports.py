@@ -21,8 +21,8 @@ from test_hosts import cluster, two_hosts  # noqa: F401
 from tfpar import SetupError
 from tfpar.backends import rendezvous
 from tfpar.cluster import cache
-from tfpar.cluster.environments import placement
-from tfpar.cluster.environments.placement import Placement
+from tfpar.cluster.environments import worker_info
+from tfpar.cluster.environments.worker_info import WorkerInfo
 from tfpar.cluster.launcher import supervisor
 from tfpar.cluster.launcher.probe import free_ports
 from tfpar.cluster.network import listeners, peers
@@ -175,14 +175,14 @@ def attend(monkeypatch):
 
 
 def on_ports(rank, *ports):
-    return placement.on_hosts("TF_CONFIG", [f"localhost:{port}" for port in ports], rank)
+    return worker_info.on_hosts("TF_CONFIG", [f"localhost:{port}" for port in ports], rank)
 
 
 def test_a_second_job_cannot_enter_one_that_is_starting_or_running(attend):
     (port,) = free_ports(1)
 
     def place(rank, size):
-        return Placement("multiworker", "RANK and WORLD_SIZE", rank, size, rendezvous=f"localhost:{port}")
+        return WorkerInfo("multiworker", "RANK and WORLD_SIZE", rank, size, rendezvous=f"localhost:{port}")
 
     def assert_refused(rank, size):
         with pytest.raises(SetupError, match=rf"ort {port} of .*TFPAR_PORT"):

@@ -28,8 +28,8 @@ ON_EVERY_BACKEND = (
     "a_failure_on_one_worker_ends_the_call_on_all",
     "unlike_workers_are_refused_with_each_value",
     "compressed_gradients_are_rounded_but_agreed",
-    "a_python_call_runs_once_on_the_whole_batch",
-    "a_loop_divides_its_optimizer",
+    "a_python_call_runs_once_on_the_global_batch",
+    "a_loop_shards_its_optimizer",
     "fused_batch_norm",
     "loss_that_pairs_rows",
 )

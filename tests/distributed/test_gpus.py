@@ -31,7 +31,7 @@ ON_TWO_MACHINES = [
 ]
 if os.environ.get("FULL"):
     ON_ONE = ON_FOUR = ON_TWO_MACHINES = CASES + compiled(CASES)
-LINKS, ERROR = "each_link_carries_one_share_and_no_more_round_trips_than_keras", "on_nccl_an_error_ends_the_job"
+LINKS, ERROR = "each_link_carries_one_batch_shard_and_no_more_round_trips_than_keras", "on_nccl_an_error_ends_the_job"
 GRADIENTS, COLLECTIVES = "convolutions_before_batch_norm_get_their_gradients", "every_collective_works_on_nccl"
 RECIPE = "the_recipes_first_steps_equal_plain_keras"
 
@@ -64,7 +64,7 @@ JOBS = {
         [
             LINKS,
             "every_op_is_on_its_replicas_gpu_or_computes_an_index",
-            "the_next_share_is_on_the_gpu_during_a_step",
+            "the_next_batch_shard_is_on_the_gpu_during_a_step",
             "batches_of_any_form_are_sent_ahead",
             "nccl_gets_only_its_own_types",
             COLLECTIVES,
@@ -72,7 +72,7 @@ JOBS = {
             "local_batch_norm_is_the_same_with_xla",
             "batch_norm_trains_under_determinism",
             "a_replica_with_one_row_gives_no_nan",
-            "recurrent_layers_are_divided",
+            "recurrent_layers_are_partitioned",
             *ON_FOUR,
         ],
         lambda: [stand_in.environment(4, nccl=True)],
@@ -84,9 +84,9 @@ JOBS = {
         [sys.executable],
         [
             *ON_TWO_MACHINES,
-            "given_shares_divide_every_kind_of_input",
+            "given_shares_apply_to_every_kind_of_input",
             "prints_summaries_and_assertions_may_differ_by_rank",
-            "a_loop_divides_its_optimizer",
+            "a_loop_shards_its_optimizer",
             ERROR,
         ],
         lambda: pods(2, 2),

@@ -142,7 +142,7 @@ def test_slots_share_no_gpu_and_no_core_that_they_need_not(allowed, jobs, worker
         mock.patch.object(os, "sched_getaffinity", lambda _: allowed),
         mock.patch.object(cores, "available", lambda: len(allowed)),
     ):
-        divided = slots.divide(jobs, workers, workers)
+        divided = slots.partition(jobs, workers, workers)
     given_gpus = [gpu for slot in divided for gpu in slot.environment["CUDA_VISIBLE_DEVICES"].split(",")]
     assert given_gpus == gpus[: jobs * workers]
     given_cores = [core for slot in divided for core in slot.cores]

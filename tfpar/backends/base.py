@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfpar.backends.collectives import Collectives
 from tfpar.cluster import cores
-from tfpar.cluster.environments.placement import Placement
+from tfpar.cluster.environments.worker_info import WorkerInfo
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ class Backend(abc.ABC):
     name: ClassVar[str]
     compressed_types: ClassVar[tuple[str, ...]] = ("float16", "bfloat16")
 
-    def __init__(self, place: Placement, devices: list[str]) -> None:
+    def __init__(self, place: WorkerInfo, devices: list[str]) -> None:
         self.place = place
         self.devices = devices
         self.is_on_cpu = "GPU" not in devices[0]
@@ -29,7 +29,7 @@ class Backend(abc.ABC):
         if is_on_one_host and not self.is_on_cpu and place.size * len(devices) > 1:  # NCCL listens even in one process
             cores.set_default("NCCL_SOCKET_IFNAME", "lo")
         # Within one host, sending is work for the cores. With one or two, overlapping it would only add messages.
-        self.can_overlap = not self.is_on_cpu or not is_on_one_host or cores.share(place.local_size) > 2
+        self.can_overlap = not self.is_on_cpu or not is_on_one_host or cores.per_worker(place.local_size) > 2
 
     @abc.abstractmethod
     def collectives(self, local: int) -> Collectives:

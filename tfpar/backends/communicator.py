@@ -153,7 +153,7 @@ class Communicator:
             if any(value != values[0] for value in values):
                 raise ValueError(
                     f"The workers differ in {name}: {by_rank(values)}. Give every worker the same model, "
-                    "arguments and whole data set, or pass each worker's own part as tfpar.data.per_worker(data)."
+                    "arguments and whole data set, or pass each worker's own shard as tfpar.data.per_worker(data)."
                     + _porting.advice()
                 )
 

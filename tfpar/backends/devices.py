@@ -8,7 +8,7 @@ import tensorflow as tf
 from tfpar import _porting, _private
 from tfpar.cluster import cores
 from tfpar.cluster.environments import slurm
-from tfpar.cluster.environments.placement import Placement
+from tfpar.cluster.environments.worker_info import WorkerInfo
 from tfpar.errors import SetupError
 
 CPU = "/device:CPU:0"
@@ -35,7 +35,7 @@ def require_unstarted_runtime(backend: str) -> None:
         )
 
 
-def claim_own_gpus(place: Placement, count: int | None) -> list[str]:
+def claim_own_gpus(place: WorkerInfo, count: int | None) -> list[str]:
     """Takes `count` GPUs, or its portion of the host's, and hides the others, on which it would take memory too."""
     gpus = tf.config.get_visible_devices("GPU")
     if not gpus:
@@ -67,7 +67,7 @@ def _are_own(gpus: list[tf.config.PhysicalDevice]) -> bool:
     return (len(gpus) == 1 and is_chosen) or slurm.gpus_bound_to_task(os.environ) == len(gpus)
 
 
-def _without_peer_to_peer(place: Placement) -> None:
+def _without_peer_to_peer(place: WorkerInfo) -> None:
     """NCCL is reported to fail on a neighbour's GPU that Slurm hides from it (NVIDIA/nccl issues 1066 and 1948)."""
     if "NCCL_P2P_DISABLE" not in os.environ and place.rank == 0:
         warnings.warn(

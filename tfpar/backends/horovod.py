@@ -28,7 +28,7 @@ from tfpar.backends.collectives import Collectives
 from tfpar.backends.horovod_ops import HorovodOps, met_a_join
 from tfpar.cluster import watchdog
 from tfpar.cluster.environments import timeouts
-from tfpar.cluster.environments.placement import Placement
+from tfpar.cluster.environments.worker_info import WorkerInfo
 from tfpar.cluster.launcher import probe
 from tfpar.cluster.network import listeners, peers
 from tfpar.errors import SetupError
@@ -45,7 +45,7 @@ class Horovod(Backend):
     name = "horovod"
     compressed_types = ("float16",)
 
-    def __init__(self, place: Placement) -> None:
+    def __init__(self, place: WorkerInfo) -> None:
         self._hvd = hvd = _load()
         if place.knows_neighbours:
             devices.claim_own_gpus(place, 1)

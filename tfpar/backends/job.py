@@ -18,7 +18,7 @@ from tfpar.backends.horovod import Horovod
 from tfpar.backends.local import Mirrored, Single
 from tfpar.backends.multiworker import MultiWorker
 from tfpar.cluster.environments import detection
-from tfpar.cluster.environments.placement import Placement
+from tfpar.cluster.environments.worker_info import WorkerInfo
 from tfpar.errors import SetupError
 
 _BACKENDS = {backend.name: backend for backend in (Single, Mirrored, MultiWorker, Horovod)}
@@ -145,7 +145,7 @@ def communicator(backend: str | None = None) -> Communicator:
     return _chosen
 
 
-def prepare(place: Placement) -> None:
+def prepare(place: WorkerInfo) -> None:
     """Does what cannot wait for `init`, because the first tensor fixes devices and cluster."""
     if place.backend == "horovod" and place.knows_neighbours:
         devices.claim_own_gpus(place, 1)
@@ -160,7 +160,7 @@ def _public(job: Communicator) -> Job:
     return Job(job)
 
 
-def _join(place: Placement) -> Communicator:
+def _join(place: WorkerInfo) -> Communicator:
     name = place.backend or ("mirrored" if len(tf.config.get_visible_devices("GPU")) > 1 else "single")
     if name not in _jobs:
         backend = _BACKENDS[name](place)

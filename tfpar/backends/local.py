@@ -10,13 +10,13 @@ from tfpar.backends import devices
 from tfpar.backends.base import Backend, T
 from tfpar.backends.collective_ops import CollectiveOps, Group, local_collectives
 from tfpar.backends.collectives import Collectives
-from tfpar.cluster.environments.placement import Placement
+from tfpar.cluster.environments.worker_info import WorkerInfo
 
 
 class Single(Backend):
     name = "single"
 
-    def __init__(self, place: Placement) -> None:
+    def __init__(self, place: WorkerInfo) -> None:
         super().__init__(place, [devices.default()])
 
     def collectives(self, local: int) -> Collectives:
@@ -28,7 +28,7 @@ class Mirrored(Backend):
 
     name = "mirrored"
 
-    def __init__(self, place: Placement) -> None:
+    def __init__(self, place: WorkerInfo) -> None:
         super().__init__(place, devices.claim_local_devices(place.replicas))
         self.uses_nccl = len(self.devices) > 1 and devices.have_nccl()
         self._strategy = tf.distribute.MirroredStrategy(self.devices)

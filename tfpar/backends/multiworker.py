@@ -16,7 +16,7 @@ from tfpar.backends.collective_ops import CollectiveOps, Group
 from tfpar.backends.collectives import Collectives
 from tfpar.cluster import watchdog
 from tfpar.cluster.environments import timeouts
-from tfpar.cluster.environments.placement import Placement
+from tfpar.cluster.environments.worker_info import WorkerInfo
 from tfpar.cluster.network import listeners
 
 _NO_PROXY = "grpc.enable_http_proxy=0"
@@ -27,7 +27,7 @@ class MultiWorker(Backend):
 
     name = "multiworker"
 
-    def __init__(self, place: Placement) -> None:
+    def __init__(self, place: WorkerInfo) -> None:
         given = place
         if place.size > 1 and not place.addresses:  # only the meeting tells which workers share this host's GPUs
             place = rendezvous.attend(given).place
@@ -92,7 +92,7 @@ class MultiWorker(Backend):
         if depth:
             self._entered.enter_context(self._scope)
 
-    def _connect(self, given: Placement) -> tf.distribute.Strategy:
+    def _connect(self, given: WorkerInfo) -> tf.distribute.Strategy:
         devices.require_unstarted_runtime(self.name)
         meeting = rendezvous.attend(given)
         resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(

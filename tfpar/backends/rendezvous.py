@@ -19,8 +19,8 @@ from collections.abc import Iterator
 from typing import TypedDict
 
 from tfpar.cluster import watchdog
-from tfpar.cluster.environments import placement, timeouts
-from tfpar.cluster.environments.placement import Placement, host_of, port_of
+from tfpar.cluster.environments import timeouts, worker_info
+from tfpar.cluster.environments.worker_info import WorkerInfo, host_of, port_of
 from tfpar.cluster.launcher import probe
 from tfpar.cluster.network import listeners, peers
 from tfpar.cluster.network.firewall import Gate
@@ -52,14 +52,14 @@ class _Answer(TypedDict, total=False):
 
 @dataclasses.dataclass(frozen=True)
 class Meeting:
-    place: Placement  # with its addresses
+    place: WorkerInfo  # with its addresses
     gate: Gate  # on this worker's port
 
 
-_outcomes: dict[Placement, Meeting | str] = {}
+_outcomes: dict[WorkerInfo, Meeting | str] = {}
 
 
-def attend(place: Placement) -> Meeting:
+def attend(place: WorkerInfo) -> Meeting:
     """Waits for all workers, once: after an error at the import, `init` comes here again."""
     if place not in _outcomes:
         try:
@@ -81,7 +81,7 @@ def await_server(address: str) -> None:
 
 
 class _Worker:
-    def __init__(self, place: Placement) -> None:
+    def __init__(self, place: WorkerInfo) -> None:
         self._place, self._meeting = place, place.addresses[0] if place.addresses else str(place.rendezvous)
         ids = [os.environ.get(name) for name in _JOB_IDS.get(place.launcher, ())]
         self._job = json.dumps([place.size, [port_of(each) for each in place.addresses], ids])
@@ -103,7 +103,7 @@ class _Worker:
             gate.admit(peers.networks(sources))
         listeners.close_launcher(place, sources)
         if not place.addresses:
-            found = placement.on_hosts(place.launcher, answer["addresses"], place.rank)
+            found = worker_info.on_hosts(place.launcher, answer["addresses"], place.rank)
             place = dataclasses.replace(found, replicas=place.replicas)
         return Meeting(place, self._gates[0])
 
@@ -119,7 +119,7 @@ class _Worker:
             raise
         if place.rank == 0 and not place.addresses:
             self._reserve(port_of(self._meeting), peers.before_meeting(place))
-        greeting["address"] = "" if place.addresses else placement.address_of(_own_host(self._meeting), port)
+        greeting["address"] = "" if place.addresses else worker_info.address_of(_own_host(self._meeting), port)
         return self._call(greeting, math.inf) if place.rank else self._lead(greeting)
 
     def _reserve(self, port: int, admitted: list[peers.Network]) -> Gate:

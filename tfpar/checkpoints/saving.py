@@ -169,7 +169,7 @@ class Checkpoints(Observer):
         if position.offset and (ORDER in hints or not self._stream.source.repeats_its_order()):
             warnings.warn(ANOTHER_ORDER, stacklevel=2)
         if position.offset and not differences:
-            self._stream.source.go_on_in(saved["order"])
+            self._stream.source.restore_order(saved["order"])
         return position
 
     def restore(self, saved: dict[str, Any], resuming: bool) -> Totals | None:

@@ -158,7 +158,7 @@ def require_same_model(runner: Runner, snapshot: Snapshot, folder: Path) -> None
 
 
 def may_have_shards(runner: Runner) -> bool:
-    lasting = (sharding.is_lasting(entry.variable) for entry in Inventory(runner.step_spec.roots).entries)
+    lasting = (sharding.stays_sharded(entry.variable) for entry in Inventory(runner.step_spec.roots).entries)
     return runner.job.num_workers > 1 and (bool(runner.step_spec.options.shard) or any(lasting))
 
 
@@ -186,9 +186,9 @@ def write_shards(runner: Runner, folder: files.Folder, watched: dict[int, str]) 
     variables = {index: entry.variable for index, entry in entries if sharding.is_sharded(entry.variable)}
     if not variables:
         return None, None
-    unplaced = [each for each in variables.values() if not sharding.own(each)]
+    unplaced = [each for each in variables.values() if not sharding.local_shards(each)]
     sharding.arrange(job, [(each, sharding.longest_axis(each.shape)) for each in unplaced])
-    own = {index: [np.asarray(shard.value()) for shard in sharding.own(each)] for index, each in variables.items()}
+    own = {i: [np.asarray(shard.value()) for shard in sharding.local_shards(each)] for i, each in variables.items()}
     broken = (watched[index] for index in own if index in watched and not all(map(is_finite, own[index])))
     name, problem = None, next((f"{each} is not finite" for each in broken), None)
     try:

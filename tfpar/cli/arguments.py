@@ -4,7 +4,7 @@ import argparse
 import os
 from collections.abc import Callable
 
-from tfpar.cluster.environments import placement
+from tfpar.cluster.environments import worker_info
 from tfpar.cluster.launcher import commands, hosts
 from tfpar.cluster.launcher.commands import Launch
 from tfpar.cluster.launcher.preflight import Ssh
@@ -23,7 +23,7 @@ def count(least: int) -> Callable[[str], int]:
 
 def add_job_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-n", type=count(1), metavar="N", help="replicas: devices for mirrored, else processes")
-    parser.add_argument("--backend", choices=placement.BACKENDS, help="default: TFPAR_BACKEND, else multiworker")
+    parser.add_argument("--backend", choices=worker_info.BACKENDS, help="default: TFPAR_BACKEND, else multiworker")
     where = parser.add_mutually_exclusive_group()
     where.add_argument("-H", "--hosts", metavar="a:1,b:1", help="hosts, each with its number of workers")
     where.add_argument("--hostfile", metavar="FILE", help="one host a line, as `name slots=2`")

@@ -21,7 +21,7 @@ def available() -> int:
         return count
 
 
-def share(local_size: int) -> int:
+def per_worker(local_size: int) -> int:
     """One worker's cores. A launcher that binds each worker to its own has divided them already."""
     return max(1, min(available(), (os.cpu_count() or 1) // local_size), available() // local_size)
 
@@ -32,7 +32,7 @@ def thread_settings(count: int) -> dict[str, str]:
 
 def settings(local_size: int) -> dict[str, str]:
     """The variables for one of a host's `local_size` workers."""
-    count = share(local_size)
+    count = per_worker(local_size)
     threads = thread_settings(count) if count < (os.cpu_count() or 1) else {}
     # TensorFlow leaves oneDNN off on some x86 processors, where it makes convolutions much faster too.
     return threads | ({"TF_ENABLE_ONEDNN_OPTS": "1"} if platform.machine() == "x86_64" else {})
@@ -41,7 +41,7 @@ def settings(local_size: int) -> dict[str, str]:
 def configure(local_size: int, spans_hosts: bool = False) -> None:
     """Applies the `settings` that the user has not made. TensorFlow reads the thread counts as its runtime starts."""
     chosen = settings(local_size)
-    if spans_hosts and share(local_size) == 1:  # or nothing could start a collective during the backward pass
+    if spans_hosts and per_worker(local_size) == 1:  # or nothing could start a collective during the backward pass
         chosen["TF_NUM_INTEROP_THREADS"] = "2"
     for name, value in chosen.items():
         if name in _THREAD_SETTINGS or "tensorflow" not in sys.modules:  # oneDNN is chosen at the import

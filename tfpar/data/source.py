@@ -61,7 +61,7 @@ class Cursor(abc.ABC):
     def allow(self, batches: int | None) -> None:  # noqa: B027 - matters only where reading uses data up
         """Says how many more batches will be asked for, so that none is read ahead and lost."""
 
-    def reweigh(self) -> None:  # noqa: B027 - matters only where batches are sharded ahead
+    def ratios_changed(self) -> None:  # noqa: B027 - matters only where batches are sharded ahead
         """The source's shard ratios have changed."""
 
     def close(self) -> None:  # noqa: B027
@@ -83,7 +83,7 @@ class Source(abc.ABC):
     def replicas(self) -> Replicas:
         return Replicas.of(self._job, self.ratios)
 
-    def weigh(self, ratios: ShardRatios) -> None:
+    def set_ratios(self, ratios: ShardRatios) -> None:
         """Sets the shards' relative sizes, before any other call."""
         self.ratios = ratios
 
@@ -111,7 +111,7 @@ class Source(abc.ABC):
         """Plain data on the current pass's order, as far as that does not follow from its seed."""
         return {}
 
-    def go_on_in(self, order: dict[str, Any]) -> None:  # noqa: B027
+    def restore_order(self, order: dict[str, Any]) -> None:  # noqa: B027
         """Gives the next pass the `own_order` of one that was interrupted."""
 
     def spec(self) -> Spec:

@@ -130,7 +130,7 @@ def describe(job: Communicator) -> dict[str, object]:
     return {
         "replicas": job.num_replicas,
         "devices": [name for worker in job.all_gather(names) for name in worker],
-        "cores": cores.share(job.backend.place.local_size),
+        "cores": cores.per_worker(job.backend.place.local_size),
         "transports": [name for name in ("Gloo", "MPI", "NCCL") if hvd and getattr(hvd, f"{name.lower()}_built")()],
         "difference": max(each["difference"] for each in checks),
         "checks": checks,

@@ -6,10 +6,11 @@ import math
 import numbers
 import os
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import keras
+import tensorflow as tf
 
 from tfpar.backends import devices
 from tfpar.compiler.analysis import costs
@@ -17,19 +18,22 @@ from tfpar.compiler.ir.graph import Graph
 from tfpar.compiler.ir.lengths import UNKNOWN_LENGTH
 from tfpar.compiler.ir.op_types import COLLECTIVES
 from tfpar.compiler.unit import Target
-from tfpar.diagnostics import capacities, choices, doctor, scaling, subjects
-from tfpar.diagnostics.choices import Compiler, ShardOption
-from tfpar.diagnostics.explanation import Entry, Explanation, Waits
-from tfpar.options import require_count
+from tfpar.diagnostics import capacities, doctor, scaling, subjects
+from tfpar.diagnostics.explanation import Choice, Entry, Explanation, Waits
+from tfpar.options import Shard, require_count
 from tfpar.runtime import memory
 from tfpar.runtime.step import Compilation, MicroBatchSize
 from tfpar.runtime.tracing.components import Components
 from tfpar.runtime.tracing.trace import StepSpec, Trace
+from tfpar.runtime.variables import sharding
+from tfpar.runtime.variables.inventory import Inventory, storage
 from tfpar.training.loop import Loop
 
 _LEAST_TO_COMPARE = 10e6  # bytes of variables; comparing compiles the step four more times
 _ASSUMED_LINK = "PCIe 4"
 _ASSUMED_EFFICIENCY = 0.25  # not measured: the fraction of a GPU's memory bandwidth at which a step writes its tensors
+ShardOption = str | Sequence[str] | Shard | None
+Compiler = Callable[[ShardOption], Compilation]
 
 
 def explain(
@@ -140,7 +144,7 @@ def _explanation(
     compiled: Compiler, shard: ShardOption, components: Components, rows: int, replicas: int, capacity: float | None
 ) -> Explanation:
     compilation, specs = compiled(shard), components.inputs(rows)[0]
-    compares = capacity or shard or choices.whole_bytes(compilation.variables) >= _LEAST_TO_COMPARE
+    compares = capacity or shard or global_bytes(compilation.variables) >= _LEAST_TO_COMPARE
     free = memory.free(devices.default()) if compares and not capacity else math.inf
     found = costs.list_costs(compilation.partitioned.step)
     is_open = any(not spec.shape[1:].is_fully_defined() for spec in specs)
@@ -149,10 +153,10 @@ def _explanation(
         rows,
         collectives=len({cost.message for cost in found} - {None}),
         entries=_entries(found, compilation),
-        deferred_bytes=choices.whole_bytes(compilation.partial),
+        deferred_bytes=global_bytes(compilation.partial),
         assumed_length=UNKNOWN_LENGTH if is_open else None,
         warning=compilation.costly_fallback(),
-        choices=choices.compare(compiled, shard, replicas) if compares else (),
+        choices=compare(compiled, shard, replicas) if compares else (),
         capacity=capacity or (free if free < math.inf else None),
         waited_collectives=_count_waits(compilation.partitioned.step),
     )
@@ -167,3 +171,35 @@ def _entries(found: list[costs.Cost], compilation: Compilation) -> tuple[Entry, 
         for (kind, layer, phase, inside), by_op in sizes.items()
     )
     return tuple(sorted(entries, key=lambda entry: -entry.bytes))
+
+
+def compare(compiled: Compiler, given: ShardOption, replicas: int) -> tuple[Choice, ...]:
+    """Tensor-parallel layers are offered where moving their activations sends less than gathering their weights."""
+    layers = given if isinstance(given, tuple) else _tensor_parallel_layers(compiled(Shard.CHEAPEST))
+    offered = None, "optimizer", *filter(None, [layers]), "all"
+    return tuple(_choice(shard, compiled(shard), replicas) for shard in offered)
+
+
+def global_bytes(variables: Iterable[tf.Variable]) -> int:
+    return sum((each.shape.num_elements() or 0) * each.dtype.size for each in variables)
+
+
+def _tensor_parallel_layers(compilation: Compilation) -> tuple[str, ...]:
+    handles = compilation.partitioned.tensor_parallel
+    weights = {id(each) for each in compilation.variables if id(each.handle) in handles and sharding.is_large(each)}
+    layers = compilation.trace.inventory.layers
+    outermost_first = sorted(layers, key=lambda layer: -len(Inventory([layer]).layers))
+    owners = {id(storage(each)): layer for layer in outermost_first for each in layer.weights}
+    chosen = {id(layer) for key, layer in owners.items() if key in weights}
+    return tuple(dict.fromkeys(layer.name for layer in layers if id(layer) in chosen))
+
+
+def _choice(shard: str | tuple[str, ...] | None, compilation: Compilation, replicas: int) -> Choice:
+    optimizers = compilation.trace.inventory.optimizers
+    of_optimizers = {id(storage(each)) for optimizer in optimizers for each in optimizer.variables}
+    held = [0, 0]
+    for variable, axis in compilation.axes:
+        fraction = 1 if axis is None else math.ceil(variable.shape[axis] / replicas) / variable.shape[axis]
+        held[id(variable) in of_optimizers] += round(fraction * global_bytes([variable]))
+    step, name = compilation.partitioned.step, list(shard) if isinstance(shard, tuple) else shard
+    return Choice(name, held[0], held[1], costs.peak_bytes(step, replicas), costs.sent_bytes(step, replicas))

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfpar.backends import devices
-from tfpar.diagnostics.choices import whole_bytes
+from tfpar.diagnostics.explaining import global_bytes
 from tfpar.diagnostics.model_files import optimizer_for, stand_in_loop
 from tfpar.runtime import memory
 from tfpar.runtime.variables.inventory import Inventory, storage
@@ -74,7 +74,7 @@ class Bench:
     def footprint(self, batch_size: int, recompute: bool = False) -> Footprint:
         run = self._runner(xla="off", recompute=recompute)
         run(1, 1)
-        gradients = whole_bytes(map(storage, self._model.trainable_weights))
+        gradients = global_bytes(map(storage, self._model.trainable_weights))
         sizes, peaks, rows, free = [], [], 1.0, memory.free(devices.default())
         while True:
             started = time.perf_counter()
@@ -88,7 +88,7 @@ class Bench:
                 break
             growth = 4 if seconds < _LONGEST_STEP / 4 and 16 * peaks[-1] < free else 2
             rows = min(growth * rows, batch_size) if rows < batch_size else growth * rows
-        weights, optimizer = (whole_bytes(map(storage, of)) for of in (self._model.weights, self.optimizer.variables))
+        weights, optimizer = (global_bytes(map(storage, of)) for of in (self._model.weights, self.optimizer.variables))
         return Footprint(weights, gradients, optimizer, Samples(sizes, peaks))
 
     def step_seconds(self, sizes: list[int]) -> Samples:

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tfpar._random_state import keeping_random_state
 from tfpar.backends.communicator import Communicator
 from tfpar.backends.local import Single
-from tfpar.cluster.environments.placement import Placement
+from tfpar.cluster.environments.worker_info import WorkerInfo
 from tfpar.data.adapters import inspection
 from tfpar.data.adapters.inputs import as_source
 from tfpar.data.batch_shards import count_rows, has_rows, row_leaves, spec_of, with_rows
@@ -66,7 +66,7 @@ def examining(
         raise TypeError(f"tfpar.{call} takes a Keras 3 model or a tfpar.Loop first, not {type(model).__name__}. {fix}")
     with keeping_random_state():
         before = Snapshot(step_spec_of(model).roots if isinstance(model, Loop) else [model])
-        alone, unsettled, subject = Communicator(Single(Placement())), sharding.unsettled(), None
+        alone, unsettled, subject = Communicator(Single(WorkerInfo())), sharding.unsettled(), None
         try:
             yield (subject := Subject(_step_spec(model, call, class_weight, options), alone))
         finally:

@@ -21,7 +21,7 @@ from tfpar.data.adapters.per_worker import PerWorker
 from tfpar.data.batch_shards import count_rows, join, row_leaves, spec_of
 from tfpar.data.source import NO_BATCHES
 from tfpar.data.stream import Position, Stream
-from tfpar.diagnostics import choices, comparing, quantities, subjects, verification
+from tfpar.diagnostics import comparing, explaining, subjects, verification
 from tfpar.diagnostics.comparing import Quantity, Run, Verdict
 from tfpar.diagnostics.oracle import Oracle, UnfitError, named_scalars
 from tfpar.diagnostics.subjects import Subject
@@ -31,7 +31,7 @@ from tfpar.options import Options, require_count
 from tfpar.runtime.driver import Driver, Observer
 from tfpar.runtime.sessions import JobState, session
 from tfpar.runtime.tracing.undoing import keeping_values
-from tfpar.runtime.tuning.rounding import coarsest
+from tfpar.runtime.tuning.agreement import coarsest
 from tfpar.runtime.variables import sharding
 from tfpar.runtime.variables.inventory import Inventory
 from tfpar.training.fitting import fit
@@ -138,7 +138,7 @@ class _Check:
         numeric = {id(each) for each in used if each.dtype != tf.string}
         self._variables = [entry.variable for entry in inventory.entries if id(entry.variable) in numeric]
         models = [each for each in self._step_spec.roots if isinstance(each, keras.Model)]
-        self._quantities = quantities.describe(self._variables, inventory, models[0].name if len(models) == 1 else None)
+        self._quantities = comparing.describe(self._variables, inventory, models[0].name if len(models) == 1 else None)
         weights = (index for index, each in enumerate(self._quantities) if each.kind == "weights")
         step, batch = self._step_spec.step, source.sample()
         self._oracle = Oracle(step, batch, self._variables, weights, inventory, self._is_random)
@@ -201,7 +201,7 @@ class _Check:
         self._driver.prepare(self._source)
         with keeping_random_state(), contextlib.closing(Stream(self._source, None, Position())) as stream:
             logs = self._driver.run(stream, Observer(), _MANY_EPOCHS).logs
-        self._sharded_bytes = choices.whole_bytes(filter(sharding.is_sharded, self._variables))
+        self._sharded_bytes = explaining.global_bytes(filter(sharding.is_sharded, self._variables))
         sharding.settle(self._job)
         return logs
 
@@ -217,7 +217,7 @@ class _Check:
 
 
 def _require_unsharded(variables: Iterable[tf.Variable]) -> None:
-    if any(map(sharding.is_lasting, variables)):
+    if any(map(sharding.stays_sharded, variables)):
         raise UnfitError(
             "The model is held only in shards, so plain Keras cannot run it. Verify a copy that fits one device, "
             "built outside `with tfpar.sharded():` or loaded without shard=True, and pass shard='all'."

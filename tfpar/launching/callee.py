@@ -40,7 +40,7 @@ def _run(call: Call, rank: int) -> Outcome:
     steps_before = [_steps(model) for model in call.models]
     result = call.function(*call.arguments)
     sharding = sys.modules.get("tfpar.runtime.variables.sharding")
-    if rank and not (sharding and sharding.any_lasting()):  # packing a sharded model gathers it, which needs all
+    if rank and not (sharding and sharding.any_stays_sharded()):  # packing a sharded model gathers it, which needs all
         return Outcome(b"")
     packed = pickling.pack(result, call.known)
     # What `fit` returns holds the model too, but whoever returns only that expects it to be trained in place.

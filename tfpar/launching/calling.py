@@ -19,8 +19,7 @@ from tfpar.cluster.launcher.hosts import Host
 from tfpar.cluster.launcher.supervisor import Supervisor, catching_signals
 from tfpar.errors import Interrupted, SetupError, WorkerError
 from tfpar.launching import calls, pickling
-from tfpar.launching.calls import Outcome
-from tfpar.launching.global_state import Generators
+from tfpar.launching.calls import Generators, Outcome
 
 T = TypeVar("T")
 _GROWTH = "TF_FORCE_GPU_ALLOW_GROWTH"

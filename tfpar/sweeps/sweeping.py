@@ -15,7 +15,7 @@ from tfpar.cluster.environments import detection
 from tfpar.cluster.launcher import output, slots
 from tfpar.errors import Interrupted, WorkerError
 from tfpar.launching.calling import FunctionJob, require_count, stoppable
-from tfpar.launching.global_state import Generators
+from tfpar.launching.calls import Generators
 from tfpar.sweeps import failures, remote_trials, studies
 from tfpar.sweeps.failures import Failures
 
@@ -65,7 +65,7 @@ def sweep(
     if not callable(objective):
         raise TypeError(f"The objective is a {type(objective).__name__}. Pass a function that takes a trial.")
     job = FunctionJob(functools.partial(_in_worker, objective), (), replicas, backend)
-    own_slots = slots.divide(n, replicas, job.processes)
+    own_slots = slots.partition(n, replicas, job.processes)
     with studies.opened(storage, study_name, direction, sampler, pruner) as study, stoppable() as signals:
         remaining = max(0, trials - sum(each.state.is_finished() for each in study.get_trials(deepcopy=False)))
         failed = Failures(remaining, n)

@@ -80,7 +80,7 @@ class Callbacks:
         self.looking = {hook: name for each in everyones_looks for name, hook in each}  # hooks that may use weights
         for hook, name in self.looking.items():
             setattr(self.list, hook, functools.partial(_gathered, job, name, hook, getattr(self.list, hook)))
-        if history and any(map(sharding.is_lasting, map(storage, model.weights))):
+        if history and any(map(sharding.stays_sharded, map(storage, model.weights))):
             _refuse_copies_of_weights(self.members)
 
     @contextmanager

@@ -88,7 +88,8 @@ def read(
         with _hooked(model, "load", access, functools.partial(_load_by_rows, job)):
             _private.load_weights(model, weights, archive if has_assets else None)
     if job:  # a weight that the file lacks has another random value on each worker until it has memory
-        left = (each for each in map(storage, model.weights) if sharding.is_sharded(each) and not sharding.own(each))
+        sharded = filter(sharding.is_sharded, map(storage, model.weights))
+        left = (each for each in sharded if not sharding.local_shards(each))
         sharding.arrange(job, [(each, sharding.longest_axis(each.shape)) for each in left])
     return model
 

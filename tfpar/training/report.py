@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tfpar._tables import table
-from tfpar.runtime.starvation import INPUT_ADVICE
+from tfpar.runtime.driver import INPUT_ADVICE
 
 FORMAT = 1
 ACTIVITIES = ("input", "compute", "communication", "callbacks", "waiting")

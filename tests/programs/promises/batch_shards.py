@@ -51,7 +51,7 @@ def trains_like_one_device(shares, patch):
 
 
 @check(replicas=2)
-def given_shares_divide_every_kind_of_input(job):
+def given_shares_apply_to_every_kind_of_input(job):
     shares = {2: [1, 9], 3: [1, 7, 2], 4: [1, 5, 3, 1]}[job.num_replicas]
     with pytest.MonkeyPatch.context() as patch:
         seen = trains_like_one_device(shares, patch)
@@ -69,7 +69,7 @@ def given_shares_divide_every_kind_of_input(job):
 def shares_may_change_in_mid_pass(job):
     def look(balancer, seconds):
         assert len(balancer._busy) == len(balancer._job.backend.devices)
-        balancer.weights.change(next(weights)[: job.num_replicas])
+        balancer.ratios.change(next(weights)[: job.num_replicas])
         return True
 
     weights = itertools.cycle([[4, 1, 2, 1], [1, 3, 2, 2]])

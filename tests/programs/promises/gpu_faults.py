@@ -92,7 +92,7 @@ def a_replica_with_one_row_gives_no_nan(job):
 
 
 @check
-def recurrent_layers_are_divided(job):
+def recurrent_layers_are_partitioned(job):
     def make():
         recurrent = layers.Bidirectional(layers.LSTM(4, return_sequences=True)), layers.GRU(4)
         return classifier(layers.Embedding(12, 4, mask_zero=True), *recurrent, optimizer=keras.optimizers.SGD(0.5))

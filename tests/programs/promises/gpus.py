@@ -82,7 +82,7 @@ def traffic_of_a_step(train, model, kind):
 
 
 @check
-def each_link_carries_one_share_and_no_more_round_trips_than_keras(job):
+def each_link_carries_one_batch_shard_and_no_more_round_trips_than_keras(job):
     model, twin = network(), network()
     twin.set_weights(model.get_weights())
     for kind in INPUTS:
@@ -126,7 +126,7 @@ def every_op_is_on_its_replicas_gpu_or_computes_an_index(job):
 
 
 @check
-def the_next_share_is_on_the_gpu_during_a_step(job):
+def the_next_batch_shard_is_on_the_gpu_during_a_step(job):
     copied = []
 
     class Watch(keras.callbacks.Callback):

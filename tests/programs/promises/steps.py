@@ -68,7 +68,7 @@ def variables_that_are_not_listed_or_follow_the_batch_stay_exact(job):
 
 
 @check(replicas=2)
-def a_python_call_runs_once_on_the_whole_batch(job):
+def a_python_call_runs_once_on_the_global_batch(job):
     seen = []
 
     def centred(rows):

@@ -47,7 +47,7 @@ def a_sharded_run_goes_on_with_another_shard_after_a_crash(job):
 
     class Schedule:  # Keras's scheduler is known not to look at the weights
         def __call__(self, epoch, rate):
-            held.append([each.shape[1] for each in sharding.own(crashing.layers[-1].kernel.value)])
+            held.append([each.shape[1] for each in sharding.local_shards(crashing.layers[-1].kernel.value)])
             return resumable.crash() if epoch else rate
 
     expected = oracle.fit(**FIT | {"epochs": 3}, validation_data=(X, Y), callbacks=[looking(oracle)]).history
@@ -90,7 +90,7 @@ def a_sharded_model_trains_and_is_saved_and_loaded(job):
     with tfpar.sharded():
         model = classifier(seed=1 + job.rank)  # the chief's initial values count
     for use in model.get_weights, lambda: model(X), lambda: model.predict(X, verbose=0):
-        with pytest.raises(ValueError, match="is in parts"):
+        with pytest.raises(ValueError, match="is sharded"):
             use()
     with pytest.raises(ValueError, match="EarlyStopping would gather all weights"):
         tfpar.fit(model, **FIT, callbacks=[callbacks.EarlyStopping("loss", restore_best_weights=True)])
@@ -107,7 +107,7 @@ def a_sharded_model_trains_and_is_saved_and_loaded(job):
 
 
 @check(replicas=2)
-def a_loop_divides_its_optimizer(job):
+def a_loop_shards_its_optimizer(job):
     def trained(run):
         model = classifier(optimizer=optimizers.Adam(0.01, epsilon=1e-3))
 
@@ -267,7 +267,7 @@ def sharding_nothing_is_refused_and_sharded_weights_are_the_chiefs_and_are_freed
         given = [keras.Variable(np.full((3, 2), job.rank + 1, "float32")), tf.Variable(lambda: tf.ones((3, 2)))]
         model = keras.Sequential([keras.Input((600,)), layers.Dense(600, use_bias=False)])
     for variable in given[0].value, given[1]:
-        with pytest.raises(ValueError, match="is in parts"):
+        with pytest.raises(ValueError, match="is sharded"):
             tf.tanh(variable)
     given[1].assign(np.full((3, 2), job.rank + 1))
     with tfpar.sharded():

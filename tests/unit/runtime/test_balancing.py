@@ -55,7 +55,7 @@ def simulate(balancer, speeds, calls):
     """Replicas that take a fixed time and a time for each row. Returns how often the ratios changed."""
     changes = 0
     for _ in range(calls):
-        busy = 0.002 + balancer.weights.rows(120) / np.array(speeds)
+        busy = 0.002 + balancer.ratios.rows(120) / np.array(speeds)
         balancer.add(10, 1200, 10 * (busy.max() + 0.001), 10 * (busy.max() + 0.001 - busy))
         changes += balancer.look(10 * (busy.max() + 0.001))
     return changes
@@ -68,7 +68,7 @@ def test_auto_follows_the_speeds_and_then_rests():
     assert simulate(balancer, [1000, 1020, 990], 20) == 0
     for speeds, rows in ([1000, 500, 1500], [40, 20, 60]), ([2000, 1000, 1000], [60, 30, 30]):
         assert 1 <= simulate(balancer, speeds, 200) <= 3
-        np.testing.assert_allclose(balancer.weights.rows(120), rows, atol=2)
+        np.testing.assert_allclose(balancer.ratios.rows(120), rows, atol=2)
         assert simulate(balancer, speeds, 200) == 0
 
 

@@ -4,18 +4,18 @@ import dataclasses
 from collections.abc import Mapping
 
 from tfpar.cluster.environments import launchers, slurm, tf_config
-from tfpar.cluster.environments.placement import BACKENDS, Placement, read_count
+from tfpar.cluster.environments.worker_info import BACKENDS, WorkerInfo, read_count
 from tfpar.errors import SetupError
 
 _HOW_TO_TRAIN_ALONE = "set TFPAR_BACKEND=single if it is meant to train alone"
 
 
-def detect(environment: Mapping[str, str], backend: str | None = None) -> Placement:
+def detect(environment: Mapping[str, str], backend: str | None = None) -> WorkerInfo:
     """This process's job as `environment` describes it, on `backend` if one is asked for."""
     asked = backend or environment.get("TFPAR_BACKEND") or None
     if asked is not None and asked not in BACKENDS:
         raise SetupError(f"Unknown backend {asked!r}. Choose one of: {', '.join(BACKENDS)}.")
-    place = Placement(asked) if asked == "single" else _choose(_described(environment), asked)
+    place = WorkerInfo(asked) if asked == "single" else _choose(_described(environment), asked)
     if place.backend == "multiworker" and not place.addresses and not place.rendezvous and place.size > 1:
         raise SetupError(
             f"This process is rank {place.rank} of {place.size} ({place.launcher}), but nothing says where the others "
@@ -27,7 +27,7 @@ def detect(environment: Mapping[str, str], backend: str | None = None) -> Placem
     return dataclasses.replace(place, replicas=replicas)
 
 
-def _described(environment: Mapping[str, str]) -> list[Placement]:
+def _described(environment: Mapping[str, str]) -> list[WorkerInfo]:
     """The jobs of all launchers, since one may run inside another. The likeliest starter of this process is first."""
     horovod, listed = launchers.first_of(launchers.OF_HOROVOD, environment), tf_config.read(environment)
     others = [listed, launchers.first_of(launchers.OF_TORCH, environment)]
@@ -37,7 +37,7 @@ def _described(environment: Mapping[str, str]) -> list[Placement]:
     return sorted([horovod, *found], key=lambda place: place.size == 1) if horovod else found
 
 
-def _choose(found: list[Placement], asked: str | None) -> Placement:
+def _choose(found: list[WorkerInfo], asked: str | None) -> WorkerInfo:
     with_peers = [place for place in found if place.size > 1]
     for place in with_peers or found:
         if asked in (None, place.backend):
@@ -53,10 +53,10 @@ def _choose(found: list[Placement], asked: str | None) -> Placement:
             f"of {place.size} workers, which would train apart. Ask for {place.backend!r}, {other_way}or start the "
             f"job with `tfpar launch --backend {asked}`."
         )
-    return Placement(asked)
+    return WorkerInfo(asked)
 
 
-def _warning_of_larger_job(place: Placement, found: list[Placement]) -> Placement:
+def _warning_of_larger_job(place: WorkerInfo, found: list[WorkerInfo]) -> WorkerInfo:
     largest = max(found, key=lambda each: each.size)
     if largest.size == place.size:
         return place
@@ -64,7 +64,7 @@ def _warning_of_larger_job(place: Placement, found: list[Placement]) -> Placemen
     return dataclasses.replace(place, warning=text)
 
 
-def _checked_as_alone(place: Placement, environment: Mapping[str, str], asked: str | None) -> Placement:
+def _checked_as_alone(place: WorkerInfo, environment: Mapping[str, str], asked: str | None) -> WorkerInfo:
     if text := slurm.describe_interactive(environment):
         return dataclasses.replace(place, warning=text)
     if sign := launchers.sign_of_peers(environment):

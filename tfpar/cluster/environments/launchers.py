@@ -4,7 +4,7 @@ import dataclasses
 import json
 from collections.abc import Mapping
 
-from tfpar.cluster.environments.placement import Placement, address_of, on_hosts, read_count, read_port
+from tfpar.cluster.environments.worker_info import WorkerInfo, address_of, on_hosts, read_count, read_port
 from tfpar.errors import SetupError
 
 _MASTER_PORT = 29500  # torchrun's default
@@ -22,7 +22,7 @@ class Launcher:
     neighbours: tuple[str, ...] = ()
     prefix: str = ""  # of MASTER_ADDR and MASTER_PORT
 
-    def read(self, environment: Mapping[str, str]) -> Placement | None:
+    def read(self, environment: Mapping[str, str]) -> WorkerInfo | None:
         names = self.rank, self.size, *self.neighbours
         if not all(environment.get(name) for name in names):
             return None
@@ -35,7 +35,7 @@ class Launcher:
             taken = read_count(environment, port) if environment.get(port) else _MASTER_PORT
             rendezvous = address_of(host, read_port(environment, taken + 1))
         local_rank, local_size = local or (0, 1)
-        found = Placement(self.backend, self.name, rank, size, local_rank, local_size)
+        found = WorkerInfo(self.backend, self.name, rank, size, local_rank, local_size)
         return dataclasses.replace(found, rendezvous=rendezvous, knows_neighbours=bool(local))
 
 
@@ -64,7 +64,7 @@ SIGNS_OF_PEERS |= {"AWS_BATCH_JOB_NUM_NODES": 1, "FLUX_JOB_SIZE": 1, "JAX_NUM_PR
 SIGNS_OF_PEERS |= {"PALS_RANKID": 0, "PMI_ID": 0, "PMI_RANK": 0, "PMIX_RANK": 0}
 
 
-def first_of(launchers: tuple[Launcher, ...], environment: Mapping[str, str]) -> Placement | None:
+def first_of(launchers: tuple[Launcher, ...], environment: Mapping[str, str]) -> WorkerInfo | None:
     return next(filter(None, (launcher.read(environment) for launcher in launchers)), None)
 
 
@@ -75,7 +75,7 @@ def sign_of_peers(environment: Mapping[str, str]) -> str | None:
     return None
 
 
-def from_sagemaker(environment: Mapping[str, str]) -> Placement | None:
+def from_sagemaker(environment: Mapping[str, str]) -> WorkerInfo | None:
     """Without a `distribution`, SageMaker starts the script on each machine and sets no TF_CONFIG."""
     if not environment.get("SM_HOSTS"):
         return None

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import psutil
 
-from tfpar.cluster.environments.placement import Placement, on_hosts, read_port
+from tfpar.cluster.environments.worker_info import WorkerInfo, on_hosts, read_port
 from tfpar.errors import SetupError
 
 # Below Linux's range for outgoing connections. Each step has a block, far from those of the jobs and steps beside it.
@@ -15,7 +15,7 @@ _SPECIAL_STEPS = 0xFFFFFFF0  # from here up: the batch script's own step, and an
 _GPUS = re.compile(r"(gres[/:])?gpu(:[^:=]+)??([:=](?P<count>\d+))?")  # as in gres/gpu=2, or gres:gpu:a100:2
 
 
-def read(environment: Mapping[str, str]) -> Placement | None:
+def read(environment: Mapping[str, str]) -> WorkerInfo | None:
     """None outside a step of several tasks."""
 
     def variable(*names: str) -> str:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-from tfpar.cluster.environments.placement import Placement, on_hosts
+from tfpar.cluster.environments.worker_info import WorkerInfo, on_hosts
 from tfpar.errors import SetupError
 
 _EXAMPLE = '{"cluster": {"worker": ["host1:2222", "host2:2222"]}, "task": {"type": "worker", "index": 0}}'
@@ -13,7 +13,7 @@ _REFUSED_TASKS = {
 }
 
 
-def read(environment: Mapping[str, str]) -> Placement | None:
+def read(environment: Mapping[str, str]) -> WorkerInfo | None:
     text = environment.get("TF_CONFIG", "").strip()
     if not text:
         return None

@@ -31,7 +31,7 @@ def most_jobs(replicas: int) -> int:
     return max(1, (len(probe.gpu_ids()) or cores.available()) // replicas)
 
 
-def divide(jobs: int, replicas: int, processes: int) -> list[Slot]:
+def partition(jobs: int, replicas: int, processes: int) -> list[Slot]:
     """A slot for each job. Jobs never share a GPU, and share all cores if there are too few."""
     gpus, allowed = probe.gpu_ids(), sorted(os.sched_getaffinity(0))
     if gpus and jobs * replicas > len(gpus):

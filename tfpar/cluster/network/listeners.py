@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import psutil
 
-from tfpar.cluster.environments.placement import Placement
+from tfpar.cluster.environments.worker_info import WorkerInfo
 from tfpar.cluster.network import peers
 from tfpar.cluster.network.firewall import Gate, close_in_children
 from tfpar.cluster.network.peers import Network
@@ -83,7 +83,7 @@ def keep_from_children(port: int) -> None:
             close_in_children(numbers[inode])
 
 
-def close_launcher(place: Placement, addresses: Iterable[str] = ()) -> None:
+def close_launcher(place: WorkerInfo, addresses: Iterable[str] = ()) -> None:
     """Closes the ports of the horovodrun or mpirun above this process to all but the job's hosts, while it lives."""
     if place.launcher not in _PROGRAMS or peers.are_told_by_launch(place):  # which has closed them itself
         return

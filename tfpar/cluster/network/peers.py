@@ -6,7 +6,7 @@ import os
 import socket
 from collections.abc import Iterable
 
-from tfpar.cluster.environments.placement import Placement
+from tfpar.cluster.environments.worker_info import WorkerInfo
 from tfpar.cluster.launcher import probe
 from tfpar.errors import SetupError
 
@@ -25,13 +25,13 @@ def networks(addresses: Iterable[str] = ()) -> list[Network]:
         raise SetupError(f"{ALLOW} cannot be used: {error}. Write it like 10.1.0.0/16,192.168.0.7,fd00::/8.") from None
 
 
-def before_meeting(place: Placement) -> list[Network]:
+def before_meeting(place: WorkerInfo) -> list[Network]:
     """Who may connect before the workers have told each other their addresses: everyone, if nothing names the hosts."""
     is_known = place.is_on_one_host or are_told_by_launch(place) or _listed(ALLOW)
     return networks(() if is_known else EVERYONE)
 
 
-def are_told_by_launch(place: Placement) -> bool:
+def are_told_by_launch(place: WorkerInfo) -> bool:
     """Whether this is a Horovod job of `tfpar launch`. A multiworker job has a list of addresses anyway."""
     return place.launcher == "horovodrun" and OF_HOSTS in os.environ
 

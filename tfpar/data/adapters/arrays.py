@@ -137,7 +137,7 @@ class _Blocks(Cursor):
             self.specs = spec_of(self.fixed, any_rows=True), INDEX_SPEC
         return True
 
-    def reweigh(self) -> None:
+    def ratios_changed(self) -> None:
         self._next = self._end - (0 if self.fixed is None else self._filled - int(self.carry))
         self._end, self.fixed, self._coming = self._next, None, None
 

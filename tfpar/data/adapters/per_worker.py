@@ -58,7 +58,7 @@ class JoinedBatches(Source):
         self.caches = any(job.exchange("the caches", own.caches))
         self.runs_python = any(job.exchange("the kinds of data", own.runs_python))
 
-    def weigh(self, ratios: ShardRatios) -> None:
+    def set_ratios(self, ratios: ShardRatios) -> None:
         raise ValueError(
             "shares cannot be used with per_worker data, where a worker's shard is the batch that it brings. Remove "
             "shares, and give a slower worker smaller batches."
@@ -96,9 +96,9 @@ class JoinedBatches(Source):
     def own_order(self) -> dict[str, Any]:
         return {"by rank": self._job.exchange("the order", self._own.own_order())}
 
-    def go_on_in(self, order: dict[str, Any]) -> None:
+    def restore_order(self, order: dict[str, Any]) -> None:
         if len(order.get("by rank", ())) == self._job.num_workers:
-            self._own.go_on_in(order["by rank"][self._job.rank])
+            self._own.restore_order(order["by rank"][self._job.rank])
 
     def open(self, number: int, seed: int, skip: int) -> Cursor:
         has_more = self._own.length is None or skip < self._own.length

@@ -71,7 +71,7 @@ class PyDatasetBatches(FromPython):
     def own_order(self) -> dict[str, Any]:
         return _order_of(self._data)
 
-    def go_on_in(self, order: dict[str, Any]) -> None:
+    def restore_order(self, order: dict[str, Any]) -> None:
         self._saved_order = order
 
     def open(self, number: int, seed: int, skip: int) -> Cursor:

@@ -201,9 +201,9 @@ class PipelineBatches(Source):
         self.length, self.batch_size, on_host = len(data), data.batch_size, job.backend.place.local_size
         self._lanes = Lanes(data._records.size, data.batch_size, job.num_workers, job.rank, neighbours=on_host)
 
-    def weigh(self, ratios: ShardRatios) -> None:
+    def set_ratios(self, ratios: ShardRatios) -> None:
         """A worker's examples are fixed. If the ratios may change, every worker prepares global batches."""
-        super().weigh(ratios)
+        super().set_ratios(ratios)
         if ratios.may_change:
             self._lanes = self._lanes.on_one_worker()
         elif self._job.num_workers > 1:

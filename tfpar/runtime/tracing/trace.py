@@ -99,7 +99,7 @@ class Trace:
 
     def _sharded_slot(self, weight: tf.Variable, arguments: creation.Arguments) -> tf.Variable | None:
         """Optimizer state that will be sharded gets no memory until the step has chosen its axis."""
-        is_wanted = sharding.is_lasting(weight) or (self._step_spec.options.shard and self._replicas > 1)
+        is_wanted = sharding.stays_sharded(weight) or (self._step_spec.options.shard and self._replicas > 1)
         return creation.defer(arguments, sharding.job_of(weight)) if is_wanted and sharding.is_large(weight) else None
 
     def _note_call(self, layer: keras.Layer) -> str:

@@ -4,16 +4,17 @@ No fixed tolerance tells that: Adam turns a gradient that is nothing but roundin
 differ, the trusted one runs again from weights that are off by one rounding, which shows each variable's noise.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from tfpar.backends.communicator import Communicator
+from tfpar.compiler.ir.graph import FRACTION_BITS
 from tfpar.data.batch_shards import BatchShards
 from tfpar.runtime.program import Program
 from tfpar.runtime.step import DistributedStep
-from tfpar.runtime.tuning import rounding
 from tfpar.runtime.variables import sharding
 from tfpar.runtime.variables.state import State
 
@@ -21,6 +22,9 @@ _WIDTH = 4093  # a prime, so that rows which change places do not land on each o
 _NOISE_MARGIN = 4
 _DROWNED = 0.3  # noise over change, from which a variable tells nothing
 _MOST_PROBES = 6
+ERRORS = {dtype: 2.0 ** -(bits + 1) for dtype, bits in FRACTION_BITS.items()}  # relative
+_LEAST_ERROR = 1e-6  # float32's, after long sums
+_LEAST_TOLERANCE, _TOLERATED_ROUNDINGS = 1e-3, 8
 
 
 class _Sketch(NamedTuple):
@@ -54,7 +58,7 @@ def give_same_result(job: Communicator, state: State, trusted: Program, other: P
         if old.shape == expected[index].shape:
             changes[index] = _length(expected[index].sums, old.sums)
     distances, noise = np.array([*map(_distance, expected, actual)]), np.zeros(len(expected))
-    allowed = rounding.tolerance_of(error) * changes + [each.floor for each in expected]
+    allowed = tolerance_of(error) * changes + [each.floor for each in expected]
     for probe in range(_MOST_PROBES + 1):
         is_drowned = (noise > _DROWNED * changes) & np.isfinite(distances)
         differs = bool(np.any((distances > allowed + _NOISE_MARGIN * noise) & ~is_drowned))
@@ -71,7 +75,7 @@ def _rounding(step: DistributedStep) -> float:
     types = {value.dtype for node in step.graphs.step.walk() for value in node.outputs}
     types |= {tf.as_dtype(name)} if (name := step.graphs.options.compression) else set()
     has_tf32 = not step.graphs.target.is_on_cpu and tf.config.experimental.tensor_float_32_execution_enabled()
-    return rounding.coarsest(types, has_tf32)[1]
+    return coarsest(types, has_tf32)[1]
 
 
 def _disturb(weights: list[list[tf.Variable]], size: float, seed: int) -> None:
@@ -90,7 +94,7 @@ def _sketch(value: object) -> _Sketch:
     with np.errstate(invalid="ignore", over="ignore"):
         sums = flat[:folded].reshape(-1, _WIDTH).sum(0, np.float64)
         sums[: flat.size - folded] += flat[folded:].astype(np.float64)
-    return _Sketch(array.shape, sums, 4 * rounding.ERRORS.get(tf.as_dtype(flat.dtype), 0.0) * _length(sums))
+    return _Sketch(array.shape, sums, 4 * ERRORS.get(tf.as_dtype(flat.dtype), 0.0) * _length(sums))
 
 
 def _distance(first: _Sketch, second: _Sketch) -> float:
@@ -104,3 +108,17 @@ def _length(vector: np.ndarray, origin: np.ndarray | float = 0.0) -> float:
     with np.errstate(invalid="ignore", over="ignore"):
         vector = vector - origin
         return float(np.linalg.norm(vector[np.isfinite(vector)]))
+
+
+def coarsest(types: Iterable[tf.DType], has_tf32: bool) -> tuple[str, float]:
+    """The name of the coarsest float type among these, and the relative error of rounding to it."""
+    errors = {each.name: ERRORS[each] for each in (tf.float32, *types) if each in ERRORS}
+    if has_tf32:
+        errors["TF32"] = ERRORS[tf.float16]
+    name = max(errors, key=errors.__getitem__)
+    return name, max(_LEAST_ERROR, errors[name])
+
+
+def tolerance_of(error: float) -> float:
+    """The fraction of a step's change by which two runs may differ."""
+    return max(_LEAST_TOLERANCE, _TOLERATED_ROUNDINGS * error)

@@ -302,7 +302,7 @@ class Autotuner(Monitor):
         optimizer = [CompileConfig("optimizer")] * step.graphs.trains
         if not step.has_fixed_shapes or self._options.recompute:  # XLA compiles again for each new shape
             return optimizer
-        own_cores = cores.share(backend.place.local_size)
+        own_cores = cores.per_worker(backend.place.local_size)
         threads = min(own_cores, _MOST_THREAD_SHARDS, step.example_rows // _FEWEST_ROWS_PER_THREAD)
         in_thread_shards = [CompileConfig("model", threads)] * (threads > 1 and step.may_have_thread_shards)
         elementwise = [CompileConfig("elementwise")] * bool(xla_selection.library_kernels(graph))

@@ -19,7 +19,7 @@ class Balancer(Monitor):
 
     def __init__(self, job: Communicator, shares: Sequence[float] | str | None) -> None:
         self._job = job
-        self.weights: ShardRatios | None = None
+        self.ratios: ShardRatios | None = None
         if shares is not None and not isinstance(shares, str) and len(shares) != job.num_replicas:
             raise ValueError(
                 f"shares has {len(shares)} weights, but the job has {job.num_replicas} replica(s). Pass one weight for "
@@ -27,7 +27,7 @@ class Balancer(Monitor):
             )
         if shares is not None and job.num_replicas > 1:
             is_auto = isinstance(shares, str)
-            self.weights = ShardRatios([1.0] * job.num_replicas if isinstance(shares, str) else shares, is_auto)
+            self.ratios = ShardRatios([1.0] * job.num_replicas if isinstance(shares, str) else shares, is_auto)
         self._window = _FIRST_WINDOW
         self._start_again()
 
@@ -39,7 +39,7 @@ class Balancer(Monitor):
         for call in epoch.calls:
             self.add(*call)
         if self.look(epoch.slowest_seconds):
-            epoch.cursor.reweigh()
+            epoch.cursor.ratios_changed()
 
     def add(self, steps: int, rows: int, seconds: float, waits: Sequence[float]) -> None:
         """Takes one graph call, and how long each of this process's replicas was in collectives."""
@@ -51,17 +51,17 @@ class Balancer(Monitor):
     def look(self, seconds: float) -> bool:
         """Whether the weights have changed. `seconds` have passed since the last look, the same on every worker."""
         self._seconds += seconds
-        if self.weights is None or not self.weights.may_change or self._seconds < self._window:
+        if self.ratios is None or not self.ratios.may_change or self._seconds < self._window:
             return False
         steps, busy = zip(*self._job.exchange("the replicas' speeds", (self._steps, self._busy)), strict=True)
         if min(steps) < 3:
             return False
         total = round(self._rows / self._steps)
-        weights = balanced(self.weights.rows(total), np.concatenate(busy))
+        weights = balanced(self.ratios.rows(total), np.concatenate(busy))
         self._window = min(1.5 * self._window, _LONGEST_WINDOW)
         self._start_again()
         if weights is not None:
-            self.weights.change(weights)
+            self.ratios.change(weights)
         return weights is not None
 
 

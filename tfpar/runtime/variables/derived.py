@@ -36,7 +36,7 @@ def _is_sharded(layer: keras.Layer) -> bool:
 def _refresh(job: Communicator, inventory: Inventory, changed: list[keras.Layer]) -> None:
     for layer in changed[::-1]:  # inner layers first
         if _loads_itself(layer):
-            held = (sharding.own(each) if sharding.is_sharded(each) else [each] for each in variables_of(layer))
+            held = (sharding.local_shards(v) if sharding.is_sharded(v) else [v] for v in variables_of(layer))
             values = [(each, each.value()) for holders in held for each in holders]
             layer.save_own_variables(store := dict[str, object]())
             layer.load_own_variables({name: np.asarray(value) for name, value in store.items()})

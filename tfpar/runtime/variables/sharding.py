@@ -112,7 +112,7 @@ for _name in dir(tf.Variable):
 
 def refuse(variable: tf.Variable) -> NoReturn:
     raise ValueError(
-        f"The variable {variable.name} of shape {variable.shape} is in parts, and no worker holds all of it. Use the "
+        f"The variable {variable.name} of shape {variable.shape} is sharded, and no worker holds all of it. Use the "
         "model through tfpar.fit, evaluate, predict, Loop and save. Eager code that needs the weights may run in "
         "`with tfpar.sharded():` on every worker. For an ordinary model, call tfpar.save(model, path) and then "
         "tfpar.load(path)."
@@ -143,7 +143,7 @@ def scatter(variable: tf.Variable, value: tf.Tensor | tf.Variable | None) -> Non
     else:
         _meet(job, variable, "copying to")
         if axis is not None and axis == axis_of(value):
-            for shard, other in zip(own(variable), own(value), strict=True):
+            for shard, other in zip(local_shards(variable), local_shards(value), strict=True):
                 shard.assign(other)
         else:
             _store(job, variable, longest_axis(variable.shape) if axis is None else axis, blocks(job, value))
@@ -161,7 +161,7 @@ def _meet(job: Communicator, variable: tf.Variable, action: str, value: int | No
     return job.exchange(f"{action} the sharded weight{number} of shape {variable.shape}", value)
 
 
-REFUSING = Access(refuse, lambda target, value: scatter(target, value) if is_lasting(target) else refuse(target))
+REFUSING = Access(refuse, lambda target, value: scatter(target, value) if stays_sharded(target) else refuse(target))
 GATHERING = Access(gather, scatter)  # for code that all workers run alike
 _OUTSIDE = _Scope(REFUSING)
 _scope = contextvars.ContextVar("scope", default=_OUTSIDE)
@@ -200,11 +200,11 @@ def is_sharded(variable: object) -> bool:
     return isinstance(variable, _Sharded)
 
 
-def is_lasting(variable: tf.Variable) -> bool:
+def stays_sharded(variable: tf.Variable) -> bool:
     return getattr(variable, _STORAGE, None) in _lasting
 
 
-def any_lasting() -> bool:
+def any_stays_sharded() -> bool:
     return bool(_lasting)
 
 
@@ -232,7 +232,7 @@ def first_even_axis(shape: Iterable[int], replicas: int) -> int:
     return is_even.index(True) if any(is_even) else longest_axis(shape)
 
 
-def own(variable: tf.Variable) -> list[tf.Variable]:
+def local_shards(variable: tf.Variable) -> list[tf.Variable]:
     """The shard of each local replica; none while the variable has no memory."""
     held = _storage(variable)
     return [] if held.axis is None else held.shards[held.axis]
@@ -269,13 +269,13 @@ def without_memory(
 
 def job_of(variable: tf.Variable) -> Communicator | None:
     """The job whose replicas hold a lasting variable."""
-    return _storage(variable).job if is_lasting(variable) else None
+    return _storage(variable).job if stays_sharded(variable) else None
 
 
 def arrange(job: Communicator, axes: Iterable[tuple[tf.Variable, int | None]]) -> None:
     """Shards each variable along its axis, or replicates it if that is None. All workers call it together."""
     changes = [(each, axis) for each, axis in axes if axis != axis_of(each) or (is_sharded(each) and axis is None)]
-    _moved.update({id(each): each for each, axis in changes if axis is None or not is_lasting(each)})
+    _moved.update({id(each): each for each, axis in changes if axis is None or not stays_sharded(each)})
     for variable, axis in changes:
         _move(job, variable, axis)
 
@@ -289,7 +289,7 @@ def settle(job: Communicator, after_failure: bool = False) -> bool:
     everyones = job.exchange("the sharded variables", [axis_of(each) for each in _moved.values()])
     sharded = []
     for variable, *axes in zip(_moved.values(), *everyones, strict=False):
-        if not is_lasting(variable):
+        if not stays_sharded(variable):
             sharded += [(variable, axis) for axis in axes if axis is not None][:1]
         elif not is_sharded(variable):
             _move(job, variable, longest_axis(variable.shape))
@@ -313,7 +313,7 @@ def unsettled() -> list[int]:
 
 def fill(job: Communicator, variable: tf.Variable, axis: int | None, rows: Rows, is_collective: bool = False) -> None:
     """Gives a sharded variable a new value. A worker asks only for the rows that it needs, unless `is_collective`."""
-    if not is_lasting(variable):
+    if not stays_sharded(variable):
         _moved[id(variable)] = variable
     axis = longest_axis(variable.shape) if axis is None else axis
     _store(job, variable, axis, _read(job, variable, None if is_collective else axis, rows))
@@ -343,7 +343,7 @@ def _replicate(job: Communicator, sharded: list[tuple[tf.Variable, int]]) -> Non
 def _local_shards(job: Communicator, variable: tf.Variable, axis: int | None) -> row_blocks.Shards:
     assert axis is not None
     if is_sharded(variable):
-        return variable, axis, [np.asarray(shard.value()) for shard in own(variable)]
+        return variable, axis, [np.asarray(shard.value()) for shard in local_shards(variable)]
     value = np.asarray(variable.value())  # this worker has replicated it already, and another has not
     return variable, axis, [value[row_blocks.along(axis, span)] for span in _spans(job, variable, axis)]
 
@@ -358,7 +358,7 @@ def _read(job: Communicator, variable: tf.Variable, axis: int | None, rows: Rows
 def _store(job: Communicator, variable: tf.Variable, axis: int | None, value: Iterable[Block]) -> None:
     """Writes `value` as shards along `axis`, or replicated if that is None, and frees the former placement."""
     is_huge = variable.shape.num_elements() * variable.dtype.size >= _WORTH_RETURNING_BYTES
-    if is_huge and job.backend.is_on_cpu and not is_lasting(variable):
+    if is_huge and job.backend.is_on_cpu and not stays_sharded(variable):
         memory.return_unused()
     spans = [range(variable.shape[0])] if axis is None else _spans(job, variable, axis)
     buffers = [_buffers.unwritten_tensor(_shape_of(variable, axis or 0, span), variable.dtype) for span in spans]
@@ -368,7 +368,7 @@ def _store(job: Communicator, variable: tf.Variable, axis: int | None, value: It
                 array[start : start + len(block)] = block[row_blocks.along(axis, span)]
             elif (first := max(start, span.start)) < (last := min(start + len(block), span.stop)):
                 array[first - span.start : last - span.start] = block[first - start : last - start]
-    former = own(variable) if is_sharded(variable) else local_variables(job, variable, None)
+    former = local_shards(variable) if is_sharded(variable) else local_variables(job, variable, None)
     holders = local_variables(job, variable, axis)
     for holder, (tensor, _) in zip(holders, itertools.cycle(buffers), strict=False):
         tf.raw_ops.AssignVariableOp(resource=holder.handle, value=tensor)

@@ -13,7 +13,7 @@ from tfpar.runtime.variables.inventory import storage, variables_of
 def for_step(shard: object, trace: Trace, replicas: int) -> dict[int, ShardingSpec]:
     """By the id of the handle. A variable that was built or loaded sharded has one whatever `shard` is."""
     inventory, named = trace.inventory, _named(shard, trace)
-    if replicas == 1 or not (shard or any(map(sharding.is_lasting, trace.variables))):
+    if replicas == 1 or not (shard or any(map(sharding.stays_sharded, trace.variables))):
         return {}
     is_for_all = isinstance(shard, str) or shard is Shard.CHEAPEST
     of_layers = {id(storage(each)) for layer in inventory.layers for each in layer.weights}
@@ -22,19 +22,19 @@ def for_step(shard: object, trace: Trace, replicas: int) -> dict[int, ShardingSp
     replicated |= {id(storage(each)) for metric in inventory.metrics for each in metric.variables}
 
     def spec_of(variable: tf.Variable) -> ShardingSpec | None:
-        key, is_lasting = id(variable), sharding.is_lasting(variable)
-        if not sharding.can_be_sharded(variable) or (key in replicated and not is_lasting):
+        key, stays_sharded = id(variable), sharding.stays_sharded(variable)
+        if not sharding.can_be_sharded(variable) or (key in replicated and not stays_sharded):
             return None
-        is_wanted = is_lasting or (sharding.is_large(variable) and (is_for_all or key in named))
+        is_wanted = stays_sharded or (sharding.is_large(variable) and (is_for_all or key in named))
         if key in of_optimizers:
             use = Use.FOLLOWS
         elif key in named:
             use = Use.TENSOR_PARALLEL
-        elif is_lasting or (is_wanted and (key in of_layers or variable.trainable)):
+        elif stays_sharded or (is_wanted and (key in of_layers or variable.trainable)):
             use = Use.GATHERED if isinstance(shard, str) else Use.CHEAPER
         else:
             return None
-        axis = sharding.axis_of(variable) if is_lasting else None
+        axis = sharding.axis_of(variable) if stays_sharded else None
         axis = sharding.first_even_axis(variable.shape, replicas) if axis is None and is_wanted else axis
         return ShardingSpec(tuple(variable.shape), variable.dtype, use, axis)
 

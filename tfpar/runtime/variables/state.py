@@ -56,7 +56,7 @@ class State:
 
     def held(self, index: int) -> list[tf.Variable]:
         """Where each local replica has its copy of a variable, or its shard."""
-        return sharding.own(self._entries[index].variable) if self.is_sharded(index) else self._copies[index]
+        return sharding.local_shards(self._entries[index].variable) if self.is_sharded(index) else self._copies[index]
 
     def read(self, indices: Iterable[int], local: int = 0) -> Values:
         return [self._copies[index][local].numpy() for index in indices]

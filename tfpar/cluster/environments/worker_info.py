@@ -10,7 +10,7 @@ BACKENDS = ("single", "mirrored", "multiworker", "horovod")
 
 
 @dataclasses.dataclass(frozen=True)
-class Placement:
+class WorkerInfo:
     """What a worker knows of its job. `backend` is None where only the local GPUs can decide it."""
 
     backend: str | None = None
@@ -67,7 +67,7 @@ def _canonical_host(address: str) -> str:
         return host
 
 
-def on_hosts(launcher: str, addresses: Sequence[str], rank: int) -> Placement:
+def on_hosts(launcher: str, addresses: Sequence[str], rank: int) -> WorkerInfo:
     """A worker of a multiworker job. Its local rank and size follow from the addresses."""
     local = [i for i, address in enumerate(addresses) if _canonical_host(address) == _canonical_host(addresses[rank])]
-    return Placement("multiworker", launcher, rank, len(addresses), local.index(rank), len(local), (*addresses,))
+    return WorkerInfo("multiworker", launcher, rank, len(addresses), local.index(rank), len(local), (*addresses,))

@@ -15,7 +15,7 @@ from tfpar import SetupError, _private
 from tfpar.backends import devices, horovod
 from tfpar.cluster.environments import slurm
 from tfpar.cluster.environments.detection import detect
-from tfpar.cluster.environments.placement import Placement
+from tfpar.cluster.environments.worker_info import WorkerInfo
 
 HOROVODRUN = {"HOROVOD_RANK": "3", "HOROVOD_SIZE": "4", "HOROVOD_LOCAL_RANK": "1", "HOROVOD_LOCAL_SIZE": "2"}
 JSON = st.recursive(
@@ -32,11 +32,11 @@ def tf_config(cluster, kind="worker", index=0):
 
 
 def test_nothing_set_leaves_the_choice_to_the_devices():
-    assert detect({}) == detect({"TF_CONFIG": "{}"}) == Placement()
+    assert detect({}) == detect({"TF_CONFIG": "{}"}) == WorkerInfo()
 
 
 def test_horovodrun():
-    assert detect(HOROVODRUN) == Placement("horovod", "horovodrun", 3, 4, 1, 2)
+    assert detect(HOROVODRUN) == WorkerInfo("horovod", "horovodrun", 3, 4, 1, 2)
 
 
 def test_a_chief_comes_first_and_loopback_is_one_host():
@@ -84,7 +84,7 @@ def test_bad_environment(environment, message):
 def test_missing_horovod_names_the_fix(monkeypatch):
     monkeypatch.setitem(sys.modules, "horovod", None)
     with pytest.raises(SetupError, match="tfpar install-horovod"):
-        horovod.Horovod(Placement("horovod"))
+        horovod.Horovod(WorkerInfo("horovod"))
 
 
 def test_another_keras_backend_is_refused():
@@ -121,7 +121,7 @@ def four_gpus(monkeypatch):
 def test_a_worker_takes_its_own_gpus(four_gpus, local_rank, local_size, count, taken):
     gpus, machine = four_gpus
     with warnings.catch_warnings(record=True, action="always") as caught:
-        found = devices.claim_own_gpus(Placement(local_rank=local_rank, local_size=local_size), count)
+        found = devices.claim_own_gpus(WorkerInfo(local_rank=local_rank, local_size=local_size), count)
     assert machine == {"visible": [gpus[i] for i in taken], "growing": gpus}
     assert len(found) == len(taken) and bool(caught) == (local_size * len(taken) < 4)
 
@@ -139,13 +139,13 @@ def test_a_worker_takes_its_own_gpus(four_gpus, local_rank, local_size, count, t
 def test_gpus_that_slurm_gives_to_one_task_are_its_own_and_talk_through_the_host(four_gpus, monkeypatch, variables):
     monkeypatch.setattr(os, "environ", dict(variables))
     with pytest.warns(UserWarning, match="--gpus-per-node"):
-        assert len(devices.claim_own_gpus(Placement(local_rank=1, local_size=2), None)) == 4
+        assert len(devices.claim_own_gpus(WorkerInfo(local_rank=1, local_size=2), None)) == 4
     assert os.environ["NCCL_P2P_DISABLE"] == "1"
 
 
 def test_workers_inside_a_nodes_only_task_share_its_gpus(four_gpus, monkeypatch):
     monkeypatch.setattr(os, "environ", {"SLURM_TRES_PER_TASK": "gres/gpu=4", "SLURM_STEP_TASKS_PER_NODE": "1(x2)"})
-    assert len(devices.claim_own_gpus(Placement(local_rank=1, local_size=2), None)) == 2
+    assert len(devices.claim_own_gpus(WorkerInfo(local_rank=1, local_size=2), None)) == 2
     assert "NCCL_P2P_DISABLE" not in os.environ
 
 
@@ -161,6 +161,6 @@ def test_gpus_per_task_in_any_spelling(gpus, spelling, others):
 
 def test_more_workers_than_gpus(four_gpus):
     with pytest.raises(SetupError, match=r"5 workers.*4 GPU"):
-        devices.claim_own_gpus(Placement("horovod", local_size=5), 1)
+        devices.claim_own_gpus(WorkerInfo("horovod", local_size=5), 1)
     with pytest.raises(SetupError, match=r"5 workers or replicas.*4 GPU"):
         devices.claim_local_devices(5)
