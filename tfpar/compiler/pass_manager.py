@@ -1,6 +1,7 @@
 """Runs passes: holds each to what it needs and keeps, logs its time, and under `TFPAR_DUMP` writes the graph."""
 
 import dataclasses
+import functools
 import logging
 import os
 import re
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from tfpar.compiler.ir import verifier
+from tfpar.compiler.ir.graph import Graph
 from tfpar.compiler.ir.printer import Printer
 from tfpar.compiler.ir.verifier import InvalidGraph, Property
 from tfpar.compiler.unit import Unit
@@ -21,29 +23,41 @@ _logger = logging.getLogger(__name__)
 class Pass:
     """Of the properties that the graph had, those in `keeps` still hold afterwards, and so do those in `gives`."""
 
-    name: str
     run: Callable[[Unit], object]
     needs: Property
     keeps: Property
     gives: Property = Property.NONE
     when: Callable[[Unit], object] = lambda unit: True
+    sets_functions: bool = False  # whether it may set `Node.function`, which hides an op from patterns
+
+    @property
+    def name(self) -> str:
+        return self.run.__name__.lstrip("_")
+
+
+def on_graph(function: Callable[[Graph], object]) -> Callable[[Unit], object]:
+    """For a pass that needs nothing but the graph."""
+    return functools.wraps(function)(lambda unit: function(unit.graph))
 
 
 def run(passes: Iterable[Pass], unit: Unit, holds: Property) -> Property:
     """Takes the properties that the unit's graph has, and returns those that it has in the end."""
     folder = os.environ.get("TFPAR_DUMP")
     dump = _Dump(Path(folder).expanduser(), unit) if folder and unit.target.rank == 0 else None
+    printer = dump.printer if dump else Printer()
+    verifies = folder or os.environ.get("TFPAR_VERIFY_PASSES")
     for each in (each for each in passes if each.when(unit)):
         if missing := each.needs & ~holds:
             raise InvalidGraph(f"The pass {each.name!r} needs {missing.name}, which the passes before it do not leave.")
+        functions = [node.function for node in unit.graph.walk()] if verifies and not each.sets_functions else None
         started = time.perf_counter()
         each.run(unit)
         holds = holds & each.keeps | each.gives
         _logger.debug("%s: %s took %.1f ms", unit.step.name, each.name, 1000 * (time.perf_counter() - started))
         if dump:
             dump.write(each.name, holds)
-        if folder or os.environ.get("TFPAR_VERIFY_PASSES"):
-            verifier.verify(unit.graph, holds, f"after the pass {each.name!r}", dump.printer if dump else None)
+        if verifies:
+            verifier.verify(unit.graph, holds, f"after the pass {each.name!r}", printer, functions)
     return holds
 
 

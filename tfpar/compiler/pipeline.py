@@ -2,18 +2,15 @@
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Sequence
-
-import tensorflow as tf
+from collections.abc import Callable, Sequence
 
 from tfpar.compiler import pass_manager
 from tfpar.compiler.ir import importer, shapes, tags
 from tfpar.compiler.ir.graph import Facts, Graph
 from tfpar.compiler.ir.lengths import UNKNOWN_LENGTH, Length, Symbol, length_of
-from tfpar.compiler.ir.verifier import ALL, BUCKETED, LIVE, NONE, ONE_DEVICE, PER_REPLICA, PLACED, SHAPES
+from tfpar.compiler.ir.verifier import ALL, BUCKETED, LIVE, NONE, ONE_DEVICE, PER_REPLICA, PLACED, SHAPES, Property
 from tfpar.compiler.lowering import xla_clusters
-from tfpar.compiler.pass_manager import Pass
+from tfpar.compiler.pass_manager import Pass, on_graph
 from tfpar.compiler.passes import (
     bucketing,
     common_subexpressions,
@@ -30,7 +27,7 @@ from tfpar.compiler.passes.speedups import convolutions, products, slices, spars
 from tfpar.compiler.spmd import batch_norm, canonicalize, empty_shards
 from tfpar.compiler.spmd.partial_sums import PartialSums, find_partial_sums
 from tfpar.compiler.spmd.partitioner import MEASURED, partition
-from tfpar.compiler.unit import Input, Result, Target, TracedStep, Unit
+from tfpar.compiler.unit import Input, Target, TracedStep, Unit
 from tfpar.compiler.weight_sharding import plan
 from tfpar.compiler.weight_sharding.op_plans import is_tensor_parallel
 from tfpar.options import Options
@@ -49,32 +46,26 @@ def _import(unit: Unit) -> None:
     unit.graph = importer.read(unit.step.function)
 
 
-def _reconcile(unit: Unit) -> None:
+def _reconcile_workers(unit: Unit) -> None:
     assert unit.target.exchange
     reconcile.reconcile(unit.graph, unit.target.rank, unit.target.exchange, unit.step.layer_name)
 
 
-def _find_specs(unit: Unit) -> None:
+def _find_sharding_specs(unit: Unit) -> None:
     specs = unit.step.specs
     unit.specs = {handle: specs[id(handle.node.attrs["tensor"])] for handle in unit.handles(specs)}
 
 
-def _sort_results(unit: Unit) -> None:
-    """Leaves those in the graph that every step must give."""
-    graph, is_reading = unit.graph, [False] * len(unit.graph.results)
-    if unit.step.returns == "logs":  # by the time that logs are wanted, a sharded variable may have been gathered
-        unit.readings, is_reading = readings.split_readings(graph, set(unit.specs))
-    is_kept = [unit.step.returns != "means" or not value.shape.rank for value in graph.results]
-    if not all(is_kept):
-        graph.results = list(itertools.compress(graph.results, is_kept))
-        dead_code.prune(graph)
-    others = (Result.STEP if kept else Result.DROPPED for kept in is_kept)
-    unit.results = [Result.READING if each else next(others) for each in is_reading]
+def _split_batch_norm(unit: Unit) -> None:
+    batch_norm.split(unit.graph, is_on_cpu=unit.target.is_on_cpu)
 
 
-def _stateless_random_ops(unit: Unit) -> None:
-    assert unit.step.generator
-    canonicalize.with_stateless_random_ops(unit.graph, unit.step.generator)
+def _read_weights_once(unit: Unit) -> None:
+    plan.with_plain_reads(unit.graph, unit.specs)
+
+
+def _infer_shapes(unit: Unit) -> None:
+    infer(unit.graph, unit.step.inputs)
 
 
 def infer(graph: Graph, inputs: Sequence[Input]) -> None:
@@ -88,11 +79,6 @@ def infer(graph: Graph, inputs: Sequence[Input]) -> None:
             dims[0] = rows.setdefault(each.group, dims[0])
         shapes.settle(param, Facts(None if dims is None else tuple(dims)), 0)
     shapes.infer(graph)
-
-
-def _dense_updates(unit: Unit) -> None:
-    variables = unit.step.variables
-    canonicalize.with_dense_updates(unit.graph, lambda handle: getattr(variables.get(id(handle)), "shape", None))
 
 
 def _plan_weight_shards(unit: Unit) -> None:
@@ -111,96 +97,79 @@ def _partition(unit: Unit) -> None:
     unit.graph = partition(unit.graph, unit.groups, count, unit.has_micro_batches, unit.partial_sums, unit.sharding)
 
 
-def _fold_thread_shards(unit: Unit) -> None:
-    unit.graph = thread_shards.fold(unit.graph, unit.groups, unit.target.thread_shards)
-
-
-def _recompute(unit: Unit) -> None:
-    names = unit.options.recompute
-    unit.has_recomputed = recompute.recompute(
-        unit.graph, None if isinstance(names, bool) else unit.step.layer_tags(names)
-    )
-
-
-def _bucket(unit: Unit) -> None:
-    compression = tf.as_dtype(unit.options.compression) if unit.options.compression else None
-    regathers = unit.options.shard != "optimizer" and not unit.has_micro_batches
-    bucketing.schedule(unit.graph, compression, unit.target.can_overlap, regathers)
-
-
 def _drop_padding(unit: Unit) -> None:
     for node, function in empty_shards.padded_for_the_batch(unit.graph).items():
         node.function = function
 
 
+def _cluster_for_xla(unit: Unit) -> None:
+    xla_clusters.cluster(unit.graph, unit.options.xla, unit.target.is_on_cpu)
+
+
+def _speedup(rewrite: Callable[[Graph], None], needs: Property = PER_REPLICA) -> Pass:
+    """The speed-ups were timed on CPUs, and apply only there."""
+    return Pass(on_graph(rewrite), needs, keeps=PER_REPLICA, when=_on_cpu)
+
+
+_prune = functools.partial(Pass, on_graph(dead_code.prune), needs=NONE, keeps=ALL, gives=LIVE)
+_SHAPED = ONE_DEVICE | SHAPES
+
+# A pass has the name of its function.
 # fmt: off
 PASSES = (
     # The graph of one device
-    Pass("import", _import, needs=NONE, keeps=NONE, gives=ONE_DEVICE),
-    Pass("invariant_lists", lambda u: invariants.without_lists_of_invariants(u.graph), needs=NONE, keeps=ONE_DEVICE),
-    Pass("dead_code", lambda u: dead_code.prune(u.graph), needs=NONE, keeps=ALL, gives=LIVE),
-    Pass("untag_strings", lambda u: tags.remove_from_texts(u.graph), needs=NONE, keeps=ALL),
-    Pass("reconcile_workers", _reconcile, needs=ONE_DEVICE | LIVE, keeps=ALL, when=lambda u: u.target.exchange),
-    Pass("find_sharding_specs", _find_specs, needs=ONE_DEVICE | LIVE, keeps=ALL, when=lambda u: u.step.specs),
-    Pass("sort_results", _sort_results, needs=ONE_DEVICE, keeps=ALL),
-    Pass("split_batch_norm", lambda u: u.graph.rewrite(lambda node: batch_norm.divisible(node, u.target.is_on_cpu)),
-         needs=ONE_DEVICE, keeps=ONE_DEVICE, when=lambda u: u.splits_batch),
-    Pass("small_checks", lambda u: u.graph.rewrite(canonicalize.with_small_checks),
-         needs=ONE_DEVICE, keeps=ONE_DEVICE, when=_must_canonicalize),
-    Pass("stateless_random_ops", _stateless_random_ops,
-         needs=ONE_DEVICE, keeps=ONE_DEVICE, when=lambda u: _must_canonicalize(u) and u.step.generator),
-    Pass("shared_tables", lambda u: canonicalize.with_one_user_of_changing_tables(u.graph),
-         needs=ONE_DEVICE, keeps=ALL, when=lambda u: _must_canonicalize(u) and u.target.shares_process),
-    Pass("dead_code", lambda u: dead_code.prune(u.graph), needs=NONE, keeps=ALL, gives=LIVE, when=_must_canonicalize),
-    Pass("plain_reads", lambda u: plan.with_plain_reads(u.graph, u.specs),
-         needs=ONE_DEVICE, keeps=ONE_DEVICE, when=lambda u: u.specs),
-    Pass("infer_shapes", lambda u: infer(u.graph, u.step.inputs), needs=ONE_DEVICE, keeps=ALL, gives=SHAPES),
-    Pass("known_broadcasts", lambda u: canonicalize.with_known_broadcasts(u.graph),
-         needs=SHAPES, keeps=ONE_DEVICE | SHAPES),
-    Pass("dense_updates", _dense_updates, needs=SHAPES, keeps=ONE_DEVICE | SHAPES, when=lambda u: u.splits_batch),
-    Pass("plan_weight_shards", _plan_weight_shards, needs=SHAPES, keeps=ALL, when=lambda u: u.splits_batch and u.specs),
-    Pass("find_partial_sums", _find_partial_sums, needs=SHAPES, keeps=ALL, when=lambda u: u.splits_batch),
+    Pass(_import, needs=NONE, keeps=NONE, gives=ONE_DEVICE),
+    Pass(on_graph(invariants.drop_invariant_lists), needs=NONE, keeps=ONE_DEVICE),
+    _prune(),
+    Pass(on_graph(tags.remove_from_texts), needs=NONE, keeps=ALL),
+    Pass(_reconcile_workers, needs=ONE_DEVICE | LIVE, keeps=ALL, when=lambda u: u.target.exchange),
+    Pass(_find_sharding_specs, needs=ONE_DEVICE | LIVE, keeps=ALL, when=lambda u: u.step.specs),
+    Pass(readings.sort_results, needs=ONE_DEVICE, keeps=ALL),
+    Pass(_split_batch_norm, needs=ONE_DEVICE, keeps=ONE_DEVICE, when=lambda u: u.splits_batch),
+    Pass(on_graph(canonicalize.shrink_numeric_checks), needs=ONE_DEVICE, keeps=ONE_DEVICE, when=_must_canonicalize),
+    Pass(canonicalize.make_random_ops_stateless, needs=ONE_DEVICE, keeps=ONE_DEVICE,
+         when=lambda u: _must_canonicalize(u) and u.step.generator),
+    Pass(on_graph(canonicalize.change_shared_tables_once), needs=ONE_DEVICE, keeps=ALL,
+         when=lambda u: _must_canonicalize(u) and u.target.shares_process),
+    _prune(when=_must_canonicalize),
+    Pass(_read_weights_once, needs=ONE_DEVICE, keeps=ONE_DEVICE, when=lambda u: u.specs),
+    Pass(_infer_shapes, needs=ONE_DEVICE, keeps=ALL, gives=SHAPES),
+    Pass(on_graph(canonicalize.resolve_broadcasts), needs=SHAPES, keeps=_SHAPED),
+    Pass(canonicalize.densify_updates, needs=SHAPES, keeps=_SHAPED, when=lambda u: u.splits_batch),
+    Pass(_plan_weight_shards, needs=SHAPES, keeps=ALL, when=lambda u: u.splits_batch and u.specs),
+    Pass(_find_partial_sums, needs=SHAPES, keeps=ALL, when=lambda u: u.splits_batch),
     # The graph of one replica
-    Pass("partition", _partition, needs=ONE_DEVICE | SHAPES, keeps=NONE, gives=PER_REPLICA | PLACED | LIVE),
-    Pass("thread_shards", _fold_thread_shards,
-         needs=PER_REPLICA, keeps=PER_REPLICA, when=lambda u: u.target.thread_shards > 1),
-    Pass("invariant_lists", lambda u: invariants.without_lists_of_invariants(u.graph),
-         needs=NONE, keeps=PER_REPLICA, when=lambda u: not _on_cpu(u)),
-    # Speed-ups. They were timed on CPUs, and apply only there.
-    Pass("hoist_invariants", lambda u: invariants.hoist(u.graph), needs=PER_REPLICA, keeps=PER_REPLICA, when=_on_cpu),
-    Pass("common_scalars", lambda u: common_subexpressions.compute_once(u.graph),
-         needs=PER_REPLICA, keeps=PER_REPLICA, when=_on_cpu),
-    Pass("flat_products", lambda u: products.with_flat_rows(u.graph),
-         needs=PER_REPLICA, keeps=PER_REPLICA, when=_on_cpu),
-    Pass("fold_transposes", lambda u: products.without_transposes(u.graph),
-         needs=PER_REPLICA, keeps=PER_REPLICA, when=_on_cpu),
-    Pass("slice_gradients", lambda u: slices.join_gradients(u.graph),
-         needs=PER_REPLICA, keeps=PER_REPLICA, when=_on_cpu),
-    Pass("pooled_gradients", lambda u: convolutions.with_pooled_gradients(u.graph),
-         needs=PER_REPLICA, keeps=PER_REPLICA, when=_on_cpu),
-    Pass("bias_gradients", lambda u: convolutions.with_separate_bias_gradients(u.graph),
-         needs=PER_REPLICA, keeps=PER_REPLICA, when=_on_cpu),
-    Pass("dead_code", lambda u: dead_code.prune(u.graph), needs=NONE, keeps=ALL, gives=LIVE, when=_on_cpu),
-    Pass("sparse_updates", lambda u: sparse_updates.without_dense_gradients(u.graph),
-         needs=PER_REPLICA | LIVE, keeps=PER_REPLICA, when=_on_cpu),
-    Pass("no_copy_on_read", lambda u: sparse_updates.without_copies_on_read(u.graph),
-         needs=PER_REPLICA, keeps=PER_REPLICA, when=_on_cpu),
-    Pass("dead_code", lambda u: dead_code.prune(u.graph), needs=NONE, keeps=ALL, gives=LIVE),
+    Pass(_partition, needs=_SHAPED, keeps=NONE, gives=PER_REPLICA | PLACED | LIVE, sets_functions=True),
+    Pass(thread_shards.fold_thread_shards, needs=PER_REPLICA, keeps=PER_REPLICA,
+         when=lambda u: u.target.thread_shards > 1),
+    Pass(on_graph(invariants.drop_invariant_lists), needs=NONE, keeps=PER_REPLICA, when=lambda u: not _on_cpu(u)),
+    _speedup(invariants.hoist),
+    _speedup(common_subexpressions.merge_equal_scalars),
+    _speedup(products.flatten_products),
+    _speedup(products.flatten_product_gradients),
+    _speedup(products.fold_output_transposes),
+    _speedup(products.fold_input_transposes),
+    _speedup(slices.join_slice_gradients),
+    _speedup(convolutions.pool_relu_gradients),
+    _speedup(convolutions.pool_bias_gradients),
+    _speedup(convolutions.unfuse_bias_gradients),
+    _prune(when=_on_cpu),
+    _speedup(sparse_updates.split_sparse_updates, needs=PER_REPLICA | LIVE),
+    _speedup(sparse_updates.disable_copies_on_read),
+    _prune(),
     # Memory and communication
-    Pass("micro_batches", lambda u: micro_batches.loop_over(u.graph, u.step.micro_batch_limits),
-         needs=PER_REPLICA | LIVE, keeps=PER_REPLICA | LIVE, when=lambda u: u.has_micro_batches),
-    Pass("recompute", _recompute, needs=PER_REPLICA | LIVE, keeps=PER_REPLICA, when=lambda u: u.options.recompute),
-    Pass("bucketing", _bucket, needs=PER_REPLICA, keeps=NONE, gives=BUCKETED),
+    Pass(micro_batches.loop_over_micro_batches, needs=PER_REPLICA | LIVE, keeps=PER_REPLICA | LIVE,
+         when=lambda u: u.has_micro_batches),
+    Pass(recompute.recompute, needs=PER_REPLICA | LIVE, keeps=PER_REPLICA, when=lambda u: u.options.recompute),
+    Pass(bucketing.bucket_collectives, needs=PER_REPLICA, keeps=NONE, gives=BUCKETED),
     # Lowering. These run on a copy of the graph, once for each `CompileConfig` that is tried.
-    Pass("drop_padding", _drop_padding, needs=BUCKETED, keeps=ALL, when=lambda u: not u.allows_empty_shards),
-    Pass("xla_clusters", lambda u: xla_clusters.compile_stretches(u.graph, u.options.xla, u.target.is_on_cpu),
-         needs=BUCKETED, keeps=BUCKETED),
-    Pass("pacing", lambda u: pacing.keep_pace(u.graph),
-         needs=BUCKETED, keeps=ALL, when=lambda u: u.target.shares_process and _on_cpu(u)),
+    Pass(_drop_padding, needs=BUCKETED, keeps=ALL, when=lambda u: not u.allows_empty_shards, sets_functions=True),
+    Pass(_cluster_for_xla, needs=BUCKETED, keeps=BUCKETED, sets_functions=True),
+    Pass(on_graph(pacing.keep_pace), needs=BUCKETED, keeps=ALL, when=lambda u: u.target.shares_process and _on_cpu(u)),
 )
 # fmt: on
 _LOWERING = next(index for index, each in enumerate(PASSES) if BUCKETED in each.needs)
-_FOR_READINGS = ("infer_shapes", "partition", "bucketing")
+_FOR_READINGS = (_infer_shapes, _partition, bucketing.bucket_collectives)
 
 
 class PartitionedStep:
@@ -239,11 +208,10 @@ class PartitionedStep:
         return unit.graph
 
     def _partition_readings(self, graph: Graph) -> Graph:
-        step = dataclasses.replace(
-            self._traced, name=f"{self._traced.name}, readings", inputs=(), micro_batch_limits=None
-        )
+        name = f"{self._traced.name}, readings"
+        step = dataclasses.replace(self._traced, name=name, inputs=(), micro_batch_limits=None)
         unit = Unit(step, Options(), Target(self.target.replicas, rank=self.target.rank), graph)
         everything = {value for node in graph.walk() for value in node.outputs}
         unit.partial_sums = PartialSums(everything, unit.handles(set(map(id, self.partial))))
-        pass_manager.run((each for each in PASSES if each.name in _FOR_READINGS), unit, ONE_DEVICE)
+        pass_manager.run((each for each in PASSES if each.run in _FOR_READINGS), unit, ONE_DEVICE)
         return unit.graph

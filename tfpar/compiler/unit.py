@@ -37,8 +37,10 @@ class TracedStep:
     variables: Mapping[int, tf.Variable] = dataclasses.field(default_factory=dict)  # by the id of their handle
     specs: Mapping[int, ShardingSpec] = dataclasses.field(default_factory=dict)  # likewise, for those to shard
     keeps_partial: bool = False  # whether variables may stay partial sums between steps
-    generator: Callable[[int, int, int], tf.Tensor] | None = None  # see `canonicalize.with_stateless_random_ops`
-    micro_batch_limits: tf.Tensor | None = None  # see `micro_batches.loop_over`
+    # From a random op's ordinal, seed and seed2: the handle of a variable of int64 that starts as [seed, 0, seed2]
+    generator: Callable[[int, int, int], tf.Tensor] | None = None
+    # The handle of two int32: the most rows in a micro-batch, and the most micro-batches to run
+    micro_batch_limits: tf.Tensor | None = None
     layer_name: LayerName = lambda tags: None
     layer_tags: Callable[[Sequence[str]], Collection[str]] = set  # of the calls of the layers with these names
 

@@ -35,7 +35,7 @@ class Difference(NamedTuple):
 
 def summary_of(variables: Sequence[Variable], read: Callable[[str], np.ndarray], logs: Mapping[str, float]) -> Summary:
     """The logs, and projections of each variable's change. Those keep norms and distances to about 5%."""
-    compared = (each for each in variables if each.owner != "metrics")  # a replica holds only its term of those
+    compared = (each for each in variables if each.owner != "metrics")  # a replica holds only a partial sum of those
     changes = {each.name: _projected(read(each.name) - each.initial()) for each in compared}
     return changes | {_LOGS + name: np.array([value]) for name, value in logs.items()}
 

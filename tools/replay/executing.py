@@ -35,9 +35,9 @@ class Replay:
     def train(self) -> list[archive.Summary]:
         """Takes the steps that are compared, and summarizes each replica's result."""
         for index in range(cases.STEPS):
-            for slot, whole in zip(archive.BATCH, self._exported.case.batch(index), strict=True):
-                for slots, share in zip(self._slots, np.split(whole, len(self._slots)), strict=True):
-                    slots[slot] = self._put(share)
+            for slot, batch in zip(archive.BATCH, self._exported.case.batch(index), strict=True):
+                for slots, shard in zip(self._slots, np.split(batch, len(self._slots)), strict=True):
+                    slots[slot] = self._put(shard)
             self._run(self._program.step)
         self._run(self._program.readings)
         return list(map(self._summary, self._slots))
@@ -58,10 +58,12 @@ class Replay:
                 results = self._executables[module].execute([slots[slot] for slot in each.inputs])
                 slots.update(zip(each.outputs, results, strict=True))
             for combine, source, target in zip(each.combines, each.inputs, each.outputs, strict=False):
-                terms = [np.array(slots[source]) for slots in self._slots]
-                whole = np.concatenate(terms) if combine == "gather" else functools.reduce(_REDUCTIONS[combine], terms)
+                values = [np.array(slots[source]) for slots in self._slots]
+                total = (
+                    np.concatenate(values) if combine == "gather" else functools.reduce(_REDUCTIONS[combine], values)
+                )
                 for slots in self._slots:
-                    slots[target] = self._put(whole)
+                    slots[target] = self._put(total)
 
     def _put(self, values: np.ndarray) -> jax.Array:
         with jax.enable_x64(True):  # or JAX narrows seeds and counters. Keras on JAX runs without it

@@ -61,17 +61,17 @@ def _tfpar(case: cases.Case, model: keras.Model, modules: lowering.Modules, repl
     components = Components(tuple(_specs(case, None).values()), (0, 0))
     trace = Trace(step_spec, components, replicas, is_on_cpu=False)
     _, inputs = components.inputs(rows)
-    divided = Compilation(
-        step_spec, trace, inputs, None, Target(replicas, is_on_cpu=False, can_overlap=True)
-    ).partitioned
-    step, readings = divided.lowered("model", allows_empty_shards=False), lowering.in_clusters(divided.readings)
+    target = Target(replicas, is_on_cpu=False, can_overlap=True)
+    partitioned = Compilation(step_spec, trace, inputs, None, target).partitioned
+    step, readings = partitioned.lowered("model", allows_empty_shards=False), lowering.in_clusters(partitioned.readings)
     lowered, counts = lowering.Lowering(modules, replicas), np.full([1, replicas], rows // replicas, np.int32)
-    parts = (
+    instructions = (
         lowered.instructions(step, _specs(case, rows // replicas), counts),
         lowered.instructions(readings, {}, counts),
     )
     results = {Result.STEP: iter(step.results), Result.READING: iter(readings.results)}
-    return Program(replicas, *parts, trace.logs.pack([lowered.slots[next(results[kind])] for kind in divided.results]))
+    logs = trace.logs.pack([lowered.slots[next(results[kind])] for kind in partitioned.results])
+    return Program(replicas, *instructions, logs)
 
 
 def _stock(case: cases.Case, model: keras.Model, modules: lowering.Modules) -> Program:
@@ -99,5 +99,5 @@ def _uncompiled(case: cases.Case, has_bfloat16_masks: bool) -> Summary:
 
 
 def _in_bfloat16(dropout: Callable[..., tf.Tensor], inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
-    """A mask depends on the type in which it is drawn."""
+    """A mask depends on the type in which it is sampled."""
     return tf.cast(dropout(tf.cast(inputs, tf.bfloat16), training=training), inputs.dtype)

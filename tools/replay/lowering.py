@@ -67,9 +67,8 @@ def _portable(text: str, aliases: Mapping[int, int]) -> str:
         return argument[0] if result is None else f"{argument[0]} {{tf.aliasing_output = {result} : i32}}"
 
     text = _HEADER.sub("module {", _LOCATION.sub("", text))
-    text = text.replace(
-        "= mhlo.copy ", "= stablehlo.convert "
-    )  # JAX sends its GPU plugin pure StableHLO; XLA drops both
+    # JAX sends its GPU plugin pure StableHLO. XLA drops both of these ops.
+    text = text.replace("= mhlo.copy ", "= stablehlo.convert ")
     if found := _NOT_PORTABLE.search(text):
         raise ExportError(f"A cluster has {found[1]}, which JAX may lack on a GPU.")
     return _MAIN.sub(lambda main: re.sub(r"%arg(\d+): tensor<\w+>", donating, main[0]), text)
@@ -91,9 +90,9 @@ class Lowering:
 
     def instructions(self, graph: Graph, batch: Mapping[str, tf.TensorSpec], counts: np.ndarray) -> list[Instruction]:
         """The graph takes a replica's `batch`, and then the `counts` of rows."""
-        *shares, rows = graph.params
-        self.slots.update(zip(shares, batch, strict=True))
-        self._specs.update(zip(shares, batch.values(), strict=True))
+        *shards, rows = graph.params
+        self.slots.update(zip(shards, batch, strict=True))
+        self._specs.update(zip(shards, batch.values(), strict=True))
         self._known[rows] = [counts for _ in self._ranks]
         found = []
         for node in graph.nodes:
@@ -119,13 +118,13 @@ class Lowering:
     def _collective(self, node: Node) -> Instruction:
         if node.type not in ("AllReduce", "AllGather") or node.attr("cuts"):
             raise ExportError(f"The replay has no {node.type} of sharded weights, and no broadcast.")
-        terms, gathers = node.inputs[: len(node.outputs)], [0] if node.type == "AllGather" else node.attr("gathers", ())
-        combines = ["gather" if index in gathers else node.attr("op") for index in range(len(terms))]
-        for term, output, combine in zip(terms, node.outputs, combines, strict=True):
-            shape = self._specs[term].shape
+        sent, gathers = node.inputs[: len(node.outputs)], [0] if node.type == "AllGather" else node.attr("gathers", ())
+        combines = ["gather" if index in gathers else node.attr("op") for index in range(len(sent))]
+        for value, output, combine in zip(sent, node.outputs, combines, strict=True):
+            shape = self._specs[value].shape
             shape = [shape[0] * len(self._ranks), *shape[1:]] if combine == "gather" else shape
             self._specs[output] = tf.TensorSpec(shape, output.dtype)
-        return Instruction([self.slots[each] for each in terms], self._name(node.outputs), combines=combines)
+        return Instruction([self.slots[each] for each in sent], self._name(node.outputs), combines=combines)
 
     def _fold(self, node: Node) -> None:
         taken = [value for value in node.operands() if value in self.slots]

@@ -124,7 +124,7 @@ FLOATS = tf.bfloat16, tf.float16, tf.float32, tf.float64
 WIDE = -(2**62) - 5, 2**62 + 7
 
 
-def draws(x, seeds):
+def random_ops(x, seeds):
     shape, seed, short = tf.shape(x), seeds[0], tf.cast(seeds[1], tf.int32)
     exact = [tf.random.stateless_uniform(shape, seed, dtype=dtype) for dtype in FLOATS]
     exact += [
@@ -136,9 +136,9 @@ def draws(x, seeds):
 
 
 @functools.cache
-def compiled_draws(replicas):
+def compiled_random_ops(replicas):
     arrays = [np.zeros((5, 3), "float32"), np.zeros((2, 2), "int64")]
-    simulation = Simulation(draws, arrays, replicas, rows=[0], xla="model", is_on_cpu=False, autograph=False)
+    simulation = Simulation(random_ops, arrays, replicas, rows=[0], xla="model", is_on_cpu=False, autograph=False)
     graph = simulation.partitioned.lowered("model")
     assert {node for node in graph.walk() if "Random" in node.type} <= compiled_nodes(graph)
     return simulation
@@ -146,15 +146,15 @@ def compiled_draws(replicas):
 
 @settings(max_examples=20)
 @given(st.lists(st.integers(-(2**63), 2**63 - 1), min_size=4, max_size=4), st.sampled_from([[5], [3, 0, 2]]))
-def test_xla_draws_the_numbers_of_the_uncompiled_kernels(seeds, counts):
+def test_xla_gives_the_numbers_of_the_uncompiled_kernels(seeds, counts):
     arrays = [np.zeros((5, 3), "float32"), np.int64(seeds).reshape(2, 2)]
-    pairs = compiled_draws(len(counts)).pairs(arrays, counts)
+    pairs = compiled_random_ops(len(counts)).pairs(arrays, counts)
     for (everyones, wanted), tolerance in zip(pairs, [0] * 8 + [1e-2, 1e-3, 2e-6, 1e-12], strict=True):
         for got in everyones:
             assert_close(got, wanted, tolerance)
 
 
-def test_tf_random_is_drawn_inside_on_one_gpu():
+def test_tf_random_runs_inside_on_one_gpu():
     tf.random.set_seed(1)
     simulation = Simulation(lambda x: tf.nn.dropout(x, 0.5, seed=2), [IMAGES], 1, xla="model", is_on_cpu=False)
     assert [node.type for node in outline(simulation)] == ["Compiled"]
@@ -209,30 +209,31 @@ def test_an_op_and_its_gradient_are_on_the_same_side_of_xla(normalize, left_out)
         return gradient(lambda *inputs: normalize(*inputs)[0], x, w(3), w(3))
 
     def compiled_kernels():
-        graph = divided.lowered("model")
+        graph = partitioned.lowered("model")
         return graph, {node.type for node in compiled_nodes(graph) if "FusedBatchNorm" in node.type}
 
-    divided = Simulation(function, [IMAGES], 1, autograph=False, is_on_cpu=False).partitioned
+    partitioned = Simulation(function, [IMAGES], 1, autograph=False, is_on_cpu=False).partitioned
     with mock.patch.dict(xla_ops.TYPES, {left_out: ()}), mock.patch.object(xla_clusters, "_FEWEST_NODES", 1):
         assert compiled_kernels()[1] == set()
         with mock.patch.object(reserves, "split_pairs", lambda _: []):
             split, inside = compiled_kernels()
     assert len(inside) == 1
     with pytest.raises(ValueError, match="FusedBatchNormV3 and its gradient"):
-        reserves.require_whole_pairs(split)
+        reserves.refuse_split_pairs(split)
 
 
 def test_a_split_pair_is_never_emitted():
     simulation = Simulation(with_gradients, [IMAGES], 2, autograph=False, is_on_cpu=False)
     for node in simulation.partitioned.step.walk():
-        node.type = "FusedBatchNormGradV3" if node.type == "NormalizeGrad" else node.type
+        if node.type == "NormalizeGrad":  # with a function, the verifier does not count the inputs
+            node.type, node.function = "FusedBatchNormGradV3", tf.raw_ops.FusedBatchNormGradV3
     with pytest.raises(ValueError, match="different implementations"):
         simulation([IMAGES], [3, 2])
 
 
 @pytest.mark.parametrize("kind", [layers.LSTM, layers.GRU])
 @pytest.mark.parametrize("is_masked", [False, True])
-def test_cudnns_recurrent_kernels_as_keras_calls_them_are_divided(kind, is_masked):
+def test_cudnns_recurrent_kernels_as_keras_calls_them_are_partitioned(kind, is_masked):
     tokens = keras.Input((None,), dtype="int32")
     x = layers.Bidirectional(kind(4, return_sequences=True))(layers.Embedding(9, 4, mask_zero=is_masked)(tokens))
     step = classifier(tokens, kind(4)(x), np.ones((ROWS, 5), "int32"))

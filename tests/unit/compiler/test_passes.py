@@ -17,7 +17,7 @@ from tfpar.compiler.ir import op_types, ops, verifier
 from tfpar.compiler.ir.graph import Node, Value
 from tfpar.compiler.ir.verifier import InvalidGraph
 from tfpar.compiler.lowering import emit
-from tfpar.compiler.pass_manager import Pass
+from tfpar.compiler.pass_manager import Pass, on_graph
 
 ROWS = np.random.RandomState(0).rand(6, 4).astype("float32")
 
@@ -43,11 +43,12 @@ def first(graph, kind):
 
 
 def with_planted(monkeypatch, after, fault, **declared):
-    planted = Pass(
-        "planted", lambda unit: fault(unit.graph), **{"needs": verifier.NONE, "keeps": verifier.ALL} | declared
-    )
+    def planted(graph):
+        fault(graph)
+
+    added = Pass(on_graph(planted), **{"needs": verifier.NONE, "keeps": verifier.ALL} | declared)
     at = [each.name for each in pipeline.PASSES].index(after) + 1
-    monkeypatch.setattr(pipeline, "PASSES", (*pipeline.PASSES[:at], planted, *pipeline.PASSES[at:]))
+    monkeypatch.setattr(pipeline, "PASSES", (*pipeline.PASSES[:at], added, *pipeline.PASSES[at:]))
 
 
 def skip_all_reduce(graph):
@@ -73,6 +74,7 @@ FAULTS = {
     "Tanh has 2 inputs": add_node("Tanh", 2),
     "has int32 where it needs float32": lambda graph: setattr(first(graph, "Tanh").output, "dtype", tf.int32),
     "do not take and give the types": lambda graph: first(graph, "While").inputs.pop(),
+    "a function hides an op from patterns": lambda graph: setattr(first(graph, "Tanh"), "function", tf.tanh),
     "an op is dead": add_node("Tanh", 1),
     "becomes replicated without a collective": skip_all_reduce,
     "a result is not replicated": lambda graph: graph.results.append(graph.params[0]),
@@ -142,7 +144,7 @@ def test_a_dump_has_a_numbered_file_for_each_pass(tmp_path, monkeypatch):
     assert re.search(
         r"float32\[4,4\] partial\(sum\) = MatMul\(.*transpose_a=True\).*# backward", texts["step-partition"]
     )
-    assert texts["step-untag_strings"].startswith("# ../<step> after untag_strings, which changed nothing")
+    assert texts["step-find_partial_sums"].startswith("# ../<step> after find_partial_sums, which changed nothing")
 
 
 def test_a_dump_of_fit_names_layers_and_variables(tmp_path, monkeypatch, caplog):

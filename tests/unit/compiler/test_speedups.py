@@ -49,8 +49,9 @@ def nodes(simulation, kind):
 @pytest.mark.parametrize("shape", [(5, 3, 4), (5, 2, 3, 4)])
 def test_a_product_with_one_matrix_is_flat(shape, counts):
     simulation = check(with_gradients(tf.matmul, numbers(4, 6)), numbers(*shape), counts)
-    assert len(nodes(simulation, "MatMul")) == 1 and not nodes(simulation, "Sum")
-    assert all(node.function for node in nodes(simulation, "BatchMatMulV2"))
+    assert len(nodes(simulation, "FlatMatMulGrad")) == 1 and not nodes(simulation, "Sum")
+    assert [node.attr("transpose_b") for node in nodes(simulation, "FlatMatMul")] == [False, True]
+    assert not nodes(simulation, "BatchMatMulV2")
 
 
 @pytest.mark.parametrize(
@@ -180,7 +181,7 @@ def test_a_large_table_gets_no_dense_gradient(make, is_adam, counts, xla):
     step = table_step(make())
     simulation = step.partitioned(xla=xla, replicas=len(counts))
     assert "UnsortedSegmentSum" not in simulation.op_types
-    assert ("ResourceApplyAdam" in simulation.op_types) == is_adam
+    assert ("ResourceApplyAdamDecay" in simulation.op_types) == is_adam
     assert len(simulation.gathers) == 2 * (len(counts) > 1)  # the rows and their indices
     for seed in range(3):  # later steps decay the moments of rows that they do not touch
         for everyones, wanted in simulation.pairs([indices(seed), step.arrays[1]], counts):
@@ -226,8 +227,8 @@ def test_an_update_by_hand_drops_negative_indices_and_may_be_looked_at(is_looked
 
 def test_small_gathers_travel_with_a_sum_and_keep_every_bit():
     def function(x):
-        whole = tf.cast(x[:, 0] * 1e9, tf.int64) * 2**31 + 1, tf.cast(x[:, 1] * 1e9, tf.int32)
-        return *whole, x * -0.0, tf.reduce_sum(x)
+        integers = tf.cast(x[:, 0] * 1e9, tf.int64) * 2**31 + 1, tf.cast(x[:, 1] * 1e9, tf.int32)
+        return *integers, x * -0.0, tf.reduce_sum(x)
 
     x = np.tanh(numbers(5, 2))
     simulation = check(function, x, [2, 0, 3])
@@ -245,14 +246,14 @@ def test_small_gathers_travel_with_a_sum_and_keep_every_bit():
         ("metrics/AUC, masked", "off"),
     ],
 )
-def test_strands_give_the_result_of_one(name, xla):
+def test_thread_shards_give_the_result_of_one(name, xla):
     step = CASES[name]()
     simulation = step.partitioned(xla=xla, thread_shards=3, **ALONE)
     assert simulation.collectives == [] and "JoinThreads" in simulation.op_types
     simulation.check(step.arrays, [ROWS], 1e-4)
 
 
-def test_strands_meet_for_anything_but_not_in_a_loop():
+def test_thread_shards_communicate_for_anything_but_not_in_a_loop():
     def similarities(x, weight):
         return tf.matmul(x @ weight, x, transpose_b=True) - tf.reduce_max(x, 0)[0] * tf.cumsum(x)[:, :1]
 

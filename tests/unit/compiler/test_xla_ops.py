@@ -29,10 +29,10 @@ def differing(function, arrays, tolerance):
     tensors = list(map(tf.constant, arrays))
     traced = tf.function(function, autograph=False).get_concrete_function(*tensors)
     graph = importer.read(traced)
-    invariants.without_lists_of_invariants(graph)
+    invariants.drop_invariant_lists(graph)
     dead_code.prune(graph)
     pipeline.infer(graph, [Input()] * len(arrays))
-    xla_clusters.compile_stretches(graph, "model", is_on_cpu=False)  # where no stretch is too short
+    xla_clusters.cluster(graph, "model", is_on_cpu=False)  # where no stretch is too short
     replica = emit.Replica(types.SimpleNamespace(rank=0, size=1))
     compiled = tf.function(lambda *inputs: emit.emit(graph, inputs, replica, "step"), autograph=False)
     wanted = traced(*tensors)

@@ -7,7 +7,8 @@ import tensorflow as tf
 
 from tfpar.compiler.ir.graph import Effect, Node, Value
 
-ASSIGNMENTS = frozenset({"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"})
+ARITHMETIC = {"AssignAddVariableOp": "AddV2", "AssignSubVariableOp": "Sub"}  # with the op that gives the new value
+ASSIGNMENTS = frozenset({"AssignVariableOp", *ARITHMETIC})
 _CHECKS = {"Assert", "CheckNumerics", "CheckNumericsV2"}
 _READS = re.compile(r"ReadVariableOp|ResourceGather|VariableShape|VarIsInitialized|LookupTable(Find|Size|Export)")
 _WRITES = re.compile(
@@ -32,6 +33,12 @@ def classify(op: tf.Operation, is_stateful: bool) -> Effect:
         return Effect.NONE
     makes_handle = op.outputs and all(each.dtype in _OPAQUE_TYPES for each in op.outputs) and "GetNext" not in kind
     return Effect.WRITE if _WRITES.match(kind) or makes_handle else Effect.ONCE
+
+
+def of_new_op(kind: str) -> Effect:
+    if kind in _CHECKS:
+        return Effect.CHECK
+    return Effect.READ if _READS.match(kind) else Effect.WRITE if _WRITES.match(kind) else Effect.NONE
 
 
 def strongest(node: Node) -> Effect:

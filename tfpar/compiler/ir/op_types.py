@@ -1,4 +1,7 @@
-"""Every type of op that tfpar's graphs have besides TensorFlow's own. The verifier refuses any other."""
+"""Every type of op that tfpar's graphs have besides TensorFlow's own. The verifier refuses any other.
+
+A pass gives such an op its parameters as attributes, and registers with `ops.kernel` how it is computed.
+"""
 
 from typing import NamedTuple
 
@@ -36,7 +39,7 @@ OWN = {
     "BatchStatistics": OpType("Arithmetic on each channel's sums.", suits_xla=True),
     "Normalize": OpType("BatchNorm with given statistics.", suits_xla=True),
     "NormalizeGrad": OpType("Its gradients, with the statistics held fixed.", suits_xla=True),
-    "NormalizeInputGrad": OpType("Its whole gradient for the input.", suits_xla=True),
+    "NormalizeInputGrad": OpType("Its complete gradient for the input.", suits_xla=True),
     "LocalBatchNorm": OpType("BatchNorm of one shard in plain ops, for a GPU.", suits_xla=True),
     "LocalBatchNormGrad": OpType("Its gradients.", suits_xla=True),
     # Left by other rewrites
@@ -46,6 +49,12 @@ OWN = {
     "SumToShape": OpType("The gradient of a broadcast.", suits_xla=True),
     "Stamp": OpType("Flags with their row's place, so that a maximum finds the last.", suits_xla=True),
     "Unstamp": OpType("The flags again.", suits_xla=True),
+    # Speed-ups. Each is one op, so that pacing, recomputation and XLA's clusters do not pull it apart.
+    "FlatMatMul": OpType("The product of all rows of a tensor with one matrix.", suits_xla=True),
+    "FlatMatMulGrad": OpType("Its gradient for the matrix.", suits_xla=True),
+    "FlatBiasAddGrad": OpType("BiasAddGrad of images that are flattened to a matrix.", suits_xla=True),
+    "ResourceApplyAdamDecay": OpType("Adam's update for a gradient of zero."),
+    "TouchedRows": OpType("The table's row for each index, and a number for each distinct row."),
     "RowSums": OpType("The gradient of a table's distinct rows.", suits_xla=True),
     "TableRows": OpType("Those rows of a tensor like the table.", suits_xla=True),
 }

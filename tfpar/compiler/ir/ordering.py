@@ -2,10 +2,9 @@
 
 import heapq
 from collections.abc import Sequence
-from typing import Any
 
 from tfpar.compiler.ir import effects
-from tfpar.compiler.ir.graph import Effect, Node
+from tfpar.compiler.ir.graph import Effect, Node, Value
 
 Predecessors = dict[Node, list[Node]]
 
@@ -14,12 +13,12 @@ def predecessors(nodes: Sequence[Node]) -> Predecessors:
     """For each node, those among `nodes` that it takes a value from, or whose effect must come first."""
     found: Predecessors = {}
     may_alias = any(not effects.is_captured(handle) for node in nodes for handle, _ in effects.accesses(node))
-    writer: dict[Any, Node] = {}
-    readers: dict[Any, list[Node]] = {}
+    writer: dict[Value | str, Node] = {}
+    readers: dict[Value | str, list[Node]] = {}
     for node in nodes:
         before = [value.node for value in node.operands()]
         before += [check for each in node.walk() for check in each.control_inputs]
-        touched: dict[Any, bool] = {}
+        touched: dict[Value | str, bool] = {}
         for handle, changes in effects.accesses(node):
             key = "any" if may_alias else handle
             touched[key] = changes or touched.get(key, False)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
-from tfpar.compiler.ir import patterns, tags
+from tfpar.compiler.ir import ops, tags
 from tfpar.compiler.ir.graph import Graph, Node, Value
 from tfpar.compiler.ir.lengths import Derived, Length, LocalRows, Unknown
 from tfpar.compiler.spmd.placements import REPLICATED, Partial, Sharded
@@ -80,16 +80,15 @@ class Printer:
     def _attributes(self, node: Node) -> Iterator[str]:
         """Those that tell something: no types, which the values show, and none that is false or empty."""
         if node.type == "Const":
-            value = patterns.constant_of(node.output)
+            value = ops.constant_of(node.output)
             yield "..." if value is None else f"{value:.7g}" if isinstance(value, float) else repr(value)
         elif node.type == "Captured" and (variable := self._variables.get(id(node.attrs["tensor"]))) is not None:
             yield repr(variable.name.removesuffix(":0"))
         for name, held in sorted(node.attrs.items()):
             is_type = isinstance(held, tf.compat.v1.AttrValue) and held.WhichOneof("value") in ("type", None)
             value = None if is_type else node.attr(name)
-            is_plain = all(
-                isinstance(each, int | float | str) for each in (value if isinstance(value, list) else [value])
-            )
+            items = value if isinstance(value, list) else [value]
+            is_plain = all(isinstance(each, int | float | str) for each in items)
             if isinstance(value, tf.DType) or (is_plain and value):
                 yield f"{name}={value.name if isinstance(value, tf.DType) else repr(value)}"
 

@@ -9,7 +9,7 @@ from tfpar.compiler.ir.graph import Graph
 
 OPTIMIZER = "optimizer"
 UPDATE = "update"  # one variable's, by Keras's own rule, which does not depend on what is known of the batch
-LOCAL_STATISTICS = "local"  # a BatchNorm that may normalise each share by itself
+LOCAL_STATISTICS = "local"  # a BatchNorm that may normalise each batch shard by itself
 COMPILED = "compiled"  # a function that the user asked XLA for
 
 _MARK = re.compile(r"tag\.([a-z0-9]+)\.[^/]*/")

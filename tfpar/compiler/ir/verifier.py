@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
@@ -37,10 +37,12 @@ class InvalidGraph(AssertionError):
     """A fault in tfpar's compiler, never in the user's step."""
 
 
-def verify(graph: Graph, holds: Property, when: str, printer: Printer | None = None) -> None:
-    """With the `printer` of a dump, values have the numbers that they have there."""
-    printer = printer or Printer()
-    for faults in _structure(graph, set(), printer), _properties(graph, holds):
+def verify(graph: Graph, holds: Property, when: str, printer: Printer, functions: Sequence[object] | None) -> None:
+    """With the `printer` of a dump, values have the numbers that they have there.
+
+    Unless `functions` is None, no node may have another `function` than these.
+    """
+    for faults in _structure(graph, set(), printer), _properties(graph, holds, functions):
         for node, fault in faults:
             place = f"\n  {printer.node(node, ONE_DEVICE not in holds)}" if node else ""
             raise InvalidGraph(f"tfpar's graph is invalid {when}: {fault}.{place}\nTFPAR_DUMP=folder shows each pass.")
@@ -107,12 +109,14 @@ def _declared_types(kind: str) -> list[list[str | tf.DType] | None]:
     ]
 
 
-def _properties(graph: Graph, holds: Property) -> _Faults:
-    nodes = list(graph.walk())
+def _properties(graph: Graph, holds: Property, functions: Sequence[object] | None) -> _Faults:
+    nodes, allowed = list(graph.walk()), set(map(id, functions or ()))
     live = dead_code.needed(graph, graph.results, dead_code.has_effect)[0] if LIVE in holds else set(nodes)
     for node in nodes:
         if node not in live:
             yield node, "an op is dead, although the pass is said to keep LIVE"
+        if functions is not None and node.function and id(node.function) not in allowed:
+            yield node, "a function hides an op from patterns; use real ops, or declare one in `op_types.py`"
         if node.type == "Stuck" or (ONE_DEVICE in holds and node.type in COLLECTIVES):
             yield node, f"{node.type} must not be in the graph at this point"
         if SHAPES in holds and any(v.dims is None and v.shape.rank is not None for v in node.outputs):

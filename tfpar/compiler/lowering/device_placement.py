@@ -3,7 +3,6 @@
 import contextlib
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import tensorflow as tf
 
@@ -25,7 +24,7 @@ def placing() -> Iterator[None]:
         yield
 
 
-def concrete_function(function: Callable[..., Any], *specs: Any) -> Any:
+def concrete_function(function: Callable[..., object], *specs: object) -> tf.types.experimental.ConcreteFunction:
     """Traced while `placing`, which then also covers the ops that TensorFlow adds to its results."""
     traced = []
 

@@ -8,13 +8,12 @@ import logging
 import re
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from tfpar.compiler.ir import effects, ops
 from tfpar.compiler.ir.graph import Effect, Graph, Node, Value
-from tfpar.compiler.ir.op_types import COLLECTIVES
+from tfpar.compiler.ir.op_types import COLLECTIVES, OWN
 from tfpar.compiler.lowering import device_placement, reserves
 from tfpar.compiler.lowering.kernels import transfers
 from tfpar.compiler.lowering.kernels.transfers import Collectives
@@ -39,7 +38,7 @@ class Replica:
 
 def emit(graph: Graph, arguments: Sequence[tf.Tensor], replica: Replica, name: str) -> list[tf.Tensor]:
     """`name` tells this graph's collectives from those of others."""
-    reserves.require_whole_pairs(graph)
+    reserves.refuse_split_pairs(graph)
     with device_placement.placing():
         return _Emitter(replica, name).run(graph, arguments)
 
@@ -70,11 +69,8 @@ class _Emitter:
 
     def _shaped(self, value: Value) -> tf.Tensor:
         tensor = self._tensor(value)
-        if (
-            tf.is_symbolic_tensor(tensor)
-            and value.dtype not in (tf.variant, tf.resource)
-            and tensor.shape != value.shape
-        ):
+        has_shape = tf.is_symbolic_tensor(tensor) and value.dtype not in (tf.variant, tf.resource)
+        if has_shape and tensor.shape != value.shape:
             if tensor.shape.is_compatible_with(value.shape):
                 tensor.set_shape(value.shape)
             if tensor.shape.rank is None and value.dims is not None:
@@ -101,9 +97,8 @@ class _Emitter:
             if self._replica.timer and effects.is_python_call(node) and not is_private:
                 self._await_chief(node)
         self._tensors.update(zip(node.outputs, outputs, strict=False))
-        self._ops[node] = [
-            each if isinstance(each, tf.Operation) else each.op for each in outputs[:1] if _is_traced(each)
-        ]
+        first = [each for each in outputs[:1] if isinstance(each, tf.Operation) or tf.is_symbolic_tensor(each)]
+        self._ops[node] = [each if isinstance(each, tf.Operation) else each.op for each in first]
 
     def _ops_of(self, awaited: Node, node: Node) -> list[tf.Operation]:
         found = self._ops.get(awaited)
@@ -112,7 +107,7 @@ class _Emitter:
         _logger.warning("A fault in tfpar: %s does not wait for %s, as it should.", _name(node), _name(awaited))
         return []
 
-    def _make(self, node: Node, is_private: bool) -> Sequence[Any]:
+    def _make(self, node: Node, is_private: bool) -> Sequence[tf.Tensor]:
         """The outputs; or the op, if it has none."""
         if node.type == "Demand":
             return self._demand(node)
@@ -120,7 +115,7 @@ class _Emitter:
             return [tf.constant(self._replica.peers.rank)]
         if node.effect is Effect.ONCE and self._replica.peers.rank and not is_private:
             return [tf.zeros([0], value.dtype) for value in node.outputs]  # a broadcast follows
-        if not (node.function or node.bodies or node.type in COLLECTIVES):
+        if not (node.function or node.bodies or node.type in OWN):
             return self._plain(node)
         inputs = [self._shaped(value) for value in node.inputs]
         with tf.name_scope(node.type if node.bodies else _name(node)):
@@ -135,12 +130,12 @@ class _Emitter:
         notice = self._replica.peers.broadcast(notice, 0, f"{self._name}/{self._sites[call]}")
         tf.raw_ops.Assert(condition=True, data=[notice])
 
-    def _plain(self, node: Node) -> Sequence[Any]:
+    def _plain(self, node: Node) -> Sequence[tf.Tensor]:
         inputs, types = list(map(self._tensor, node.inputs)), [value.dtype for value in node.outputs]
         op = ops.create_op(node.type, inputs, types, node.attrs, _name(node))
         return op.outputs or [op]
 
-    def _demand(self, node: Node) -> list[Any]:
+    def _demand(self, node: Node) -> list[tf.Tensor]:
         if (private := node.attrs.get("node")) and self._replica.is_first_in_process:
             self._tensors.update(zip(node.attrs["takes"], map(self._tensor, node.inputs), strict=True))
             self._emit(private, is_private=True)
@@ -159,16 +154,18 @@ class _Emitter:
                 return transfers.sum_and_gather(peers, inputs[: len(node.outputs)], counts, site)
             if node.type == "AllReduce":
                 return transfers.all_reduce(peers, inputs, site, node.attr("op"), node.attr("sent_as"))
-            single: Any = {"AllGather": transfers.all_gather, "ReduceScatter": transfers.reduce_scatter}
-            return [single.get(node.type, transfers.broadcast)(peers, *inputs, site)]
+            if node.type == "Broadcast":
+                return [transfers.broadcast(peers, inputs[0], site)]
+            transfer = transfers.all_gather if node.type == "AllGather" else transfers.reduce_scatter
+            return [transfer(peers, inputs[0], inputs[1], site)]
 
         if peers.size == 1:
             return inputs[: len(node.outputs)]
         # Nobody waits for a bucket that travels during the backward pass, except as part of the wait for the last one.
         return self._replica.timer(inputs, make) if self._replica.timer and not node.attr("overlaps") else make()
 
-    def _control(self, node: Node, inputs: list[tf.Tensor], is_private: bool) -> Sequence[Any]:
-        def function_of(body: Graph) -> Callable[..., Any]:
+    def _control(self, node: Node, inputs: list[tf.Tensor], is_private: bool) -> Sequence[tf.Tensor]:
+        def function_of(body: Graph) -> Callable[..., list[tf.Tensor]]:
             def run(*arguments: tf.Tensor) -> list[tf.Tensor]:
                 self._tensors.update(zip(body.params, arguments, strict=False))
                 for each in body.nodes:
@@ -177,9 +174,13 @@ class _Emitter:
 
             return run
 
+        def unplaced() -> list[tf.Tensor]:
+            with tf.device(None):  # a cluster runs on one device
+                return functions[0]()
+
         functions = list(map(function_of, node.bodies))
         if node.type == "Compiled":
-            outputs = tf.function(_on_one_device(functions[0]), jit_compile=True, autograph=False)()
+            outputs = tf.function(unplaced, jit_compile=True, autograph=False)()
             self._tensors.update(zip(node.bodies[0].results, outputs, strict=False))
             return outputs
         if node.type == "If":
@@ -203,20 +204,8 @@ def _name(node: Node) -> str:
     return node.origin.name if node.origin.op is not None else node.type
 
 
-def _on_one_device(function: Callable[[], Any]) -> Callable[[], Any]:
-    def unplaced() -> Any:
-        with tf.device(None):
-            return function()
-
-    return unplaced
-
-
 def _conforming(tensor: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
     return tensor if tensor.shape.is_subtype_of(shape) else tf.ensure_shape(tensor, shape)
-
-
-def _is_traced(value: Any) -> bool:
-    return isinstance(value, tf.Operation) or tf.is_symbolic_tensor(value)
 
 
 def with_users_lines(error: tf.errors.OpError, graph: Graph) -> tf.errors.OpError:

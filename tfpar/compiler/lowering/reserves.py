@@ -38,7 +38,7 @@ def split_pairs(graph: Graph) -> list[tuple[Node, Node]]:
     return [pair for pair in _pairs(graph) if len(set(map(implementation, pair))) > 1]
 
 
-def require_whole_pairs(graph: Graph) -> None:
+def refuse_split_pairs(graph: Graph) -> None:
     for op, gradient in split_pairs(graph):
         raise ValueError(
             f"{op.origin.name} and its gradient {gradient.origin.name} would be computed by different implementations, "
@@ -51,9 +51,8 @@ def _pairs(graph: Graph) -> Iterator[tuple[Node, Node]]:
     if not gradients:
         return
     users = uses(graph)
-    returned = {
-        value for node in graph.walk() if node.type != "Compiled" for body in node.bodies for value in body.results
-    }
+    bodies = (body for node in graph.walk() if node.type != "Compiled" for body in node.bodies)
+    returned = {value for body in bodies for value in body.results}
     for op in (node for node in graph.walk() if node.type in _GIVEN_FROM):
         reserves = set(op.outputs[_GIVEN_FROM[op.type] :])
         takers = [user for value in reserves for user in users.get(value, ())]

@@ -5,15 +5,15 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from tfpar.compiler.ir import effects, ordering, tags
-from tfpar.compiler.ir.graph import Graph, Node, Origin, Value, ancestors, compiled_nodes, descendants
+from tfpar.compiler.ir.graph import Graph, Node, Origin, ancestors, compiled_nodes, descendants
 from tfpar.compiler.ir.op_types import COLLECTIVES
 from tfpar.compiler.lowering import reserves, xla_selection
-from tfpar.compiler.lowering.kernels import random_ops, xla_spellings
+from tfpar.compiler.lowering.kernels import xla_spellings
 
 _FEWEST_NODES = 8  # that repay the call
 
 
-def compile_stretches(graph: Graph, mode: str, is_on_cpu: bool) -> None:
+def cluster(graph: Graph, mode: str, is_on_cpu: bool) -> None:
     """`mode` is "model", "elementwise", "optimizer" or "off". What the user has asked XLA for is compiled in any."""
     if mode == "off" and not any(tags.COMPILED in node.origin.tags for node in graph.walk()):
         return
@@ -34,7 +34,7 @@ def compile_stretches(graph: Graph, mode: str, is_on_cpu: bool) -> None:
     graph.cut_control_inputs("a cluster is a graph of its own")
     for node in compiled_nodes(graph):
         if tags.COMPILED not in node.origin.tags:
-            (random_ops.keep_numbers if random_ops.compiles_alike(node) else xla_spellings.keep_meaning)(node)
+            xla_spellings.keep_meaning(node)
 
 
 def _compile(graph: Graph, is_compiled: Callable[[Node], bool], is_greedy: bool = False) -> None:
@@ -49,7 +49,7 @@ def _compile(graph: Graph, is_compiled: Callable[[Node], bool], is_greedy: bool 
     for node in reversed(graph.nodes):
         if node not in inside and node.type not in COLLECTIVES and not node.bodies and node not in of_batch:
             inside.difference_update(each for each in before[node] if tags.COMPILED not in each.origin.tags)
-    # Strands are compiled apart, so that they run side by side. What they share, such as weights, is passed to each.
+    # Thread shards are compiled apart, so that they run side by side. What they share, as weights, is passed to each.
     shared = ancestors(v for node in graph.nodes if node.origin.thread_shard is not None for v in node.operands())
     inside -= {node for node in shared if node.origin.thread_shard is None and node not in of_batch}
     for node in inside if is_greedy else ():
@@ -90,17 +90,16 @@ def _of_batch(graph: Graph, inside: set[Node]) -> set[Node]:
     def follows(node: Node) -> bool:
         return node.type != "Dims" or node in inside
 
-    sources: list[Value] = [value for value in (*graph.params, *graph.captures()) if value.dtype != tf.resource]
-    values = descendants(
-        graph, (v for v in sources if not v.node or v.node.type not in xla_selection.NEVER_INSIDE), follows
-    )
+    sources = [value for value in (*graph.params, *graph.captures()) if value.dtype != tf.resource]
+    sources = [value for value in sources if not value.node or value.node.type not in xla_selection.NEVER_INSIDE]
+    values = descendants(graph, sources, follows)
     return {node for node in graph.nodes if follows(node) and not values.isdisjoint(node.operands())}
 
 
 def _levels(before: ordering.Predecessors, inside: set[Node], of_batch: set[Node]) -> dict[Node, int]:
     """Never lower than a predecessor's, so those of one level can be merged.
 
-    Levels take turns: for the nodes outside, for those inside that belong to a strand, and for the others inside.
+    Levels take turns: for the nodes outside, for those inside of a thread shard, and for the others inside.
     """
     turn = {node: 0 if node not in inside else 2 if node.origin.thread_shard is None else 1 for node in before}
     level: dict[Node, int] = {}
@@ -121,6 +120,5 @@ def _levels(before: ordering.Predecessors, inside: set[Node], of_batch: set[Node
 
 
 def _is_worthwhile(nodes: list[Node]) -> bool:
-    return sum(1 for node in nodes for _ in node.walk()) >= _FEWEST_NODES or any(
-        tags.COMPILED in node.origin.tags for node in nodes
-    )
+    is_asked_for = any(tags.COMPILED in node.origin.tags for node in nodes)
+    return is_asked_for or sum(1 for node in nodes for _ in node.walk()) >= _FEWEST_NODES

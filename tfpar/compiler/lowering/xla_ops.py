@@ -1,16 +1,16 @@
 """The ops that mean the same inside XLA as in TensorFlow's own kernels, and on which conditions.
 
-`tests/test_xla_ops.py` compares the two on ties, zeros, NaN and the like, and fails for an op without a case.
+`test_xla_ops.py` compares the two on ties, zeros, NaN and the like, and fails for an op without a case.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import tensorflow as tf
 
 from tfpar.compiler.ir.graph import Node, Value
 from tfpar.compiler.ir.op_types import OWN
-from tfpar.compiler.ir.patterns import constant_of
-from tfpar.compiler.lowering.kernels import random_ops
+from tfpar.compiler.ir.ops import constant_of
+from tfpar.compiler.lowering.kernels import xla_spellings
 
 _FLOATS = frozenset({tf.bfloat16, tf.float16, tf.float32, tf.float64})
 _INDICES = frozenset({tf.int32, tf.int64})
@@ -20,16 +20,10 @@ _COMPLEX = frozenset({tf.complex64, tf.complex128})
 _EIGHT_BIT_FLOATS = frozenset({tf.dtypes.experimental.float8_e4m3fn, tf.dtypes.experimental.float8_e5m2})
 _ANY = _REAL | _COMPLEX | _EIGHT_BIT_FLOATS | {tf.resource, tf.variant}
 
-
-def _taking(types: Iterable[tf.DType], names: str) -> dict[str, frozenset[tf.DType]]:
-    return dict.fromkeys(names.split(), frozenset(types))
-
-
-# By op, the types that its inputs and outputs may have.
-TYPES = {
-    **_taking(
-        _ANY,
-        """BatchToSpaceND Bitcast BroadcastTo Cast ConcatV2 DepthToSpace Empty EnsureShape ExpandDims Fill GatherNd
+# By the types that their inputs and outputs may have
+_OPS = {
+    _ANY: """
+        BatchToSpaceND Bitcast BroadcastTo Cast ConcatV2 DepthToSpace Empty EnsureShape ExpandDims Fill GatherNd
         GatherV2 MatrixBandPart MatrixDiagPartV3 MatrixDiagV3 MatrixSetDiagV3 MirrorPad OnesLike Pack Pad PadV2 Reshape
         ReverseSequence ReverseV2 Roll Select SelectV2 Slice SpaceToBatchND SpaceToDepth Split SplitV Squeeze
         StridedSlice StridedSliceGrad TensorScatterUpdate TensorStridedSliceUpdate Tile Transpose Unpack ZerosLike
@@ -39,24 +33,18 @@ TYPES = {
         ResourceScatterSub ResourceScatterUpdate
         EmptyTensorList TensorListElementShape TensorListFromTensor TensorListGetItem TensorListLength TensorListPopBack
         TensorListPushBack TensorListReserve TensorListSetItem TensorListStack Case If While""",
-    ),
-    **_taking(
-        _REAL,
-        """Abs BitwiseAnd BitwiseOr BitwiseXor Equal FloorDiv FloorMod Greater GreaterEqual Invert LeftShift Less
+    _REAL: """
+        Abs BitwiseAnd BitwiseOr BitwiseXor Equal FloorDiv FloorMod Greater GreaterEqual Invert LeftShift Less
         LessEqual LogicalAnd LogicalNot LogicalOr Maximum Minimum NotEqual OneHot RightShift Sign Square""",
-    ),
-    **_taking(
-        _FLOATS,
-        """Acos Acosh Asin Asinh Atan Atan2 Atanh Ceil Cos Cosh DivNoNan Elu EluGrad Erf Erfc Exp Expm1 Floor LeakyRelu
+    _FLOATS: """
+        Acos Acosh Asin Asinh Atan Atan2 Atanh Ceil Cos Cosh DivNoNan Elu EluGrad Erf Erfc Exp Expm1 Floor LeakyRelu
         LeakyReluGrad Lgamma Log Log1p MulNoNan RealDiv Reciprocal ReciprocalGrad Relu Relu6 Relu6Grad ReluGrad Rint
         Round Rsqrt RsqrtGrad Selu Sigmoid SigmoidGrad Sin Sinh Softplus SoftplusGrad Softsign SoftsignGrad Sqrt
         SqrtGrad Tan Tanh TanhGrad Xdivy Xlog1py Xlogy
         BiasAdd BiasAddGrad Cholesky HSVToRGB L2Loss LogSoftmax MatrixInverse MatrixSolve MatrixTriangularSolve RGBToHSV
         Softmax SoftmaxCrossEntropyWithLogits""",
-    ),
-    **_taking(
-        _PLAIN,
-        """IsFinite IsInf IsNan Pow SquaredDifference Bucketize LowerBound UpperBound Range
+    _PLAIN: """
+        IsFinite IsInf IsNan Pow SquaredDifference Bucketize LowerBound UpperBound Range
         All Any ArgMax ArgMin Cumprod Cumsum InTopKV2 Max Mean Min Prod Sum TopKV2 SparseSoftmaxCrossEntropyWithLogits
         BatchMatMulV2 Einsum MatMul MirrorPadGrad ScatterNd TensorScatterAdd TensorScatterSub UnsortedSegmentMax
         UnsortedSegmentMin UnsortedSegmentSum
@@ -64,10 +52,10 @@ TYPES = {
         Conv3DBackpropFilterV2 Conv3DBackpropInputV2 DepthwiseConv2dNative DepthwiseConv2dNativeBackpropFilter
         DepthwiseConv2dNativeBackpropInput ExtractImagePatches FusedBatchNormGradV3 FusedBatchNormV3 MaxPool MaxPool3D
         MaxPool3DGrad MaxPoolGrad ResizeBilinear ResizeBilinearGrad ResizeNearestNeighbor""",
-    ),
-    **_taking(_PLAIN | {tf.int8}, "BatchMatMulV3"),
-    **_taking(_PLAIN | _COMPLEX, "Complex ComplexAbs Conj FFT IFFT IRFFT Imag RFFT Real"),
+    _PLAIN | {tf.int8}: "BatchMatMulV3",
+    _PLAIN | _COMPLEX: "Complex ComplexAbs Conj FFT IFFT IRFFT Imag RFFT Real",
 }
+TYPES = {name: types for types, names in _OPS.items() for name in names.split()}
 
 # The input for some of whose values a CPU's kernel raises, or gives what the processor does, while XLA carries on with
 # a value of its own choice. A GPU's kernel does not raise either.
@@ -82,9 +70,11 @@ _UNCHECKED_INPUTS = {
 
 
 def means_the_same(node: Node) -> bool:
-    """For valid inputs, and once `xla_spellings` and `draws` have had their turn. Bodies are not looked at."""
-    if node.type == "Identity" or (node.type in OWN and OWN[node.type].suits_xla) or random_ops.compiles_alike(node):
+    """For valid inputs, and once `xla_spellings` has had its turn. Bodies are not looked at."""
+    if node.type == "Identity" or xla_spellings.is_known_random_op(node):
         return True
+    if node.type in OWN:
+        return OWN[node.type].suits_xla
     if node.type not in TYPES or any(value.dtype not in TYPES[node.type] for value in (*node.inputs, *node.outputs)):
         return False
     return node.type not in _CONDITIONS or _CONDITIONS[node.type](node)

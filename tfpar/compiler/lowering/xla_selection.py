@@ -1,4 +1,4 @@
-"""Which of a graph's ops XLA gets, out of those that `xla_ops.py` lists. `xla.py` groups them into clusters."""
+"""Which of a graph's ops XLA gets, out of those that `xla_ops.py` lists. `xla_clusters.py` groups them."""
 
 import math
 import re
@@ -6,19 +6,20 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tfpar.compiler.ir import contents, effects, lengths, tags
+from tfpar import _buffers
+from tfpar.compiler.ir import contents, effects, lengths, ops, tags
 from tfpar.compiler.ir.graph import Effect, Graph, Node, Value, ancestors, descendants
 from tfpar.compiler.ir.op_types import COLLECTIVES
 from tfpar.compiler.lowering import xla_ops
-from tfpar.compiler.lowering.kernels import id_checks, random_ops
+from tfpar.compiler.lowering.kernels import xla_spellings
 from tfpar.compiler.passes import invariants
 
 _SLOWER_ON_A_CPU = re.compile(r"ResourceScatter|DisableCopyOnRead|ResourceApply")
 _SIZED_BY_DATA = re.compile(r"Where|Unique|DynamicPartition|ListDiff")  # XLA would compile again for each size
 # oneDNN and cuDNN have kernels for these, and the `_EPILOGUES` that follow are fused with them or work in place.
 _KERNELS = re.compile(r"(Depthwise)?Conv[23]|(Max|Avg)Pool|FusedBatchNorm|Normalize|BatchMoments|LRN")
-_PRODUCTS = re.compile(r"(Batch)?MatMul|Einsum")
-_EPILOGUES = {"BiasAdd", "AddV2", "AddN", "Relu", "Relu6", "ReluGrad", "Relu6Grad", "BiasAddGrad"}
+_PRODUCTS = re.compile(r"(Batch|Flat)?MatMul|Einsum")
+_EPILOGUES = {"BiasAdd", "AddV2", "AddN", "Relu", "Relu6", "ReluGrad", "Relu6Grad", "BiasAddGrad", "FlatBiasAddGrad"}
 _LARGE_PRODUCT = 1 << 22  # multiplications
 NEVER_INSIDE = {"Captured", "Const", "Replica", "Dims"}  # a length must be known when XLA compiles
 
@@ -39,7 +40,7 @@ def choose(graph: Graph, mode: str, is_on_cpu: bool) -> Callable[[Node], bool]:
         if mode == "optimizer" and tags.OPTIMIZER in node.origin.tags:
             return all(v.shape.is_fully_defined() or v.has_fixed_dims for v in (*node.inputs, *node.outputs))
         if mode == "elementwise":  # its many small clusters leave a core free for the random ops' own kernels
-            return node not in kernels and not (is_on_cpu and random_ops.compiles_alike(node))
+            return node not in kernels and not (is_on_cpu and xla_spellings.is_known_random_op(node))
         return mode == "model"
 
     def is_compiled(node: Node) -> bool:
@@ -54,9 +55,9 @@ def choose(graph: Graph, mode: str, is_on_cpu: bool) -> Callable[[Node], bool]:
 
     if is_on_cpu:
         doubtful = {node for node in graph.walk() if _may_get_invalid_input(node, varying) and is_compiled(node)}
-        checking.update(node for node in doubtful if not id_checks.limit_of(node))
+        checking.update(node for node in doubtful if not _id_limit(node))
         checking.update(*(_preparing(xla_ops.unchecked_input(node)) for node in graph.nodes if node in doubtful))
-        id_checks.insert(graph, lambda node: node in doubtful and node not in checking)
+        graph.rewrite(lambda node: _with_checked_ids(node) if node in doubtful and node not in checking else None)
     return is_compiled
 
 
@@ -84,9 +85,8 @@ def _may_be_compiled(node: Node) -> bool:
 
 
 def _compiles_alike(node: Node) -> bool:
-    return _may_be_compiled(node) and not (
-        _is_left_out(node) or _is_open_list(node) or _may_reshape(node) or _is_sized_by_data(node)
-    )
+    obstacles = _is_left_out, _is_open_list, _may_reshape, _is_sized_by_data
+    return _may_be_compiled(node) and not any(obstacle(node) for obstacle in obstacles)
 
 
 def _is_left_out(node: Node) -> bool:
@@ -98,6 +98,31 @@ def _may_get_invalid_input(node: Node, varying: set[Value]) -> bool:
     """The backward pass and the update use ids that the forward pass has used before them."""
     is_later = node.origin.is_backward or tags.OPTIMIZER in node.origin.tags
     return not is_later and tags.COMPILED not in node.origin.tags and xla_ops.unchecked_input(node) in varying
+
+
+def _id_limit(node: Node) -> int | None:
+    """The number that the node's ids must be below, if they can be checked."""
+    is_gather = node.type == "GatherV2" and node.function is None
+    if not is_gather and node.type != "SparseSoftmaxCrossEntropyWithLogits":
+        return None
+    (table, ids, *_), axis = node.inputs, ops.constant_of(node.inputs[2]) if is_gather else -1
+    limit = table.dims[axis] if table.dims and isinstance(axis, int) and ids.dtype.size >= 4 else None
+    return limit if isinstance(limit, int) else None
+
+
+def _with_checked_ids(node: Node) -> list[Node]:
+    """On a CPU, an id or a label that is out of range raises. XLA would take the nearest row, or train on NaN."""
+    new = ops.NewOps(node.origin)
+    node.inputs = [node.inputs[0], new("CheckedIds", node.inputs[1], limit=_id_limit(node)), *node.inputs[2:]]
+    return [*new.nodes, node]
+
+
+@ops.kernel("CheckedIds")
+def _checked_ids(node: Node, ids: tf.Tensor) -> tf.Tensor:
+    """TensorFlow's optimizer would drop a lookup that nothing reads."""
+    with tf.init_scope():  # the zeros are never written, so they take no memory
+        zeros = _buffers.as_tensor(_buffers.zeros([node.attr("limit")], ids.dtype.name))
+    return ids + tf.gather(zeros, ids)
 
 
 def _preparing(value: Value | None) -> set[Node]:
@@ -112,13 +137,10 @@ def _is_sized_by_data(node: Node) -> bool:
 
 
 def _varying(graph: Graph) -> set[Value]:
-    """The values that follow from the contents of the batch, of variables or of random draws."""
-    sources = (node for node in graph.walk() if node.effect or random_ops.compiles_alike(node))
-    return descendants(
-        graph,
-        [*graph.params, *(v for node in sources for v in node.outputs)],
-        lambda node: not invariants.measures(node),
-    )
+    """The values that follow from the contents of the batch, of variables or of random ops."""
+    sources = (node for node in graph.walk() if node.effect or xla_spellings.is_known_random_op(node))
+    values = [*graph.params, *(value for node in sources for value in node.outputs)]
+    return descendants(graph, values, lambda node: not invariants.measures(node))
 
 
 def _sized_by_values(graph: Graph, varying: set[Value]) -> set[Node]:
@@ -144,7 +166,7 @@ def _sized_by_values(graph: Graph, varying: set[Value]) -> set[Node]:
 
 
 def _is_branch_of_optimizer(node: Node) -> bool:
-    """Keras divides a sparse gradient in one, as for RMSprop. Its sizes depend on the data, but XLA bounds them."""
+    """Keras has one for a sparse gradient, as in RMSprop. Its sizes depend on the data, but XLA bounds them."""
     if node.type != "If" or tags.OPTIMIZER not in node.origin.tags:
         return False
     return {each.type for each in node.walk() if _is_left_out(each)} == {"Where"}
@@ -159,6 +181,5 @@ def _may_reshape(node: Node) -> bool:
 def _is_open_list(node: Node) -> bool:
     """A loop that was not traced for XLA may keep a list without a limit for its gradient, or one of shapes."""
     if node.type == "EmptyTensorList":
-        limit = node.inputs[1].node
-        return limit is not None and limit.type == "Const" and tf.make_ndarray(limit.attrs["value"].tensor) < 0
+        return (ops.constant_of(node.inputs[1]) or 0) < 0
     return invariants.keeps_measure(node)

@@ -1,13 +1,13 @@
 """Puts off each all-reduce until it is needed, and sends those that are due together in buckets."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import tensorflow as tf
 
 from tfpar.compiler.ir import ordering
 from tfpar.compiler.ir.graph import Graph, Node, communicates
 from tfpar.compiler.lowering.kernels import transfers
+from tfpar.compiler.unit import Unit
 from tfpar.compiler.weight_sharding import fsdp_schedule
 
 _BUCKET_BYTES = 25 << 20
@@ -16,7 +16,10 @@ _OVERLAPPING_BUCKETS = 8  # nothing hides the last one
 _MOST_BYTES_TO_JOIN_A_SUM = 512 << 10
 
 
-def schedule(graph: Graph, compression: tf.DType | None, can_overlap: bool, regathers: bool = False) -> None:
+def bucket_collectives(unit: Unit) -> None:
+    graph, can_overlap = unit.graph, unit.target.can_overlap
+    compression = tf.as_dtype(unit.options.compression) if unit.options.compression else None
+    regathers = unit.options.shard != "optimizer" and not unit.has_micro_batches
     for each in graph.graphs():
         if any(node.attr("cuts") for node in each.nodes):
             each.nodes = _as_soon_as_ready(each.nodes, "ReduceScatter")
@@ -34,7 +37,7 @@ def _merge(graph: Graph, compression: tf.DType | None, can_overlap: bool) -> Non
     for node in reversed(before):
         for earlier in before[node]:
             rounds_after[earlier] = max(rounds_after[earlier], rounds_after[node] + communicates(node))
-    groups: dict[Any, list[Node]] = {}
+    groups: dict[tuple[int, str, tf.DType, tf.DType], list[Node]] = {}
     for node in before:
         if node.type == "AllReduce":
             dtype = transfers.wire_type(node.output.dtype)
@@ -55,7 +58,7 @@ def _merge(graph: Graph, compression: tf.DType | None, can_overlap: bool) -> Non
 
 
 def _is_small_gather(node: Node) -> bool:
-    """As part of a sum it sends twice the bytes, but saves a collective. A table's rows and their indices are such."""
+    """Inside an all-reduce it sends twice the bytes, but saves a collective. A table's rows and indices do."""
     if node.type != "AllGather" or node.attr("is_of_replicas") or node.output.dtype not in transfers.GATHERED_BY_SUMS:
         return False
     return node.attr("bytes") <= _MOST_BYTES_TO_JOIN_A_SUM and node.inputs[0].shape.rank is not None
@@ -63,14 +66,13 @@ def _is_small_gather(node: Node) -> bool:
 
 def _is_gradient(node: Node) -> bool:
     """Scalars and BatchNorm's sums are small, and are not worth any loss of precision."""
-    term = node.inputs[0]
-    source = node.attr("source") or node
+    partial, source = node.inputs[0], node.attr("source") or node
     is_backward = source.origin.is_backward and source.type != "NormalizeGrad"
-    return is_backward and term.dtype == tf.float32 and term.shape.rank != 0
+    return is_backward and partial.dtype == tf.float32 and partial.shape.rank != 0
 
 
 def _as_soon_as_ready(nodes: list[Node], kind: str) -> list[Node]:
-    position: dict[Any, int] = {node: index for index, node in enumerate(nodes)}
+    position: dict[Node | None, int] = {node: index for index, node in enumerate(nodes)}
 
     def place(node: Node) -> tuple[int, int]:
         if node.type != kind:
@@ -83,14 +85,12 @@ def _as_soon_as_ready(nodes: list[Node], kind: str) -> list[Node]:
 def _buckets(nodes: list[Node], can_overlap: bool) -> Iterator[list[Node]]:
     bucket: list[Node] = []
     total = sum(node.attr("bytes") for node in nodes)
-    usual = (
-        min(max(total // _OVERLAPPING_BUCKETS, _FIRST_BUCKET_BYTES), _BUCKET_BYTES) if can_overlap else _BUCKET_BYTES
-    )
-    size, limit = 0, _FIRST_BUCKET_BYTES if can_overlap else _BUCKET_BYTES
+    usual = min(max(total // _OVERLAPPING_BUCKETS, _FIRST_BUCKET_BYTES), _BUCKET_BYTES)
+    size, limit = 0, _FIRST_BUCKET_BYTES
     for node in nodes:
         bucket.append(node)
         size += node.attr("bytes")
-        if size >= limit:
+        if size >= (limit if can_overlap else _BUCKET_BYTES):
             yield bucket
             bucket, size, limit = [], 0, usual
     if bucket:

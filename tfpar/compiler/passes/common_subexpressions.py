@@ -1,7 +1,5 @@
 """Computes equal scalars once. An optimizer works out its step size anew for each weight, from variables."""
 
-from typing import Any
-
 import tensorflow as tf
 
 from tfpar.compiler.ir import effects
@@ -12,11 +10,12 @@ from tfpar.compiler.spmd.rules.pointwise import POINTWISE
 _MERGED = {"Const", "ReadVariableOp", *POINTWISE} - {"DeepCopy"}
 
 
-def compute_once(graph: Graph) -> None:
+def merge_equal_scalars(graph: Graph) -> None:
+    """f(x), f(x) -> f(x), for scalars."""
     replaced: dict[Value, Value] = {}
     for each in graph.graphs():
-        values: dict[Any, Value] = {}
-        reads: dict[Any, Value] = {}
+        values: dict[tuple, Value] = {}
+        reads: dict[tuple, Value] = {}
         for node in each.nodes:
             if effects.strongest(node) >= Effect.WRITE:
                 unchanged = effects.unchanged_by(node, (key[0] for key in reads))
@@ -32,7 +31,7 @@ def compute_once(graph: Graph) -> None:
 
 
 def _is_merged(node: Node) -> bool:
-    if node.type not in _MERGED or not is_plain(node, node.type) or len(node.outputs) != 1:
+    if node.type not in _MERGED or not is_plain(node) or len(node.outputs) != 1:
         return False
     is_known = not node.effect or effects.is_captured(node.inputs[0])
     return is_known and node.output.shape.rank == 0 and node.output.dtype != tf.variant

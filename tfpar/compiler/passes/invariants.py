@@ -8,15 +8,15 @@ from tfpar.compiler.ir.patterns import is_plain
 
 _MEASURES = {"Shape", "Size", "Rank", "TensorListLength", "TensorListElementShape", "Dims"}
 # With known shapes these cannot fail, so it does no harm that they run before a loop that makes no pass.
-_HARMLESS = ("Cast", "ConcatV2", "ExpandDims", "Reshape", "Split", "Squeeze", "Transpose", "Unpack")
+_HARMLESS = ("Cast", "ConcatV2", "Const", "ExpandDims", "Reshape", "Split", "Squeeze", "Transpose", "Unpack")
 
 
-def without_lists_of_invariants(graph: Graph) -> None:
+def drop_invariant_lists(graph: Graph) -> None:
     """The gradient takes a value from outside the loop, or a measure of one, directly. Pruning removes its list."""
     only_element: dict[Value, Value] = {}
     replaced: dict[Value, Value] = {}
 
-    def hoist(loop: Node) -> list[Node] | None:
+    def hoist_measures(loop: Node) -> list[Node] | None:
         if loop.type != "While":
             return None
         step, hoisted = loop.bodies[1], {}
@@ -32,7 +32,7 @@ def without_lists_of_invariants(graph: Graph) -> None:
         step.nodes = [node for node in step.nodes if node not in hoisted]
         return [*hoisted, loop]
 
-    graph.rewrite(hoist)
+    graph.rewrite(hoist_measures)
     for loop in (node for node in graph.walk() if node.type == "While"):
         for index, pop in _list_ops(loop, "TensorListPopBack"):
             if loop.inputs[index] in only_element:
@@ -58,8 +58,9 @@ def _list_ops(loop: Node, kind: str) -> Iterator[tuple[int, Node]]:
 
 
 def hoist(graph: Graph) -> None:
+    """While(f(invariant)) -> f(invariant), then While, for reads and for ops that cannot fail."""
     graph.rewrite(_hoisted)
-    without_lists_of_invariants(graph)
+    drop_invariant_lists(graph)
 
 
 def _hoisted(loop: Node) -> list[Node] | None:
@@ -70,12 +71,12 @@ def _hoisted(loop: Node) -> list[Node] | None:
     unchanged = effects.unchanged_by(loop, outside)
     hoisted = []
     for node in step.nodes:
-        if is_plain(node, "ReadVariableOp"):
+        if node.type == "ReadVariableOp":
             is_invariant = node.inputs[0] in unchanged
         else:
             is_known = all(value.shape.is_fully_defined() for value in (*node.inputs, *node.outputs))
-            is_invariant = is_plain(node, "Const", *_HARMLESS) and is_known and outside.issuperset(node.inputs)
-        if is_invariant:
+            is_invariant = node.type in _HARMLESS and is_known and outside.issuperset(node.inputs)
+        if is_invariant and is_plain(node):
             hoisted.append(node)
             outside.update(node.outputs)
     step.nodes = [node for node in step.nodes if outside.isdisjoint(node.outputs)]

@@ -1,11 +1,27 @@
 """Takes the results that only read variables, such as a metric's, out of a step, to be computed when wanted."""
 
+import itertools
+
 from tfpar.compiler.ir import effects
 from tfpar.compiler.ir.graph import Effect, Graph, Value
 from tfpar.compiler.passes import dead_code
+from tfpar.compiler.unit import Result, Unit
 
 
-def split_readings(graph: Graph, left_in: set[Value]) -> tuple[Graph, list[bool]]:
+def sort_results(unit: Unit) -> None:
+    """Leaves those in the graph that every step must give."""
+    graph, is_reading = unit.graph, [False] * len(unit.graph.results)
+    if unit.step.returns == "logs":  # by the time that logs are wanted, a sharded variable may have been gathered
+        unit.readings, is_reading = _split_readings(graph, set(unit.specs))
+    is_kept = [unit.step.returns != "means" or not value.shape.rank for value in graph.results]
+    if not all(is_kept):
+        graph.results = list(itertools.compress(graph.results, is_kept))
+        dead_code.prune(graph)
+    others = (Result.STEP if kept else Result.DROPPED for kept in is_kept)
+    unit.results = [Result.READING if each else next(others) for each in is_reading]
+
+
+def _split_readings(graph: Graph, left_in: set[Value]) -> tuple[Graph, list[bool]]:
     """The graph of those results, which are removed from `graph`; and for each former result, whether it moved.
 
     What reads one of the variables `left_in` stays.

@@ -1,6 +1,6 @@
 """Lets the backward pass compute activations again, block by block, instead of keeping them.
 
-Only ops without side effects are repeated, on the values that they had. So dropout draws the same mask, and BatchNorm
+Only ops without side effects are repeated, on the values that they had. So dropout has the same mask, and BatchNorm
 moves its statistics once.
 """
 
@@ -13,6 +13,7 @@ import numpy as np
 from tfpar.compiler.ir.graph import Effect, Graph, Node, Value, copy_node
 from tfpar.compiler.ir.op_types import COLLECTIVES
 from tfpar.compiler.spmd.partial_sums import SHAPE_OPS
+from tfpar.compiler.unit import Unit
 
 _SMALL = 2048  # values, such as a layer's statistics, that are cheaper to keep
 _NEVER_REPEATED = {"Const", "Captured", "Collect", *COLLECTIVES}
@@ -20,43 +21,41 @@ _NEVER_REPEATED = {"Const", "Captured", "Collect", *COLLECTIVES}
 Block = list[Node]
 
 
-def recompute(graph: Graph, tags: Collection[str] | None) -> bool:
-    """Each of `tags` marks one block. Without them the blocks are chosen here. False if nothing was saved."""
-    return any([_Rewiring(each).run(tags) for each in graph.graphs()])  # noqa: C419 - every graph must be tried
+def recompute(unit: Unit) -> None:
+    """Each call of a layer that the options name is one block. Without names, the blocks are chosen here."""
+    names = unit.options.recompute
+    tags = None if isinstance(names, bool) else unit.step.layer_tags(names)
+    unit.has_recomputed = any([_Rewiring(each).run(tags) for each in unit.graph.graphs()])  # noqa: C419 - all must run
 
 
 class _Rewiring:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._backward: set[Node] = set()
-        self._users: dict[Value, list[Any]] = {value: [None] for value in graph.results}
+        self._users: dict[Value, list[Node | None]] = {value: [None] for value in graph.results}
         for node in graph.nodes:
             operands = node.operands()
             if node.origin.is_backward or any(v.node in self._backward and v.dtype.is_floating for v in operands):
                 self._backward.add(node)
             for value in operands if not _reads_shapes(node) else ():
                 self._users.setdefault(value, []).append(node)
-        self._block_of: dict[Node, Any] = {}
-        self._copies: dict[Any, Any] = {}
-        self._gates: dict[Any, tuple[Node, ...]] = {}
+        self._block_of: dict[Node | None, int | str] = {}
+        self._copies: dict[Value | Node, Any] = {}
+        self._gates: dict[int | str, tuple[Node, ...]] = {}
 
     def run(self, tags: Collection[str] | None) -> bool:
-        """Points the backward pass at copies."""
+        """Points the backward pass at copies. False if nothing was saved."""
         nodes, backward = self._graph.nodes, self._backward
         if not backward:
             return False
         if tags is None:
             relevant = (node for node in nodes if any(map(_bytes, node.outputs)))
-            passes = (
-                list(run) for is_backward, run in itertools.groupby(relevant, backward.__contains__) if not is_backward
-            )
-            blocks = (block for forward in passes for block in self._divide(forward))
+            runs = itertools.groupby(relevant, backward.__contains__)
+            blocks = (block for is_backward, run in runs if not is_backward for block in self._choose_blocks(list(run)))
             self._block_of = {node: number for number, block in enumerate(blocks) for node in block}
         else:
-            marked = (
-                (node, [tag for tag in node.origin.tags if tag in tags]) for node in nodes if node not in backward
-            )
-            self._block_of = {node: found[-1] for node, found in marked if found}
+            forward = (node for node in nodes if node not in backward)
+            self._block_of = {node: tag for node in forward for tag in node.origin.tags if tag in tags}  # the innermost
         self._graph.nodes = []
         unused: dict[Node, None] = {}  # the backward pass's latest results, in order
         to_come = set(backward)
@@ -70,22 +69,18 @@ class _Rewiring:
                     Graph(nodes=[node]).substitute({value: self._copies[value]})
                 for value in node.operands():
                     unused.pop(value.node, None)
-                if (
-                    node.type not in COLLECTIVES
-                    and any(value.dtype.is_floating for value in node.outputs)
-                    and node.inputs
-                ):
+                if node.inputs and node.type not in COLLECTIVES and any(v.dtype.is_floating for v in node.outputs):
                     unused[node] = None
                 to_come.remove(node)
             self._graph.nodes.append(node)
         return bool(self._copies)
 
-    def _divide(self, forward: Block) -> list[Block]:
+    def _choose_blocks(self, forward: Block) -> list[Block]:
         """The blocks with the lowest peak: one block's activations, plus what was kept at all earlier cuts.
 
         The last block is left out, since the backward pass starts with it.
         """
-        position = {node: index for index, node in enumerate(forward)}
+        position: dict[Node | None, int] = {node: index for index, node in enumerate(forward)}
         stored, crossing = np.zeros(len(forward) + 1), np.zeros(len(forward) + 2)
         for index, node in enumerate(forward):
             for value in node.outputs if _can_repeat(node) else ():
@@ -126,7 +121,7 @@ class _Rewiring:
             if missing := [value.node for value in dropped if value.node not in self._copies]:
                 pending += [node, *missing]
                 continue
-            copies: dict[Any, Any] = {value: self._copies[value] for value in dropped}
+            copies: dict[Value | Node, Any] = {value: self._copies[value] for value in dropped}
             copy = copy_node(node, copies)
             copy.control_inputs = () if dropped else self._gates[self._block_of[wanted]]
             self._copies.update(copies)

@@ -31,18 +31,18 @@ def reconcile(graph: Graph, rank: int, exchange: Exchange, layer_name: LayerName
     graph.cut_control_inputs("only some workers have the assertion")
 
 
-def structure(graph: Graph) -> list[Any]:
+def structure(graph: Graph) -> list[tuple[object, ...]]:
     """The ops, their connections and their shapes, in a form that is equal in every process."""
     number = _numbered(nodes := list(graph.walk()), graph)
     return [(node.type, [*map(number.get, node.inputs)], [(v.dtype, v.shape) for v in node.outputs]) for node in nodes]
 
 
-def _attributes(node: Node, with_constants: bool) -> list[Any]:
+def _attributes(node: Node, with_constants: bool) -> list[object]:
     fixed = (value for name, value in sorted(node.attrs.items()) if name not in (*_CONSTANTS, "token"))
     return [*map(_checksum, fixed), *(map(zlib.crc32, _constants(node).values()) if with_constants else ())]
 
 
-def _checksum(value: Any) -> Any:
+def _checksum(value: tf.compat.v1.AttrValue) -> object:
     return zlib.crc32(value.SerializeToString(deterministic=True)) if hasattr(value, "ListFields") else value
 
 
@@ -133,7 +133,7 @@ def _adopt_constants(nodes: list[Node], exchange: Exchange, rank: int) -> None:
 def _share_demands(graph: Graph, nodes: list[Node], rank: int, exchange: Exchange) -> None:
     """Puts a "Demand" on every worker in the place of each op that only serves some worker's side effects.
 
-    It takes the op's inputs whole, so all workers make the collectives that one of them needs.
+    It takes the op's inputs replicated, so all workers make the collectives that one of them needs.
     """
     number, main = _numbered(nodes, graph), set(nodes)
     graphs = [graph, *(body for node in nodes for body in node.bodies)]
@@ -164,7 +164,7 @@ def _drop_what_the_chief_does(
     graph: Graph, main: set[Node], number: dict[Value, int], rank: int, exchange: Exchange
 ) -> None:
     """A print or a summary that the chief's step has too is made once, as if the steps were equal."""
-    digests: dict[Any, int] = {**number}
+    digests: dict[Value | Node, int] = dict(number.items())
     for node in graph.walk():
         if node not in main:
             inner = [(each.type, _attributes(each, True)) for each in node.walk()]
@@ -175,6 +175,6 @@ def _drop_what_the_chief_does(
     for node, digest in once.items():
         if rank and digest in chiefs:
             node.effect = Effect.NONE
-    needed, _ = dead_code.needed(graph, graph.results, lambda node: node.effect >= Effect.WRITE)
+    needed, _ = dead_code.needed(graph, graph.results, dead_code.has_effect)
     for each in graph.graphs():
         each.nodes = [node for node in each.nodes if node in needed]

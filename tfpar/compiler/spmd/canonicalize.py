@@ -1,15 +1,16 @@
-"""Rewrites a few patterns of ops into equal ones that can be divided."""
+"""Rewrites a few patterns of ops into equal ones that can be partitioned."""
 
-import functools
-from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from collections.abc import Mapping
 
 import tensorflow as tf
 
 from tfpar.compiler.ir import effects, ops, shapes
-from tfpar.compiler.ir.graph import Effect, Facts, Graph, Node, Origin, Value, uses
+from tfpar.compiler.ir.graph import Effect, Facts, Graph, Node, Value
+from tfpar.compiler.ir.ops import NewOps
+from tfpar.compiler.ir.patterns import Op, rewrite
 from tfpar.compiler.spmd.planning import COST_OF_A_GATHER
 from tfpar.compiler.spmd.rules.random import PHILOX
+from tfpar.compiler.unit import Unit
 
 _STATELESS = {
     "RandomUniform": "StatelessRandomUniformV2",
@@ -18,54 +19,49 @@ _STATELESS = {
     "TruncatedNormal": "StatelessTruncatedNormalV2",
 }
 _COUNTS_PER_NUMBER = 256  # that the stateful kernels set aside
+_DENSE = {"ResourceScatterAdd": "AssignAddVariableOp", "ResourceScatterSub": "AssignSubVariableOp"}
 
 
-def with_stateless_random_ops(graph: Graph, generator: Callable[[int, int, int], tf.Tensor]) -> None:
-    """Moves the state of `tf.random`'s kernels into variables. The numbers stay the same, and can be drawn in shares.
-
-    `generator(ordinal, seed, seed2)` gives the handle of a variable of int64 that starts as `[seed, 0, seed2]`.
-    """
+def make_random_ops_stateless(unit: Unit) -> None:
+    """Moves the state of `tf.random`'s kernels into variables. The numbers stay the same, and can be made in shards."""
     handles: list[Node] = []
 
-    def replace(node: Node) -> list[Node] | None:
-        if node.type not in _STATELESS:
-            return None
-        tensor = generator(len(handles), node.attr("seed", 0), node.attr("seed2", 0))
-        handles.append(Node("Captured", [], [Value(tf.resource, [])], {"tensor": tensor}))
-        (shape, *limits), handle, origin = node.inputs, handles[-1].output, node.origin
-        int64 = {"dtype": ops.attribute(type=tf.int64.as_datatype_enum)}
-        read = Node("ReadVariableOp", [handle], [Value(tf.int64, [3])], int64, origin, Effect.READ)
-        parts = [Value(tf.uint64, [1]), Value(tf.uint64, [2]), Value(tf.int64, [3])]
-        advance = Node("Advance", [read.output, shape], parts, origin=origin, function=_advance)
-        write = Node("AssignVariableOp", [handle, parts[2]], [], int64, origin, Effect.WRITE)
-        algorithm = ops.constant(PHILOX, tf.int32, origin)
-        attrs = {"dtype": ops.attribute(type=node.output.dtype.as_datatype_enum)}
-        draw = Node(_STATELESS[node.type], [shape, *parts[:2], algorithm.output, *limits], node.outputs, attrs, origin)
-        return [read, advance, write, algorithm, draw]
+    @rewrite(Op("|".join(_STATELESS), "shape", plain=False))
+    def replace(new: NewOps, node: Node, shape: Value) -> Value:
+        assert unit.step.generator
+        tensor = unit.step.generator(len(handles), node.attr("seed", 0), node.attr("seed2", 0))
+        handles.append(Node("Captured", [], [handle := Value(tf.resource, [])], {"tensor": tensor}))
+        state = new("ReadVariableOp", handle, like=Value(tf.int64, [3]), dtype=tf.int64)
+        key, counter, advanced = Value(tf.uint64, [1]), Value(tf.uint64, [2]), state.like()
+        new.node("Advance", [state, shape], [key, counter, advanced])
+        new.node("AssignVariableOp", [handle, advanced], [], dtype=tf.int64)
+        return new(_STATELESS[node.type], shape, key, counter, PHILOX, *node.inputs[1:], dtype=node.output.dtype)
 
-    graph.rewrite(replace)
-    graph.nodes[:0] = handles
+    replace(unit.graph)
+    unit.graph.nodes[:0] = handles
 
 
-def _advance(state: tf.Tensor, shape: tf.Tensor) -> list[tf.Tensor]:
+@ops.kernel("Advance")
+def _advance(node: Node, state: tf.Tensor, shape: tf.Tensor) -> list[tf.Tensor]:
     bits, size = tf.bitcast(state, tf.uint64), tf.reduce_prod(tf.cast(shape, tf.int64))
     return [bits[:1], bits[1:], state + size * [0, _COUNTS_PER_NUMBER, 0]]
 
 
-def with_small_checks(node: Node) -> list[Node] | None:
-    """A check for NaN and infinity looks at their sum, so that the tensor need not be gathered."""
-    if not node.type.startswith("CheckNumerics"):
-        return None
-
-    def non_finite(tensor: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_sum(tf.where(tf.math.is_finite(tensor), tf.zeros([], tensor.dtype), tensor))
-
-    total = ops.computed("NonFiniteSum", non_finite, node.inputs, Value(node.output.dtype, []), node.origin)
-    node.inputs, node.output.shape = [total.output], total.output.shape
-    return [total, node]
+@rewrite(Op("CheckNumerics|CheckNumericsV2", "x", plain=False))
+def shrink_numeric_checks(new: NewOps, node: Node, x: Value) -> Value:
+    """CheckNumerics(x) -> CheckNumerics(NonFiniteSum(x)), so that x need not be gathered."""
+    node.output.shape = tf.TensorShape([])  # nothing uses it, since the importer lets the users take x
+    total = new("NonFiniteSum", x, like=node.output)
+    total.node.control_inputs = ()  # only the checks keep their order
+    return new(node.type, total, **node.attrs)
 
 
-def with_one_user_of_changing_tables(graph: Graph) -> None:
+@ops.kernel("NonFiniteSum")
+def _non_finite_sum(node: Node, tensor: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(tf.where(tf.math.is_finite(tensor), tf.zeros([], tensor.dtype), tensor))
+
+
+def change_shared_tables_once(graph: Graph) -> None:
     """Replicas in one process have their own variables, but share other resources. Only the first may change those."""
     nodes = [node for node in graph.walk() if node.effect and not effects.is_variable_op(node)]
     changed = {handle for node in nodes if node.effect is Effect.WRITE for handle, _ in effects.accesses(node)}
@@ -74,169 +70,99 @@ def with_one_user_of_changing_tables(graph: Graph) -> None:
             node.effect = Effect.ONCE
 
 
-def with_known_broadcasts(graph: Graph) -> None:
-    """The gradient of a broadcast finds its axes at run time, from shapes. Most can be proved. Needs the facts."""
-    users = uses(graph)
-    replaced: dict[Value, Value] = {}
-
-    def is_broadcast_sum(node: Node | None) -> bool:
-        if node is None or node.type != "Sum" or len(users.get(node.output, ())) != 1:
-            return False
-        reshape, axes = users[node.output][0], node.inputs[1]
-        if reshape.type != "Reshape" or axes.node is None or axes.node.type != "BroadcastGradientArgs":
-            return False
-        both = [value.lengths() for value in axes.node.inputs]
-        shape, dims = reshape.inputs[1].lengths(), node.inputs[0].dims
-        if None in both or shape is None or dims is None or node.output in results:
-            return False
-        # Only the leading axes are broadcast in a product of matrices.
-        own, trailing = both[axes.node.outputs.index(axes)], len(dims) - max(map(len, both))
-        return trailing >= 0 and len(shape) == len(own) + trailing and shape[: len(own)] == own
-
-    results = {value for each in graph.graphs() for value in each.results}
-    sums = {node for node in graph.walk() if is_broadcast_sum(node)}
-
-    def replace(node: Node) -> list[Node] | None:
-        if node.type != "Reshape" or node.inputs[0].node not in sums:
-            return None
-        source, shape = node.inputs[0].node.inputs[0], node.inputs[1]
-        dims = [1] * (source.rank - len(shape.content)) + shape.content.tolist()
-        axes = [axis for axis, length in enumerate(dims) if length != source.dims[axis]]
-        if any(dims[axis] != 1 for axis in axes):
-            return [Node("SumToShape", [source, shape], node.outputs, origin=node.origin, function=_sum_to_shape)]
-        if source.dims == node.output.dims:
-            replaced[node.output] = replaced.get(source, source)
-            return None
-        constant = ops.constant(axes, tf.int32, node.origin)
-        total = Node(
-            "Sum", [source, constant.output], [Value(source.dtype)], {"keep_dims": ops.attribute(b=True)}, node.origin
-        )
-        node.inputs[0] = total.output
-        return [*_inferred([constant, total], node.output.depth), node]
-
-    graph.rewrite(replace)
-    _remove(graph, replaced, sums)
+@rewrite(Op("Reshape", Op("Sum", "x", "axes", single_use=True, plain=False), "shape", plain=False))
+def resolve_broadcasts(new: NewOps, node: Node, x: Value, axes: Value, shape: Value) -> Value | None:
+    """The gradient of a broadcast finds its axes at run time, from shapes. Most can be proved."""
+    if axes.node is None or axes.node.type != "BroadcastGradientArgs":
+        return None
+    both, wanted = [value.lengths() for value in axes.node.inputs], shape.lengths()
+    if None in both or wanted is None or x.dims is None:
+        return None
+    # Only the leading axes are broadcast in a product of matrices.
+    own, trailing = both[axes.node.outputs.index(axes)], x.rank - max(map(len, both))
+    if trailing < 0 or len(wanted) != len(own) + trailing or wanted[: len(own)] != own:
+        return None
+    dims = [1] * (x.rank - len(wanted)) + wanted
+    summed = [axis for axis, length in enumerate(dims) if length != x.dims[axis]]
+    if any(dims[axis] != 1 for axis in summed):
+        return new("SumToShape", x, shape)
+    if x.dims == node.output.dims:
+        return x
+    return new("Reshape", new("Sum", x, summed, like=Value(x.dtype), keep_dims=True), shape)
 
 
-def _remove(graph: Graph, replaced: dict[Value, Value], unused: Collection[Node] = ()) -> None:
-    graph.substitute(replaced)
-    gone = {*unused, *(value.node for value in replaced)}
-    for each in graph.graphs() if gone else ():
-        each.nodes = [node for node in each.nodes if node not in gone]
-
-
-def _sum_to_shape(tensor: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
+@ops.kernel("SumToShape")
+def _sum_to_shape(node: Node, tensor: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
     _, axes = tf.raw_ops.BroadcastGradientArgs(s0=tf.shape(tensor, shape.dtype), s1=shape)
     return tf.reshape(tf.reduce_sum(tensor, axes), shape)
 
 
-def with_dense_updates(graph: Graph, shape_of: Callable[[tf.Tensor], Any]) -> None:
-    """Puts rows into a small table by way of a sum or a maximum, which is less to send than they. Needs the facts."""
-    kinds = {"ResourceScatterAdd": "AssignAddVariableOp", "ResourceScatterSub": "AssignSubVariableOp"}
-    depths = dict(_with_depths(graph, 0))
-    replaced: dict[Value, Value] = {}
+def densify_updates(unit: Unit) -> None:
+    """Puts rows into a small table by way of a sum or a maximum, which is less to send than the rows."""
+    _scatter_by_sum(unit.graph, variables=unit.step.variables)
+    _scatter_flags_by_maximum(unit.graph)
+    _sum_inside_branches(unit.graph)
 
-    def by_sum(node: Node) -> list[Node] | None:
-        if node.type not in kinds or not effects.is_captured(node.inputs[0]):
-            return None
-        handle, indices, rows = node.inputs
-        shape = shape_of(handle.node.attrs["tensor"])
-        if shape is None or not shape.is_fully_defined() or not _outweigh(rows, shape.num_elements()):
-            return None
-        nodes, total = _segment_sum(rows, indices, shape, node.origin, depths[node])
-        attrs = {"dtype": node.attrs["dtype"]}
-        return [
-            *nodes,
-            Node(
-                kinds[node.type],
-                [handle, total],
-                [],
-                attrs,
-                node.origin,
-                node.effect,
-                control_inputs=node.control_inputs,
-            ),
-        ]
 
-    def into_branches(node: Node) -> None:
-        if node.type != "UnsortedSegmentSum" or not node.output.shape.is_fully_defined():
-            return
-        rows, indices, _ = node.inputs
-        if not _share_branches(rows, indices, depths[node]) or not _outweigh(rows, node.output.size):
-            return
-        replaced[node.output] = _segment_sum(rows, indices, node.output.shape, node.origin, depths[node])[1]
+@rewrite(Op("|".join(_DENSE), Op("Captured", name="table"), "indices", "rows", plain=False))
+def _scatter_by_sum(
+    new: NewOps, node: Node, depth: int, table: Node, indices: Value, rows: Value, variables: Mapping[int, tf.Variable]
+) -> list[Value] | None:
+    shape = getattr(variables.get(id(table.attrs["tensor"])), "shape", None)
+    if shape is None or not shape.is_fully_defined() or not _outweigh(rows, shape.num_elements()):
+        return None
+    total = _segment_sum(new, rows, indices, shape, depth)
+    return new.node(_DENSE[node.type], [table.output, total], [], dtype=node.attrs["dtype"]).outputs
 
-    graph.rewrite(lambda node: by_sum(node) or _flags_by_maximum(node))
-    for node in depths:
-        into_branches(node)
-    _remove(graph, replaced)
+
+@rewrite(Op("UnsortedSegmentSum", "rows", "indices", where=lambda n: n.output.shape.is_fully_defined(), plain=False))
+def _sum_inside_branches(new: NewOps, node: Node, depth: int, rows: Value, indices: Value) -> Value | None:
+    is_worthwhile = _leave_one_if(rows, indices, depth) and _outweigh(rows, node.output.size)
+    return _segment_sum(new, rows, indices, node.output.shape, depth) if is_worthwhile else None
 
 
 def _outweigh(rows: Value, table_size: int) -> bool:
     return bool(rows.dims) and 2 * table_size < rows.size + COST_OF_A_GATHER
 
 
-def _share_branches(rows: Value, indices: Value, depth: int) -> bool:
+def _leave_one_if(rows: Value, indices: Value, depth: int) -> bool:
     return rows.node is not None and rows.node is indices.node and rows.node.type == "If" and rows.depth == depth
 
 
-def _segment_sum(rows: Value, indices: Value, shape: Any, origin: Origin, depth: int) -> tuple[list[Node], Value]:
-    """Rows that a condition gives are summed inside it, since each branch may divide them in its own way."""
-    if _share_branches(rows, indices, depth):
-        node, total = rows.node, Value(rows.dtype, shape)
-        for body in node.bodies:
-            given = (body.results[node.outputs.index(value)] for value in (rows, indices))
-            nodes, result = _segment_sum(next(given), next(given), shape, origin, depth + 1)
-            body.nodes += nodes
-            body.results.append(result)
-        total.node = node
-        node.outputs.append(total)
-        shapes.settle(total, Facts(), depth)
-        return [], total
-    count = ops.constant(shape[0], tf.int32, origin)
-    node = Node("UnsortedSegmentSum", [rows, indices, count.output], [Value(rows.dtype, shape)], origin=origin)
-    return _inferred([count, node], depth), node.output
+def _segment_sum(new: NewOps, rows: Value, indices: Value, shape: tf.TensorShape, depth: int) -> Value:
+    """Rows that a condition gives are summed inside it, since each branch may shard them in its own way."""
+    node, total = rows.node, Value(rows.dtype, shape)
+    if not _leave_one_if(rows, indices, depth):
+        new.node("UnsortedSegmentSum", [rows, indices, shape[0]], [total])
+        for each in new.nodes[-2:]:  # the sum and its constant
+            shapes.infer_op(each, depth)
+        return total
+    for body in node.bodies:
+        own_rows, own_indices = (body.results[node.outputs.index(value)] for value in (rows, indices))
+        body.results.append(_segment_sum(NewOps(new.origin, nodes=body.nodes), own_rows, own_indices, shape, depth + 1))
+    total.node = node
+    node.outputs.append(total)
+    shapes.settle(total, Facts(), depth)
+    return total
 
 
-def _flags_by_maximum(node: Node) -> list[Node] | None:
-    """Loss scaling writes a flag for each row into a table. The last row wins, so stamp each with its place."""
-    if node.type != "TensorScatterUpdate" or node.output.dtype != tf.bool or not node.output.shape.is_fully_defined():
+@rewrite(Op("TensorScatterUpdate", "table", "indices", "flags", where=lambda n: n.output.dtype == tf.bool, plain=False))
+def _scatter_flags_by_maximum(new: NewOps, node: Node, table: Value, indices: Value, flags: Value) -> Value | None:
+    """Loss scaling writes a flag for each row into a table. The last row wins, so each is stamped with its place."""
+    shape, is_by_row = node.output.shape, flags.dims and indices.dims == (flags.dims[0], 1)
+    if not shape.is_fully_defined() or not is_by_row or not _outweigh(flags, table.size):
         return None
-    table, indices, flags = node.inputs
-    if not flags.dims or indices.dims != (flags.dims[0], 1) or not _outweigh(flags, table.size):
-        return None
-
-    def stamp(flags: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
-        return 2 * tf.reshape(places, [-1] + [1] * (node.output.rank - 1)) + tf.cast(flags, tf.int32)
-
-    def unstamp(stamps: tf.Tensor, table: tf.Tensor) -> tf.Tensor:
-        return tf.where(stamps < 0, table, tf.equal(stamps % 2, 1))
-
-    make = functools.partial(Node, origin=node.origin, control_inputs=node.control_inputs)
-    count, last = (
-        ops.constant(node.output.shape[0], tf.int32, node.origin),
-        {"squeeze_dims": ops.attribute(list={"i": [1]})},
-    )
-    rows = make("Squeeze", [indices], [Value(indices.dtype, [None])], last)
-    size = make("Size", rows.outputs, [Value(tf.int32, [])])
-    bounds = [ops.constant(each, tf.int32, node.origin) for each in (0, 1)]
-    places = make("Range", [bounds[0].output, size.output, bounds[1].output], [Value(tf.int32, [None])])
-    stamps = make("Stamp", [flags, places.output], [Value(tf.int32, flags.shape)], function=stamp)
-    latest = make(
-        "UnsortedSegmentMax", [stamps.output, rows.output, count.output], [Value(tf.int32, node.output.shape)]
-    )
-    nodes = _inferred([count, rows, size, *bounds, places, stamps, latest], node.output.depth)
-    return [*nodes, make("Unstamp", [latest.output, table], node.outputs, function=unstamp)]
+    rows = new("Squeeze", indices, like=Value(indices.dtype, [None]), squeeze_dims=[1])
+    places = new("Range", 0, new("Size", rows, like=Value(tf.int32, [])), 1, like=Value(tf.int32, [None]))
+    stamps = new("Stamp", flags, places, like=Value(tf.int32, flags.shape), rank=shape.rank)
+    return new("Unstamp", new("UnsortedSegmentMax", stamps, rows, shape[0], like=Value(tf.int32, shape)), table)
 
 
-def _inferred(nodes: list[Node], depth: int) -> list[Node]:
-    for node in nodes:
-        shapes.infer_op(node, depth)
-    return nodes
+@ops.kernel("Stamp")
+def _stamp(node: Node, flags: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+    return 2 * tf.reshape(places, [-1] + [1] * (node.attr("rank") - 1)) + tf.cast(flags, tf.int32)
 
 
-def _with_depths(graph: Graph, depth: int) -> Iterator[tuple[Node, int]]:
-    for node in graph.nodes:
-        yield node, depth
-        for body in node.bodies:
-            yield from _with_depths(body, depth + 1)
+@ops.kernel("Unstamp")
+def _unstamp(node: Node, stamps: tf.Tensor, table: tf.Tensor) -> tf.Tensor:
+    return tf.where(stamps < 0, table, tf.equal(stamps % 2, 1))

@@ -1,1 +1,1 @@
-"""How tfpar's own ops are spelled in TensorFlow's."""
+"""How collectives, and ops inside XLA, are spelled in TensorFlow's ops."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import tensorflow as tf
 
@@ -34,7 +34,7 @@ class Cut(NamedTuple):
     axis: int
     counts: list[int]
 
-    def part(self, rank: int) -> list[int]:
+    def shard_shape(self, rank: int) -> list[int]:
         return [self.counts[rank] if axis == self.axis else length for axis, length in enumerate(self.shape)]
 
 
@@ -54,82 +54,80 @@ def all_reduce(
     joined = tf.concat(vectors, 0) if len(vectors) > 1 else vectors[0]
     if op == "sum" or not joined.dtype.is_floating:
         joined = tf.cast(peers.all_reduce(tf.cast(joined, sent_as), site, op), joined.dtype)
-    else:  # whether a backend's maximum keeps a NaN depends on the order of its terms
+    else:  # whether a backend's maximum keeps a NaN depends on the order of its operands
         sign = 1 if op == "max" else -1
         both = peers.all_reduce(tf.concat([joined, sign * tf.cast(tf.math.is_nan(joined), joined.dtype)], 0), site, op)
         joined, has_nan = tf.split(both, 2)
         joined = tf.where(has_nan != 0, tf.constant(math.nan, joined.dtype), joined)
     sizes = [tf.size(each) if each.shape[0] is None else each.shape[0] for each in vectors]
-    pieces = tf.split(joined, tf.stack(sizes), num=len(sizes)) if len(sizes) > 1 else [joined]
-    return [_unflat(piece, tensor.dtype, _shape(tensor)) for piece, tensor in zip(pieces, tensors, strict=True)]
+    chunks = tf.split(joined, tf.stack(sizes), num=len(sizes)) if len(sizes) > 1 else [joined]
+    return [_unflat(chunk, tensor.dtype, _shape(tensor)) for chunk, tensor in zip(chunks, tensors, strict=True)]
 
 
 def sum_and_gather(
     peers: Collectives, tensors: Sequence[tf.Tensor], counts: dict[int, tf.Tensor], site: str
 ) -> list[tf.Tensor]:
-    """One sum in float32, which gathers the tensors whose index has `counts`: each term is zero in others' rows."""
-    terms = list(tensors)
+    """One sum in float32, which gathers the tensors whose index has `counts`: each is zero in others' rows."""
+    partials = list(tensors)
     for index, rows in counts.items():
-        share = terms[index]
-        if share.dtype.is_integer:  # float32 holds 16 bits exactly
-            share = tf.cast(tf.bitcast(share, tf.int16), tf.float32)
+        shard = partials[index]
+        if shard.dtype.is_integer:  # float32 holds 16 bits exactly
+            shard = tf.cast(tf.bitcast(shard, tf.int16), tf.float32)
         others = [tf.reduce_sum(rows[: peers.rank]), tf.reduce_sum(rows[peers.rank + 1 :])]
-        terms[index] = ops.pad_along(share, 0, others[0], others[1], -0.0)  # adding +0 would turn -0 into +0
-    sums = all_reduce(peers, terms, site, "sum", tf.float32)
+        partials[index] = ops.pad_along(shard, 0, others[0], others[1], -0.0)  # adding +0 would turn -0 into +0
+    sums = all_reduce(peers, partials, site, "sum", tf.float32)
     for index in (index for index in counts if tensors[index].dtype.is_integer):
         sums[index] = tf.bitcast(tf.cast(sums[index], tf.int16), tensors[index].dtype)
     return sums
 
 
-def all_gather(peers: Collectives, share: tf.Tensor, counts: tf.Tensor, site: str) -> tf.Tensor:
-    """Joins the shares along their first axis, where their lengths are `counts`."""
-    row = tf.shape(share)[1:]
+def all_gather(peers: Collectives, shard: tf.Tensor, counts: tf.Tensor, site: str) -> tf.Tensor:
+    """Joins the shards along their first axis, where their lengths are `counts`."""
+    row = tf.shape(shard)[1:]
     shape = tf.concat([tf.reduce_sum(counts, keepdims=True), row], 0)
     sizes = counts * tf.reduce_prod(row)
-    if share.dtype != tf.string:
-        return _unflat(peers.all_gather(_flat(share), sizes * (1 + share.dtype.is_complex), site), share.dtype, shape)
-    own_lengths, codes = _encoded(share)
+    if shard.dtype != tf.string:
+        return _unflat(peers.all_gather(_flat(shard), sizes * (1 + shard.dtype.is_complex), site), shard.dtype, shape)
+    own_lengths, codes = _encoded(shard)
     text_lengths = peers.all_gather(own_lengths, sizes, f"{site}/lengths")
     totals = tf.stack([tf.reduce_sum(each) for each in tf.split(text_lengths, sizes, num=peers.size)])
     return tf.reshape(_decoded(text_lengths, peers.all_gather(codes, totals, site)), shape)
 
 
-def reduce_scatter(peers: Collectives, term: tf.Tensor, counts: tf.Tensor, site: str) -> tf.Tensor:
-    row = tf.shape(term)[1:]
-    own = peers.reduce_scatter(_flat(term), counts * tf.reduce_prod(row), site)
-    return _unflat(own, term.dtype, tf.concat([counts[peers.rank : peers.rank + 1], row], 0))
+def reduce_scatter(peers: Collectives, partial: tf.Tensor, counts: tf.Tensor, site: str) -> tf.Tensor:
+    row = tf.shape(partial)[1:]
+    own = peers.reduce_scatter(_flat(partial), counts * tf.reduce_prod(row), site)
+    return _unflat(own, partial.dtype, tf.concat([counts[peers.rank : peers.rank + 1], row], 0))
 
 
 def gather_weights(
-    peers: Collectives, parts: Sequence[tf.Tensor], cuts: Sequence[Cut], site: str, after: Sequence[tf.Tensor]
+    peers: Collectives, shards: Sequence[tf.Tensor], cuts: Sequence[Cut], site: str, after: Sequence[tf.Tensor]
 ) -> list[tf.Tensor]:
-    """Joins the parts of several tensors, in one message, once the tensors `after` have been computed."""
-    sizes, zeros = _part_sizes(cuts, peers.size), list(map(_zero_from, after))
+    """Joins the shards of several tensors, in one message, once the tensors `after` have been computed."""
+    sizes, zeros = _shard_sizes(cuts, peers.size), list(map(_zero_from, after))
     with tf.control_dependencies(zeros):
-        own = tf.concat([_flat(tf.identity(part)) for part in parts], 0)
+        own = tf.concat([_flat(tf.identity(shard)) for shard in shards], 0)
     joined = peers.all_gather(own, sum(zeros, tf.constant(list(map(sum, sizes)))), site)
     if len(cuts) == 1 and cuts[0].axis == 0:
-        return [_unflat(joined, parts[0].dtype, list(cuts[0].shape))]
-    pieces = tf.split(joined, [size for row in sizes for size in row])
-    return [
-        tf.concat(
-            [_unflat(piece, part.dtype, cut.part(rank)) for rank, piece in enumerate(pieces[index :: len(cuts)])],
-            cut.axis,
-        )
-        for index, (part, cut) in enumerate(zip(parts, cuts, strict=True))
-    ]
+        return [_unflat(joined, shards[0].dtype, list(cuts[0].shape))]
+    chunks = tf.split(joined, [size for row in sizes for size in row])
+    gathered = []
+    for index, (shard, cut) in enumerate(zip(shards, cuts, strict=True)):
+        by_rank = enumerate(chunks[index :: len(cuts)])
+        gathered.append(tf.concat([_unflat(v, shard.dtype, cut.shard_shape(rank)) for rank, v in by_rank], cut.axis))
+    return gathered
 
 
-def scatter_weights(peers: Collectives, terms: Sequence[tf.Tensor], cuts: Sequence[Cut], site: str) -> list[tf.Tensor]:
-    """This replica's parts of several sums, in one message."""
-    sizes = _part_sizes(cuts, peers.size)
+def scatter_weights(peers: Collectives, partials: list[tf.Tensor], cuts: Sequence[Cut], site: str) -> list[tf.Tensor]:
+    """This replica's shards of several sums, in one message."""
+    sizes = _shard_sizes(cuts, peers.size)
     if len(cuts) == 1 and cuts[0].axis == 0:
-        joined = _flat(terms[0])
+        joined = _flat(partials[0])
     else:
-        pieces = [tf.split(term, cut.counts, cut.axis) for term, cut in zip(terms, cuts, strict=True)]
-        joined = tf.concat([_flat(each[rank]) for rank in range(peers.size) for each in pieces], 0)
+        chunks = [tf.split(partial, cut.counts, cut.axis) for partial, cut in zip(partials, cuts, strict=True)]
+        joined = tf.concat([_flat(each[rank]) for rank in range(peers.size) for each in chunks], 0)
     own = tf.split(peers.reduce_scatter(joined, tf.constant(list(map(sum, sizes))), site), sizes[peers.rank])
-    return [_unflat(piece, term.dtype, cut.part(peers.rank)) for piece, term, cut in zip(own, terms, cuts, strict=True)]
+    return [_unflat(v, t.dtype, cut.shard_shape(peers.rank)) for v, t, cut in zip(own, partials, cuts, strict=True)]
 
 
 def _zero_from(tensor: tf.Tensor) -> tf.Tensor:
@@ -137,14 +135,14 @@ def _zero_from(tensor: tf.Tensor) -> tf.Tensor:
     return tf.size(tf.where(tf.math.is_nan(tf.reshape(tensor, [-1])[:1]))) // 2
 
 
-def _part_sizes(cuts: Sequence[Cut], replicas: int) -> list[list[int]]:
-    return [[math.prod(cut.part(rank)) for cut in cuts] for rank in range(replicas)]
+def _shard_sizes(cuts: Sequence[Cut], replicas: int) -> list[list[int]]:
+    return [[math.prod(cut.shard_shape(rank)) for cut in cuts] for rank in range(replicas)]
 
 
 def broadcast(peers: Collectives, tensor: tf.Tensor, site: str) -> tf.Tensor:
     """The first replica's tensor. The others need not know its shape, or even its rank."""
 
-    def sent(values: tf.Tensor, length: Any, name: str) -> tf.Tensor:
+    def sent(values: tf.Tensor, length: ops.Index, name: str) -> tf.Tensor:
         values = values if peers.rank == 0 else ops.pad_along(values[:0], 0, 0, length)
         return peers.broadcast(values, 0, f"{site}/{name}")
 
@@ -165,7 +163,7 @@ def _after(tensor: tf.Tensor, earlier: tf.Tensor) -> tf.Tensor:
         return tf.identity(tensor)
 
 
-def _shape(tensor: tf.Tensor) -> Any:
+def _shape(tensor: tf.Tensor) -> "list[int] | tf.Tensor":
     return tensor.shape.as_list() if tensor.shape.is_fully_defined() else tf.shape(tensor)
 
 
@@ -176,7 +174,7 @@ def _flat(tensor: tf.Tensor) -> tf.Tensor:
     return tensor if tensor.shape.rank == 1 else tf.reshape(tensor, [-1])
 
 
-def _unflat(vector: tf.Tensor, dtype: tf.DType, shape: Any) -> tf.Tensor:
+def _unflat(vector: tf.Tensor, dtype: tf.DType, shape: "list[int] | tf.Tensor") -> tf.Tensor:
     vector = tf.complex(vector[::2], vector[1::2]) if dtype.is_complex else tf.cast(vector, dtype)
     return vector if isinstance(shape, list) and len(shape) == 1 else tf.reshape(vector, tf.cast(shape, tf.int32))
 

@@ -4,55 +4,50 @@ import dataclasses
 
 import tensorflow as tf
 
-from tfpar.compiler.ir.graph import Graph, Node, uses
-from tfpar.compiler.ir.patterns import is_plain, use_counts
+from tfpar.compiler.ir import ops
+from tfpar.compiler.ir.graph import Graph, Node, Value
+from tfpar.compiler.ir.ops import NewOps
+from tfpar.compiler.ir.patterns import Op, rewrite
 
 
-def with_pooled_gradients(graph: Graph) -> None:
-    """Max pooling's gradient only spreads numbers out among zeros, so ReLU's and the bias's can be taken before it."""
-    counts = use_counts(graph)
-
-    def of_relu(node: Node) -> list[Node] | None:
-        spread = _spreading(node, "ReluGrad")
-        if spread is None or counts[spread.output] > 1 or spread.inputs[0] is not node.inputs[1]:
-            return None
-        activations, pooled, upstream = spread.inputs
-        if pooled.node is None or pooled.node.type != "MaxPool" or pooled.node.inputs[0] is not activations:
-            return None
-        if any(pooled.node.attr(name) != spread.attr(name) for name in ("ksize", "strides", "padding")):
-            return None
-        gated = Node("ReluGrad", [upstream, pooled], [upstream.like()], node.attrs, node.origin)
-        return [gated, dataclasses.replace(spread, inputs=[activations, pooled, gated.output], outputs=node.outputs)]
-
-    graph.rewrite(of_relu)
-    for node in graph.walk():
-        if (spread := _spreading(node, "BiasAddGrad")) and node.attr("data_format", "NHWC") == "NHWC":
-            node.inputs = [spread.inputs[2]]
+def _only_spreads(gradient: Node) -> bool:
+    """Whether max pooling's gradient only spreads each channel's numbers out among zeros."""
+    is_by_channel = gradient.attr("data_format", "NHWC") == "NHWC" and gradient.attr("ksize")[3] == 1
+    return is_by_channel and gradient.attr("padding") != "EXPLICIT" and not gradient.control_inputs
 
 
-def _spreading(node: Node, kind: str) -> Node | None:
-    """The gradient of a max pooling within each channel, if a node of this type takes it."""
-    spread = node.inputs[0].node if is_plain(node, kind) else None
-    if (
-        spread is None
-        or spread.type != "MaxPoolGrad"
-        or spread.control_inputs
-        or spread.attr("data_format", "NHWC") != "NHWC"
-    ):
+# Neither op is plain on a batch shard, which is padded if it is empty.
+_POOL = Op("MaxPool", "x", name="pool", plain=False)
+_UNPOOL = Op("MaxPoolGrad", "x", _POOL, "upstream", name="unpool", where=_only_spreads, plain=False, single_use=True)
+
+
+@rewrite(Op("ReluGrad", _UNPOOL, "x"))
+def pool_relu_gradients(new: NewOps, node: Node, pool: Node, unpool: Node, x: Value, upstream: Value) -> Value | None:
+    """ReluGrad(MaxPoolGrad(x, y, upstream), x) -> MaxPoolGrad(x, y, ReluGrad(upstream, y)), where y = MaxPool(x)."""
+    if any(pool.attr(name) != unpool.attr(name) for name in ("ksize", "strides", "padding")):
         return None
-    return spread if spread.attr("ksize")[3] == 1 and spread.attr("padding") != "EXPLICIT" else None
+    gated = new("ReluGrad", upstream, pool.output)
+    new.nodes.append(dataclasses.replace(unpool, inputs=[x, pool.output, gated], outputs=[node.output.like()]))
+    return new.nodes[-1].output
 
 
-def with_separate_bias_gradients(graph: Graph) -> None:
-    """oneDNN would fuse the bias's gradient with the kernel's, and that takes longer than the two apart."""
-    users = uses(graph)
-    for node in graph.walk():
-        if is_plain(node, "BiasAddGrad") and node.attr("data_format", "NHWC") == "NHWC":
-            (upstream,) = node.inputs
-            is_fused = any(user.type == "Conv2DBackpropFilter" for user in users[upstream])
-            if is_fused and upstream.shape.rank == 4 and upstream.shape[3]:
-                node.function = _by_channel
+@rewrite(Op("BiasAddGrad", Op("MaxPoolGrad", "_", "_", "dy", where=_only_spreads, plain=False), data_format="NHWC"))
+def pool_bias_gradients(new: NewOps, dy: Value) -> Value:
+    """BiasAddGrad(MaxPoolGrad(x, y, dy)) -> BiasAddGrad(dy)."""
+    return new("BiasAddGrad", dy)
 
 
-def _by_channel(upstream: tf.Tensor) -> tf.Tensor:
+def unfuse_bias_gradients(graph: Graph) -> None:
+    """BiasAddGrad(dy) -> FlatBiasAddGrad(dy), which oneDNN cannot fuse with the kernel's gradient. Fused is slower."""
+    fused = {value for node in graph.walk() if node.type == "Conv2DBackpropFilter" for value in node.inputs}
+    _flatten_bias_gradients(graph, fused=fused)
+
+
+@rewrite(Op("BiasAddGrad", "dy", data_format="NHWC"))
+def _flatten_bias_gradients(new: NewOps, dy: Value, fused: set[Value]) -> Value | None:
+    return new("FlatBiasAddGrad", dy) if dy in fused and dy.shape.rank == 4 and dy.shape[3] else None
+
+
+@ops.kernel("FlatBiasAddGrad")
+def _flat_bias_gradient(node: Node, upstream: tf.Tensor) -> tf.Tensor:
     return tf.raw_ops.BiasAddGrad(out_backprop=tf.reshape(upstream, [-1, upstream.shape[3]]))

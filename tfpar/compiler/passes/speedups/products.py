@@ -5,99 +5,85 @@ import functools
 import tensorflow as tf
 
 from tfpar.compiler.ir import ops
-from tfpar.compiler.ir.graph import Graph, Node, Origin, Value
-from tfpar.compiler.ir.patterns import constant_of, is_plain, source, use_counts
-
-_BATCHED = ("BatchMatMul", "BatchMatMulV2")
-
-
-def with_flat_rows(graph: Graph) -> None:
-    """Many small products with one matrix become one large product, and so does the matrix's gradient."""
-    counts = use_counts(graph)
-    for node in graph.walk():
-        product = source(node.inputs[0], *_BATCHED) if is_plain(node, "Sum") else None
-        if product and counts[product.output] == 1 and _sums_over_rows(product, node):
-            rank = product.output.shape.rank if node.attr("keep_dims", False) else 2
-            node.type, node.inputs, node.attrs = "MatMul", list(product.inputs), {}
-            node.function = functools.partial(_over_all_rows, rank)
-        elif _has_one_matrix(node):
-            node.function = functools.partial(_row_by_row, node.attr("adj_y", False))
+from tfpar.compiler.ir.graph import Node, Value
+from tfpar.compiler.ir.ops import NewOps
+from tfpar.compiler.ir.patterns import Const, Op, rewrite
 
 
-def _has_one_matrix(node: Node) -> bool:
-    if not _is_real_product(node) or node.attr("adj_x", False):
-        return False
-    return node.inputs[0].shape.rank > node.inputs[1].shape.rank == 2
+def _is_real(product: Node) -> bool:
+    return product.output.dtype.is_floating and all(value.shape.rank for value in (*product.inputs, product.output))
 
 
-def _is_real_product(node: Node) -> bool:
-    if not is_plain(node, *_BATCHED):
-        return False
-    return node.output.dtype.is_floating and all(value.shape.rank for value in (*node.inputs, node.output))
+_Product = functools.partial(Op, "BatchMatMul|BatchMatMulV2", where=_is_real)
 
 
-def _sums_over_rows(product: Node, total: Node) -> bool:
-    if not _is_real_product(product) or (product.attr("adj_x", False), product.attr("adj_y", False)) != (True, False):
-        return False
-    first, second = product.inputs
-    if first.dims is None or second.dims is None or first.dims[:-1] != second.dims[:-1]:
-        return False  # one may be broadcast
-    return constant_of(total.inputs[1]) == list(range(first.rank - 2))
+@rewrite(_Product("rows", "matrix", adj_x=False))
+def flatten_products(new: NewOps, node: Node, rows: Value, matrix: Value) -> Value | None:
+    """BatchMatMul(rows, matrix) -> FlatMatMul(rows, matrix): one large product for many small ones."""
+    if not rows.shape.rank > matrix.shape.rank == 2:
+        return None
+    return new("FlatMatMul", rows, matrix, transpose_b=node.attr("adj_y", False))
 
 
-def _matrix(tensor: tf.Tensor) -> tf.Tensor:
+@rewrite(Op("Sum", _Product("a", "b", adj_x=True, adj_y=False, single_use=True), Const("axes")))
+def flatten_product_gradients(new: NewOps, node: Node, a: Value, b: Value, axes: list[int]) -> Value | None:
+    """Sum(BatchMatMul(a, b, adj_x=True), the batch axes) -> FlatMatMulGrad(a, b)."""
+    may_broadcast = a.dims is None or b.dims is None or a.dims[:-1] != b.dims[:-1]
+    if may_broadcast or axes != list(range(a.rank - 2)):
+        return None
+    return new("FlatMatMulGrad", a, b, rank=a.rank if node.attr("keep_dims", False) else 2)
+
+
+@ops.kernel("FlatMatMul")
+def _flat_product(node: Node, rows: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
+    product = tf.matmul(_as_matrix(rows), matrix, transpose_b=node.attr("transpose_b"))
+    inner = [*rows.shape[1:-1], product.shape[1]]
+    shape = [-1, *inner] if all(inner) else tf.concat([tf.shape(rows)[:-1], tf.shape(product)[1:]], 0)
+    return tf.reshape(product, shape)
+
+
+@ops.kernel("FlatMatMulGrad")
+def _flat_product_gradient(node: Node, a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    product = tf.matmul(_as_matrix(a), _as_matrix(b), transpose_a=True)
+    return tf.reshape(product, tf.concat([tf.ones(node.attr("rank") - 2, tf.int32), tf.shape(product)], 0))
+
+
+def _as_matrix(tensor: tf.Tensor) -> tf.Tensor:
     if tensor.shape[-1]:
         return tf.reshape(tensor, [-1, tensor.shape[-1]])
     shape = tf.shape(tensor)
     return tf.reshape(tensor, [tf.reduce_prod(shape[:-1]), shape[-1]])
 
 
-def _row_by_row(transposed: bool, rows: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
-    product = tf.matmul(_matrix(rows), matrix, transpose_b=transposed)
-    inner = [*rows.shape[1:-1], product.shape[1]]
-    shape = [-1, *inner] if all(inner) else tf.concat([tf.shape(rows)[:-1], tf.shape(product)[1:]], 0)
-    return tf.reshape(product, shape)
+# Moving the last axis is the slowest kind of transpose, and a product reads and writes a matrix either way round.
+# The transposes that remain often keep the order. TensorFlow and XLA drop those.
 
 
-def _over_all_rows(rank: int, first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
-    product = tf.matmul(_matrix(first), _matrix(second), transpose_a=True)
-    return tf.reshape(product, tf.concat([tf.ones(rank - 2, tf.int32), tf.shape(product)], 0))
+@rewrite(Op("Transpose", _Product("a", "b", name="product", single_use=True), Const("order")))
+def fold_output_transposes(new: NewOps, product: Node, a: Value, b: Value, order: list[int]) -> Value | None:
+    """Transpose(BatchMatMul(a, b)) -> Transpose(BatchMatMul(b^T, a^T)), which leaves the last axis in place."""
+    last = len(order) - 1
+    if last < 1 or min(order) < 0 or order[last] != last - 1:
+        return None
+    attrs = product.attrs | {"adj_x": not product.attr("adj_y", False), "adj_y": not product.attr("adj_x", False)}
+    flipped = new(product.type, b, a, like=_swapped(product.output), origin=product.origin, **attrs)
+    return new("Transpose", flipped, [{last: last - 1, last - 1: last}.get(axis, axis) for axis in order])
 
 
-def without_transposes(graph: Graph) -> None:
-    """A product reads and writes a matrix either way round. Moving the last axis is the slowest kind of transpose."""
-    counts = use_counts(graph)
-
-    def of_result(node: Node) -> list[Node] | None:
-        order = _order(node)
-        product = order and source(node.inputs[0], *_BATCHED)
-        if not (product and _is_real_product(product) and counts[product.output] == 1) or order[-1] != len(order) - 2:
-            return None
-        flags = {"adj_x": not product.attr("adj_y", False), "adj_y": not product.attr("adj_x", False)}
-        attrs = product.attrs | {name: ops.attribute(b=flag) for name, flag in flags.items()}
-        flipped = Node(product.type, product.inputs[::-1], [_swapped(product.output)], attrs, product.origin)
-        last, other = len(order) - 1, len(order) - 2
-        order = [{last: other, other: last}.get(axis, axis) for axis in order]
-        return [flipped, *_transpose(flipped.output, order, node.output, node.origin)]
-
-    def of_factors(node: Node) -> list[Node] | None:
-        before: list[Node] = []
-        for index, name in enumerate(("adj_x", "adj_y") if _is_real_product(node) else ()):
-            factor = node.inputs[index]
-            if (order := _order(factor.node)) and order[-2] == len(order) - 1:
-                order[-2:] = order[:-3:-1]
-                before += _transpose(factor.node.inputs[0], order, _swapped(factor), factor.node.origin)
-                node.inputs[index] = before[-1].output
-                node.attrs = node.attrs | {name: ops.attribute(b=not node.attr(name, False))}
-        return [*before, node]
-
-    graph.rewrite(of_result)
-    graph.rewrite(of_factors)
+@rewrite(_Product())
+def fold_input_transposes(new: NewOps, node: Node) -> Value | None:
+    """BatchMatMul(Transpose(a), b) -> BatchMatMul(Transpose(a)^T, b), which leaves the last axis in place. Also b."""
+    factors, attrs = list(node.inputs), dict(node.attrs)
+    for index, (factor, flag) in enumerate(zip(node.inputs, ("adj_x", "adj_y"), strict=True)):
+        order = found["order"] if (found := _TRANSPOSE.match(factor.node)) else []
+        if found and len(order) > 1 and min(order) >= 0 and order[-2] == len(order) - 1:
+            order[-2:] = order[-1], order[-2]
+            factors[index] = new("Transpose", found["x"], order, like=_swapped(factor), origin=factor.node.origin)
+            attrs[flag] = not node.attr(flag, False)
+    return new(node.type, *factors, **attrs) if new.nodes else None
 
 
-def _order(node: Node) -> list[int]:
-    order = constant_of(node.inputs[1]) if is_plain(node, "Transpose") else None
-    return order if order and len(order) > 1 and min(order) >= 0 else []
+_TRANSPOSE = Op("Transpose", "x", Const("order"))
 
 
 def _swapped(value: Value) -> Value:
@@ -105,9 +91,3 @@ def _swapped(value: Value) -> Value:
     swapped.shape = swapped.shape[:-2] + swapped.shape[:-3:-1]
     swapped.dims = value.dims and (*value.dims[:-2], *value.dims[:-3:-1])
     return swapped
-
-
-def _transpose(value: Value, order: list[int], output: Value, origin: Origin) -> list[Node]:
-    """TensorFlow and XLA drop one that keeps the order."""
-    constant = ops.constant(order, tf.int32, origin)
-    return [constant, Node("Transpose", [value, constant.output], [output], origin=origin)]

@@ -1,45 +1,37 @@
 """The gradient of slices that lie side by side, such as a recurrent layer's gates."""
 
-import functools
+from tfpar.compiler.ir.graph import Node, Value
+from tfpar.compiler.ir.ops import NewOps
+from tfpar.compiler.ir.patterns import Const, Op, rewrite
 
-import tensorflow as tf
-
-from tfpar.compiler.ir.graph import Graph, Value
-from tfpar.compiler.ir.patterns import constant_of, is_plain, source
+_BOUNDS = Const("begin"), Const("end"), Const("strides")
+_PADDED = Op("StridedSliceGrad", "_", *_BOUNDS, "gradient", new_axis_mask=0, shrink_axis_mask=0)
 
 
-def join_gradients(graph: Graph) -> None:
-    """Each slice's gradient is padded with zeros, and all are added. If they cover an axis, that is a concatenation."""
-    for node in graph.walk():
-        if is_plain(node, "AddN") and all(spans := [_span(value) for value in node.inputs]):
-            spans.sort(key=lambda span: span[:3])
-            axes, starts, stops, parts = zip(*spans, strict=True)
-            if len(set(axes)) == 1 and (*starts, node.inputs[0].shape[axes[0]]) == (0, *stops):
-                node.type, node.inputs, node.attrs = "ConcatV2", list(parts), {}
-                node.function = functools.partial(_joined, axes[0])
+@rewrite(Op("AddN", _PADDED, Op("StridedSliceGrad")))
+def join_slice_gradients(new: NewOps, node: Node) -> Value | None:
+    """AddN(StridedSliceGrad(a), StridedSliceGrad(b), ...) -> ConcatV2(a, b, ...), if the slices cover an axis."""
+    if not all(spans := list(map(_span, node.inputs))):
+        return None
+    axes, starts, stops, gradients = zip(*sorted(spans, key=lambda span: span[:3]), strict=True)
+    is_covered = len(set(axes)) == 1 and (*starts, node.inputs[0].shape[axes[0]]) == (0, *stops)
+    return new("ConcatV2", *gradients, axes[0], N=len(gradients)) if is_covered else None
 
 
 def _span(padded: Value) -> tuple[int, int, int, Value] | tuple[()]:
     """The one axis that was sliced, the slice's start and stop, and its gradient."""
-    node = source(padded, "StridedSliceGrad")
-    if node is None or padded.shape.rank is None or node.attr("new_axis_mask", 0) or node.attr("shrink_axis_mask", 0):
+    found, node = _PADDED.match(padded.node), padded.node
+    if not found or padded.shape.rank is None or set(found["strides"]) != {1}:
         return ()
-    begin, end, strides = map(constant_of, node.inputs[1:4])
-    if None in (begin, end, strides) or set(strides) != {1}:
+    cuts, skipped = [], 0
+    for index, (begin, end) in enumerate(zip(found["begin"], found["end"], strict=True)):
+        no_begin, no_end, is_ellipsis = (node.attr(f"{n}_mask", 0) >> index & 1 for n in ("begin", "end", "ellipsis"))
+        if is_ellipsis:
+            skipped = padded.shape.rank - len(found["begin"])
+        elif not (no_begin and no_end):
+            cuts.append((index + skipped, slice(None if no_begin else begin, None if no_end else end)))
+    if len(cuts) != 1 or padded.shape[cuts[0][0]] is None:
         return ()
-    found, skipped = [], 0
-    for index, bounds in enumerate(zip(begin, end, strict=True)):
-        is_open = [node.attr(name, 0) >> index & 1 for name in ("begin_mask", "end_mask", "ellipsis_mask")]
-        if is_open[2]:
-            skipped = padded.shape.rank - len(begin)
-        elif not all(is_open[:2]):
-            found.append((index + skipped, slice(*(None if o else b for b, o in zip(bounds, is_open, strict=False)))))
-    if len(found) != 1 or padded.shape[found[0][0]] is None:
-        return ()
-    axis, cut = found[0]
+    axis, cut = cuts[0]
     start, stop, _ = cut.indices(padded.shape[axis])
-    return (axis, start, stop, node.inputs[4]) if start < stop else ()
-
-
-def _joined(axis: int, *parts: tf.Tensor) -> tf.Tensor:
-    return tf.concat(parts, axis)
+    return (axis, start, stop, found["gradient"]) if start < stop else ()

@@ -1,31 +1,36 @@
 """Updates a large table from a few rows of gradient, without making that gradient dense.
 
 An optimizer such as Adam adds the rows into a table of zeros, and then works element by element. The same ops can run
-twice instead: on the few rows alone, and on the whole table with a gradient of zero. The first result is then written
+twice instead: on the few rows alone, and on the entire table with a gradient of zero. The first result is then written
 over the second.
 """
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
+from tfpar import _buffers
 from tfpar.compiler.ir import effects, ops, ordering, tags
-from tfpar.compiler.ir.effects import ASSIGNMENTS
+from tfpar.compiler.ir.effects import ARITHMETIC, ASSIGNMENTS
 from tfpar.compiler.ir.graph import Effect, Graph, Node, Value, copy_node
-from tfpar.compiler.ir.patterns import is_plain
-from tfpar.compiler.passes.speedups import adam
+from tfpar.compiler.ir.ops import NewOps
+from tfpar.compiler.ir.patterns import Const, Op, is_plain
 from tfpar.compiler.spmd.rules.pointwise import POINTWISE
 
 _FEWEST_ELEMENTS = 1 << 17
 _LEAST_SPARSITY = 4  # rows of the table for each row of the gradient
 _BROADCASTING = {"Add", "AddV2", "Sub", "Mul", "RealDiv", "Maximum", "Minimum", "SelectV2"}
-_COMBINED = {"AssignAddVariableOp": "AddV2", "AssignSubVariableOp": "Sub"}
+
+# Adam's `moment += (0 - moment) * rate` and `weight -= first * size / (sqrt(second) + epsilon)`
+_DIFFERENCE = Op("Sub", (0, Op("Square", 0)), Op("ReadVariableOp", "moment", name="read"))
+_DECAY = Op("AssignAddVariableOp", "moment", Op("Mul", _DIFFERENCE, Const("rate")))
+_QUOTIENT = Op("RealDiv", Op("Mul", "first", "size"), Op("AddV2", Op("Sqrt", "second"), "epsilon"))
+_STEP = Op("AssignSubVariableOp", "weight", _QUOTIENT)
 
 
-def without_dense_gradients(graph: Graph) -> None:
+def split_sparse_updates(graph: Graph) -> None:
+    """update(table, UnsortedSegmentSum(rows)) -> update(table, 0), then ResourceScatterUpdate(update(those rows))."""
     if any(not effects.is_captured(handle) for node in graph.nodes for handle, _ in effects.accesses(node)):
         return  # two handles may be one variable
     for each in graph.graphs():
@@ -35,11 +40,11 @@ def without_dense_gradients(graph: Graph) -> None:
                 if ordering.can_merge(before, set(update)):
                     each.nodes = ordering.merged_order(before, dict.fromkeys(update, merged))
                     position = each.nodes.index(merged)
-                    each.nodes[position : position + 1] = _in_two_parts(update)
+                    each.nodes[position : position + 1] = _split(update)
 
 
 def _is_sparse_sum(node: Node) -> bool:
-    if not is_plain(node, "UnsortedSegmentSum") or not node.output.shape.is_fully_defined():
+    if node.type != "UnsortedSegmentSum" or not is_plain(node) or not node.output.shape.is_fully_defined():
         return False
     rows, indices, _ = node.inputs
     is_large = node.output.size >= max(_FEWEST_ELEMENTS, _LEAST_SPARSITY * rows.size)
@@ -52,7 +57,7 @@ def _update_from(total: Node, graph: Graph) -> list[Node]:
     shape, indices = total.output.shape, total.inputs[1]
     members: dict[Node, None] = {}
     for node in graph.nodes:
-        if not is_plain(node, node.type) or node.bodies or any(value.shape != shape for value in node.outputs):
+        if not is_plain(node) or node.bodies or any(value.shape != shape for value in node.outputs):
             continue
         if node.type == "UnsortedSegmentSum":
             is_member = node.inputs[1] is indices
@@ -93,103 +98,137 @@ def _connected(start: Node, nodes: list[Node]) -> list[Node]:
     return [node for node in nodes if links[node] <= reached]
 
 
-def _in_two_parts(update: list[Node]) -> list[Node]:
+def _split(update: list[Node]) -> list[Node]:
     total = next(node for node in update if node.type == "UnsortedSegmentSum")
-    indices = total.inputs[1]
-    touched, places = indices.like(), indices.like()
+    indices, new = total.inputs[1], NewOps(total.origin)
+    touched, places = new.node("TouchedRows", [indices], [indices.like(), indices.like()]).outputs
     places.dtype = tf.int32
-    unique = Node("Unique", [indices], [touched, places], origin=total.origin, function=_places)
-    rows, writes = _on_rows(update, touched, places)
+    writes = _on_rows(new, update, touched, places)
     # A variable that is still being read would be copied before it is changed.
-    gathers = tuple(node for node in rows if node.type == "TableRows")
-    whole = [
+    gathers = tuple(node for node in new.nodes if node.type == "TableRows")
+    dense = [
         dataclasses.replace(node, control_inputs=gathers) if node.effect is Effect.WRITE else node
-        for node in adam.fused(_with_zero_gradient(update))
+        for node in _fuse_adam(_with_zero_gradient(update))
     ]
-    return [unique, *rows, *whole, *writes]
+    return [*new.nodes, *dense, *writes]
 
 
-def _places(indices: tf.Tensor) -> list[tf.Tensor]:
-    """The row that each index touches, and a number for that row. A negative index adds 0 to row 0."""
+def _on_rows(new: NewOps, update: list[Node], touched: Value, places: Value) -> list[Node]:
+    """Computes the touched rows from the variables as they were, and returns the nodes that write them.
+
+    A row is computed as often as it is touched. That keeps the shapes fixed, as XLA needs them.
+    """
+    rows_of: dict[Value, Value] = {}  # for a value of the table's shape; and for a handle, as its variable is by now
+    written: dict[Value, Node] = {}
+
+    def rows_like(table: Value) -> Value:
+        rows = Value(table.dtype, [None, *table.shape[1:]])
+        rows.dims = touched.dims and (*touched.dims, *table.shape[1:])
+        return rows
+
+    def current(handle: Value, like: Value) -> Value:
+        if handle not in rows_of:
+            table = new("ReadVariableOp", handle, like=like, dtype=like.dtype)
+            rows_of[handle] = new("TableRows", table, touched, like=rows_like(like))
+        return rows_of[handle]
+
+    for node in update:
+        new.origin = node.origin
+        if node.type == "UnsortedSegmentSum":
+            rows_of[node.output] = new("RowSums", *node.inputs[:2], places, like=rows_like(node.output))
+        elif node.type == "ReadVariableOp":
+            rows_of[node.output] = current(node.inputs[0], node.output)
+        elif node.type in ASSIGNMENTS:
+            handle, value = node.inputs
+            written[handle], rows = node, rows_of[value]
+            if node.type in ARITHMETIC:
+                rows = new(ARITHMETIC[node.type], current(handle, value), rows, like=rows_like(value))
+            rows_of[handle] = rows
+        else:
+            inputs = [rows_of.get(value, value) for value in node.inputs]
+            rows_of[node.output] = new(node.type, *inputs, like=rows_like(node.output), **node.attrs)
+    return [
+        Node("ResourceScatterUpdate", [handle, touched, rows_of[handle]], [], {}, node.origin, Effect.WRITE)
+        for handle, node in written.items()
+    ]
+
+
+@ops.kernel("TouchedRows")
+def _touched_rows(node: Node, indices: tf.Tensor) -> list[tf.Tensor]:
+    """A negative index adds 0 to row 0."""
     touched = tf.maximum(indices, 0)
     return [touched, tf.unique(touched).idx]
 
 
-def _on_rows(update: list[Node], touched: Value, places: Value) -> tuple[list[Node], list[Node]]:
-    """The nodes that compute the touched rows from the variables as they were, and those that write them.
-
-    A row is computed as often as it is touched. That keeps the shapes fixed, as XLA needs them.
-    """
-    nodes: list[Node] = []
-    rows_of: dict[Value, Value] = {}  # for a value of the table's shape; and for a handle, as its variable is by now
-    written: dict[Value, Node] = {}
-
-    def add(node: Node, kind: str, inputs: list[Value], like: Value, function: Callable[..., Any] | None = None) -> Any:
-        output = Value(like.dtype, [None, *like.shape[1:]])
-        output.dims = touched.dims and (*touched.dims, *like.shape[1:])
-        nodes.append(
-            Node(kind, inputs, [output], node.attrs if kind == node.type else {}, node.origin, function=function)
-        )
-        return output
-
-    def current(node: Node, like: Value) -> Value:
-        if (handle := node.inputs[0]) not in rows_of:
-            attrs = {"dtype": node.attrs["dtype"]}
-            nodes.append(Node("ReadVariableOp", [handle], [like.like()], attrs, node.origin, Effect.READ))
-            rows_of[handle] = add(node, "TableRows", [nodes[-1].output, touched], like, tf.gather)
-        return rows_of[handle]
-
-    for node in update:
-        if node.type == "UnsortedSegmentSum":
-            rows_of[node.output] = add(node, "RowSums", [*node.inputs[:2], places], node.output, _row_sums)
-        elif node.type == "ReadVariableOp":
-            rows_of[node.output] = current(node, node.output)
-        elif node.type in ASSIGNMENTS:
-            handle, value = node.inputs
-            written[handle], rows = node, rows_of[value]
-            if node.type in _COMBINED:
-                rows = add(node, _COMBINED[node.type], [current(node, value), rows], value)
-            rows_of[handle] = rows
-        else:
-            rows_of[node.output] = add(node, node.type, [rows_of.get(v, v) for v in node.inputs], node.output)
-    writes = [
-        Node("ResourceScatterUpdate", [handle, touched, rows_of[handle]], [], {}, node.origin, Effect.WRITE)
-        for handle, node in written.items()
-    ]
-    return nodes, writes
+@ops.kernel("TableRows")
+def _table_rows(node: Node, table: tf.Tensor, touched: tf.Tensor) -> tf.Tensor:
+    return tf.gather(table, touched)
 
 
-def _row_sums(rows: tf.Tensor, indices: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+@ops.kernel("RowSums")
+def _row_sums(node: Node, rows: tf.Tensor, indices: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
     sums = tf.math.unsorted_segment_sum(rows, tf.where(indices < 0, -1, places), tf.size(places))
     return tf.gather(sums, places)
 
 
 def _with_zero_gradient(update: list[Node]) -> list[Node]:
     """The zeros are a scalar. Only ops that may not broadcast get them in full."""
-    copies: dict[Any, Any] = {}
-
-    def copied(node: Node) -> Iterator[Node]:
+    new, shape = NewOps(update[0].origin), update[0].output.shape.as_list()
+    copies: dict[Value | Node, Any] = {}
+    for node in update:
+        new.origin = node.origin
         if node.type == "UnsortedSegmentSum":
-            yield (zero := ops.constant(0, node.output.dtype, node.origin))
-            copies[node.output] = zero.output
-            return
-        tables, node = _tables(node), copy_node(node, copies)
+            copies[node.output] = new.constant(0, node.output.dtype)
+            continue
+        tables, copy = _tables(node), copy_node(node, copies)
         shrunk = {copies[value] for value in tables if copies[value].shape.rank == 0}
         if node.type in POINTWISE and len(shrunk) == len(set(tables)):
-            node.output.shape, node.output.dims = tf.TensorShape([]), ()
+            copy.output.shape, copy.output.dims = tf.TensorShape([]), ()
         elif node.type not in _BROADCASTING:
-            for value in filter(shrunk.__contains__, list(node.inputs)):
-                yield (full := ops.computed("Fill", fill, [value], Value(value.dtype, shape), node.origin))
-                node.inputs = [full.output if each is value else each for each in node.inputs]
-        yield node
-
-    shape = update[0].output.shape
-    fill = functools.partial(tf.fill, shape)
-    return [each for node in update for each in copied(node)]
+            full = {v: new("Fill", shape, v, like=Value(v.dtype, shape)) for v in copy.inputs if v in shrunk}
+            copy.inputs = [full.get(value, value) for value in copy.inputs]
+        new.nodes.append(copy)
+    return new.nodes
 
 
-def without_copies_on_read(graph: Graph) -> None:
-    """After a write to some of its rows, TensorFlow copies a whole variable at each read, until it is told to stop."""
+def _fuse_adam(nodes: list[Node]) -> list[Node]:
+    """If the nodes end as Adam does with a gradient of zero, its kernel does that in one pass over memory.
+
+    On a CPU, XLA makes one pass for each of the three variables. The kernel takes the decay rates as `1 - beta` in
+    float32. That changes a decay by half a rounding error at most, but the weight of a new gradient by 1e-5, so the
+    kernel serves only where the gradient is zero.
+    """
+    last = [node for node in nodes if node.effect][-7:]
+    kinds = ["ReadVariableOp", "AssignAddVariableOp"] * 2 + ["ReadVariableOp"] * 2 + ["AssignSubVariableOp"]
+    if [node.type for node in last] != kinds or last[0].output.dtype != tf.float32:
+        return nodes
+    first, second, step = _DECAY.match(last[1]), _DECAY.match(last[3]), _STEP.match(last[6])
+    if not (first and second and step):
+        return nodes
+    variables, rates = [step["weight"], first["moment"], second["moment"]], [first["rate"], second["rate"]]
+    reads = [first["read"], second["read"], step["first"].node, step["second"].node]
+    scalars = [step["size"], step["epsilon"]]
+    is_wired = reads == [last[0], last[2], *last[4:6]] and [read.inputs[0] for read in reads[2:]] == variables[1:]
+    are_valid = all(0 < rate <= 1 for rate in rates) and all(value.shape.rank == 0 for value in scalars)
+    if not (is_wired and are_valid and len(set(variables)) == 3):
+        return nodes
+    new = NewOps(last[6].origin, nodes=[node for node in nodes if node not in (last[1], last[3], last[6])])
+    new.node("ResourceApplyAdamDecay", [*variables, *scalars], [], rates=rates, shape=last[0].output.shape.as_list())
+    return new.nodes
+
+
+@ops.kernel("ResourceApplyAdamDecay")
+def _adam_decay(node: Node, *inputs: tf.Tensor) -> None:
+    named = dict(zip(("var", "m", "v", "lr", "epsilon"), inputs, strict=True))
+    beta1, beta2 = (1 - rate for rate in node.attr("rates"))
+    with tf.init_scope():  # the zeros are never written, so they take no memory
+        zeros = _buffers.as_tensor(_buffers.zeros(node.attr("shape"), "float32"))
+    # The powers are 0 because the step size includes the bias correction.
+    tf.raw_ops.ResourceApplyAdam(**named, beta1=beta1, beta2=beta2, beta1_power=0.0, beta2_power=0.0, grad=zeros)
+
+
+def disable_copies_on_read(graph: Graph) -> None:
+    """ResourceScatter -> the same, then DisableCopyOnRead. TensorFlow would else copy the variable at each read."""
 
     def with_reset(node: Node) -> list[Node] | None:
         if not node.type.startswith("ResourceScatter") or tags.COMPILED in node.origin.tags:
