@@ -99,7 +99,7 @@ def test_every_parameter_is_described_in_its_docstring():
         described = re.findall(r"^    \*{0,2}(\w+): \S", section[1], re.MULTILINE) if section else []
         parameters = [each for each in inspect.signature(function).parameters if each != "self"]
         missing += [f"{name}({each})" for each in parameters if each not in described] if text else [name]
-    assert not missing
+    assert not missing, "\n".join(missing)
 
 
 @pytest.mark.parametrize("command", ["launch", "doctor", "explain", "plan", "install-horovod"])
