@@ -49,7 +49,7 @@ def _compile(graph: Graph, is_compiled: Callable[[Node], bool], is_greedy: bool 
     for node in reversed(graph.nodes):
         if node not in inside and node.type not in COLLECTIVES and not node.bodies and node not in of_batch:
             inside.difference_update(each for each in before[node] if tags.COMPILED not in each.origin.tags)
-    # Thread shards are compiled apart, so that they run side by side. What they share, as weights, is passed to each.
+    # Thread shards are compiled apart, to run side by side. What they share, such as weights, is passed to each.
     shared = ancestors(v for node in graph.nodes if node.origin.thread_shard is not None for v in node.operands())
     inside -= {node for node in shared if node.origin.thread_shard is None and node not in of_batch}
     for node in inside if is_greedy else ():
@@ -99,7 +99,7 @@ def _of_batch(graph: Graph, inside: set[Node]) -> set[Node]:
 def _levels(before: ordering.Predecessors, inside: set[Node], of_batch: set[Node]) -> dict[Node, int]:
     """Never lower than a predecessor's, so those of one level can be merged.
 
-    Levels take turns: for the nodes outside, for those inside of a thread shard, and for the others inside.
+    Levels take turns: for the nodes outside, for a thread shard's nodes inside, and for the others inside.
     """
     turn = {node: 0 if node not in inside else 2 if node.origin.thread_shard is None else 1 for node in before}
     level: dict[Node, int] = {}
