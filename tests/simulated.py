@@ -18,7 +18,7 @@ from tfpar.compiler.ir.op_types import COLLECTIVES
 from tfpar.compiler.lowering import emit
 from tfpar.compiler.pipeline import PartitionedStep
 from tfpar.compiler.unit import Input, Result, Target, TracedStep
-from tfpar.compiler.weight_sharding.plan import ShardingSpec, Use
+from tfpar.compiler.weight_sharding.plan import ShardingSpec, Strategy
 from tfpar.options import Options
 
 MOST_REPLICAS = 3
@@ -32,7 +32,7 @@ def claim_devices():
 class Simulation:
     """`function` takes arrays. Those in `rows` are sharded along their first axis, and have equally many rows.
 
-    `shapes` replaces their static shapes. `settings` are fields of `Target`, `Options` or `TracedStep`. With `use`,
+    `shapes` replaces their static shapes. `settings` are fields of `Target`, `Options` or `TracedStep`. With `strategy`,
     every trainable variable is sharded for that use, along `axis` unless the use decides it, and an optimizer's follow.
     """
 
@@ -44,21 +44,21 @@ class Simulation:
         shapes = shapes or [[None, *a.shape[1:]] if i in self._rows else a.shape for i, a in enumerate(arrays)]
         specs = [tf.TensorSpec(shape, tf.constant(each).dtype) for each, shape in zip(arrays, shapes, strict=True)]
         flat = tf.function(lambda *args: tf.nest.flatten(function(*args)), autograph=autograph)
-        self.whole = flat.get_concrete_function(*specs)
+        self.one_device = flat.get_concrete_function(*specs)
         self._devices, self._xla = [f"/device:CPU:{rank}" for rank in range(replicas)], xla
-        self._variables = {id(each.handle): each for each in self.whole.variables}
+        self._variables = {id(each.handle): each for each in self.one_device.variables}
         self._generators = []
         self._limits = micro_batch_rows and tf.Variable([micro_batch_rows, 2**30])
-        if use := settings.pop("use", None):
+        if strategy := settings.pop("strategy", None):
             axis = settings.pop("axis", 0)
-            floats = [v for v in self.whole.variables if v.shape.rank and v.dtype.is_floating]
-            settings["specs"] = {id(v.handle): _sharding_spec(v, use, axis) for v in floats}
+            floats = [v for v in self.one_device.variables if v.shape.rank and v.dtype.is_floating]
+            settings["specs"] = {id(v.handle): _sharding_spec(v, strategy, axis) for v in floats}
         settings = {"shares_process": True, "generator": self._generator} | settings
         target = Target(replicas, **_taken(settings, Target))
         options = Options(**_taken(settings, Options), shard="all" if settings.pop("regathers", False) else "optimizer")
         inputs = [Input(0 if index in self._rows else None, each.shape) for index, each in enumerate(arrays)]
         limits = self._limits.handle if micro_batch_rows else None
-        step = TracedStep(self.whole, inputs, variables=self._variables, micro_batch_limits=limits, **settings)
+        step = TracedStep(self.one_device, inputs, variables=self._variables, micro_batch_limits=limits, **settings)
         self.partitioned = PartitionedStep(step, options, target)
 
     @property
@@ -108,7 +108,7 @@ class Simulation:
     def pairs(self, arrays, counts):
         """For each result and each variable: what the replicas end with, and what one device does."""
         everyones = self(arrays, counts)
-        results = zip(self.whole(*map(tf.constant, arrays)), self.partitioned.results, strict=True)
+        results = zip(self.one_device(*map(tf.constant, arrays)), self.partitioned.results, strict=True)
         expected = [result for result, kind in results if kind is not Result.DROPPED]
         expected += [each.read_value() for each in self._variables.values()]
         return [
@@ -157,9 +157,9 @@ class Simulation:
         return tf.function(on_replicas, autograph=False).get_concrete_function([shards] * len(self._devices))
 
 
-def _sharding_spec(variable, use, axis):
-    use, axis = (use, axis % variable.shape.rank) if variable.trainable else (Use.FOLLOWS, None)
-    return ShardingSpec(tuple(variable.shape), variable.dtype, use, axis)
+def _sharding_spec(variable, strategy, axis):
+    strategy, axis = (strategy, axis % variable.shape.rank) if variable.trainable else (Strategy.OPTIMIZER_STATE, None)
+    return ShardingSpec(tuple(variable.shape), variable.dtype, strategy, axis)
 
 
 def _taken(settings, owner):

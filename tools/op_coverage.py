@@ -24,14 +24,14 @@ import keras  # noqa: E402
 from keras_cases import CASES, ROWS, Step  # noqa: E402
 
 from tfpar.compiler.analysis import costs  # noqa: E402
-from tfpar.compiler.weight_sharding.plan import Use  # noqa: E402
+from tfpar.compiler.weight_sharding.plan import Strategy  # noqa: E402
 
-USES = {"fsdp": Use.GATHERED, "tensor-parallel": Use.TENSOR_PARALLEL}
+STRATEGIES = {"fsdp": Strategy.FSDP, "tensor-parallel": Strategy.TENSOR_PARALLEL}
 
 
 def findings(make: Callable[[], Step], options: argparse.Namespace) -> list[str]:
     step = make()
-    sharding = {"use": USES[options.shard], "axis": options.axis, "regathers": True} if options.shard else {}
+    sharding = {"strategy": STRATEGIES[options.shard], "axis": options.axis, "regathers": True} if options.shard else {}
     settings = {"micro_batch_rows": options.micro_batch_size, "is_on_cpu": not options.for_gpu, **sharding}
     simulation = step.partitioned(options.fixed_rows, options.xla, **settings)
     transfers = [each for each in costs.list_costs(simulation.partitioned.step) if each.kind != "whole"]
@@ -59,7 +59,7 @@ def main() -> None:
     parser.add_argument("--for-gpu", action="store_true", help="make the graph that a GPU gets, and run it on the CPU")
     parser.add_argument("--fixed-rows", action="store_true", help="trace for one batch size")
     parser.add_argument("--micro-batch-size", type=int, help="run each batch shard in micro-batches")
-    parser.add_argument("--shard", choices=USES, help="shard every weight, in this way")
+    parser.add_argument("--shard", choices=STRATEGIES, help="shard every weight, in this way")
     parser.add_argument("--axis", type=int, default=0, help="along which --shard shards, where the ops leave it open")
     parser.add_argument("--verbose", action="store_true", help="list every tensor that is sent")
     options = parser.parse_args()

@@ -61,7 +61,7 @@ def _split_batch_norm(unit: Unit) -> None:
 
 
 def _read_weights_once(unit: Unit) -> None:
-    plan.with_plain_reads(unit.graph, unit.specs)
+    plan.read_weights_once(unit.graph, unit.specs)
 
 
 def _infer_shapes(unit: Unit) -> None:
@@ -86,10 +86,10 @@ def _plan_weight_shards(unit: Unit) -> None:
 
 
 def _find_partial_sums(unit: Unit) -> None:
-    sharded, homes = (unit.sharding.variables, unit.sharding.homes) if unit.sharding else ({}, {})
+    sharded, preferred = (unit.sharding.variables, unit.sharding.preferred) if unit.sharding else ({}, {})
     keeps_partial = unit.step.keeps_partial and not unit.has_micro_batches and unit.target.thread_shards == 1
     replicated = unit.handles(unit.step.variables) - set(sharded)
-    unit.partial_sums = find_partial_sums(unit.graph, replicated if keeps_partial else set(), homes)
+    unit.partial_sums = find_partial_sums(unit.graph, replicated if keeps_partial else set(), preferred)
 
 
 def _partition(unit: Unit) -> None:
@@ -111,7 +111,7 @@ def _speedup(rewrite: Callable[[Graph], None], needs: Property = PER_REPLICA) ->
     return Pass(on_graph(rewrite), needs, keeps=PER_REPLICA, when=_on_cpu)
 
 
-_prune = functools.partial(Pass, on_graph(dead_code.prune), needs=NONE, keeps=ALL, gives=LIVE)
+_prune = functools.partial(Pass, on_graph(dead_code.remove_dead_code), needs=NONE, keeps=ALL, gives=LIVE)
 _SHAPED = ONE_DEVICE | SHAPES
 
 # A pass has the name of its function.
@@ -121,7 +121,7 @@ PASSES = (
     Pass(_import, needs=NONE, keeps=NONE, gives=ONE_DEVICE),
     Pass(on_graph(invariants.drop_invariant_lists), needs=NONE, keeps=ONE_DEVICE),
     _prune(),
-    Pass(on_graph(tags.remove_from_texts), needs=NONE, keeps=ALL),
+    Pass(on_graph(tags.untag_strings), needs=NONE, keeps=ALL),
     Pass(_reconcile_workers, needs=ONE_DEVICE | LIVE, keeps=ALL, when=lambda u: u.target.exchange),
     Pass(_find_sharding_specs, needs=ONE_DEVICE | LIVE, keeps=ALL, when=lambda u: u.step.specs),
     Pass(readings.sort_results, needs=ONE_DEVICE, keeps=ALL),
@@ -143,7 +143,7 @@ PASSES = (
     Pass(thread_shards.fold_thread_shards, needs=PER_REPLICA, keeps=PER_REPLICA,
          when=lambda u: u.target.thread_shards > 1),
     Pass(on_graph(invariants.drop_invariant_lists), needs=NONE, keeps=PER_REPLICA, when=lambda u: not _on_cpu(u)),
-    _speedup(invariants.hoist),
+    _speedup(invariants.hoist_invariants),
     _speedup(common_subexpressions.merge_equal_scalars),
     _speedup(products.flatten_products),
     _speedup(products.flatten_product_gradients),

@@ -22,7 +22,7 @@ from tfpar.compiler.ir import ops, tags
 from tfpar.compiler.ir.graph import compiled_nodes
 from tfpar.compiler.ir.op_types import COLLECTIVES
 from tfpar.compiler.lowering import reserves, xla_clusters, xla_ops
-from tfpar.compiler.weight_sharding.plan import Use
+from tfpar.compiler.weight_sharding.plan import Strategy
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 ON_THE_HOST = {"Const", "Captured", "Replica", "Dims", "Equal", "All", "Assert"}  # lengths, and Keras's checks of them
@@ -100,7 +100,7 @@ def test_a_table_with_fewer_rows_than_replicas(optimizer):
     tokens = keras.Input((4,), dtype="int32")
     features = layers.Flatten()(layers.Embedding(2, 4)(tokens))
     step = classifier(tokens, features, np.int32(np.arange(ROWS * 4).reshape(ROWS, 4) % 3 > 0), optimizer)
-    simulation = step.partitioned(is_on_cpu=False, xla="model", use=Use.TENSOR_PARALLEL)
+    simulation = step.partitioned(is_on_cpu=False, xla="model", strategy=Strategy.TENSOR_PARALLEL)
     assert simulation.partitioned.axes[id(step.model.layers[1].embeddings.value.handle)] == 0
     simulation.check(step.arrays, [3, 2, 2], 1e-4)
 
@@ -112,7 +112,9 @@ def test_ids_and_labels_out_of_range_give_what_a_gpus_kernels_do():
         return tf.nn.sparse_softmax_cross_entropy_with_logits(ids, x @ head), tf.gather(table.read_value(), ids)
 
     arrays = [np.ones((4, 4), "float32"), np.int64([5, 6, -1, 0])]
-    simulation = Simulation(function, arrays, 2, is_on_cpu=False, xla="model", use=Use.TENSOR_PARALLEL, autograph=False)
+    simulation = Simulation(
+        function, arrays, 2, is_on_cpu=False, xla="model", strategy=Strategy.TENSOR_PARALLEL, autograph=False
+    )
     losses, rows, *_ = simulation(arrays, [2, 2])[0]
     assert len(simulation.partitioned.tensor_parallel) == 2 and np.isnan(losses).tolist() == [False, True, True, False]
     assert_close(rows, [table[5], np.zeros(4), np.zeros(4), table[0]], 0)

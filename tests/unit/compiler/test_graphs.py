@@ -238,7 +238,7 @@ def test_lengths_that_only_fit_in_the_shards_fail_as_on_one_device(function, len
     arrays = [rows(2, length) for length in lengths]
     simulation = Simulation(lambda x, y: tf.reduce_sum(function(x, y)), arrays, 2, shapes=[[None, None]] * 2)
     with pytest.raises(tf.errors.InvalidArgumentError):
-        simulation.whole(*arrays)
+        simulation.one_device(*arrays)
     # A failure would break the collectives that other tests share.
     replica = emit.Replica(mock.Mock(rank=0, size=1))
     shards = [*(tf.constant(each[:1]) for each in arrays), tf.constant([[1, 1]])]

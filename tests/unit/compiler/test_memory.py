@@ -165,7 +165,7 @@ def test_a_loop_that_needs_all_rows_runs_on_the_global_batch():
 
 def test_a_step_that_cannot_be_split_is_refused_untouched():
     step, weight = centring(lambda: range(70))
-    with pytest.raises(ValueError, match=r"^This step cannot be split.*through the pieces 71 times"):
+    with pytest.raises(ValueError, match=r"^This step cannot be split.*through the micro-batches 71 times"):
         tfpar.Loop(step, [weight], micro_batch_size=2).run(table()[0], BATCH)
     assert weight == 1
 

@@ -47,7 +47,7 @@ def rewritten(function, *rewrites):
     traced = tf.function(function, autograph=False).get_concrete_function(tf.TensorSpec([None, None, None]))
     graph = importer.read(traced)
     pipeline.infer(graph, [Input()])
-    for each in (*rewrites, dead_code.prune):
+    for each in (*rewrites, dead_code.remove_dead_code):
         each(graph)
         verifier.verify(graph, verifier.ONE_DEVICE | verifier.SHAPES, "here", Printer(), functions=[])
     replica = emit.Replica(types.SimpleNamespace(rank=0, size=1))

@@ -64,7 +64,7 @@ class Cases:
         """The cases that gather, or whose op runs replicated or not at all."""
 
         def is_sharded(op, nodes):
-            own = [node for node in nodes if node.type == op]
+            own = [node for node in nodes if {"FlatMatMul": "BatchMatMulV2"}.get(node.type, node.type) == op]
             on_shards = [any(not each.is_uniform for each in [*node.outputs, *node.inputs]) for node in own]
             return op in ONLY_LENGTHS or any(on_shards)
 

@@ -19,7 +19,7 @@ from tfpar.checkpoints import files
 from tfpar.cli.main import main
 from tfpar.compiler.analysis import costs
 from tfpar.compiler.weight_sharding import fsdp_schedule, initial_values
-from tfpar.compiler.weight_sharding.plan import Use
+from tfpar.compiler.weight_sharding.plan import Strategy
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 X = np.random.default_rng(0).integers(-16, 17, (5, 4)).astype("float32") / 8
@@ -30,8 +30,8 @@ def sent(simulation, kind):
 
 
 @settings(max_examples=5, phases=[Phase.generate])
-@given(programs(depth=1), st.sampled_from([Use.TENSOR_PARALLEL, Use.GATHERED]), st.integers(0, 1))
-def test_random_graphs_with_a_sharded_weight(program, use, axis):
+@given(programs(depth=1), st.sampled_from([Strategy.TENSOR_PARALLEL, Strategy.FSDP]), st.integers(0, 1))
+def test_random_graphs_with_a_sharded_weight(program, strategy, axis):
     weights = tf.Variable(w(4, 4) / 2)
 
     def step(x):
@@ -39,7 +39,7 @@ def test_random_graphs_with_a_sharded_weight(program, use, axis):
         weights.assign_sub(gradient / (1 + tf.norm(gradient)))
         return results
 
-    simulation = Simulation(step, [X], autograph=False, use=use, axis=axis)
+    simulation = Simulation(step, [X], autograph=False, strategy=strategy, axis=axis)
     assert simulation.partitioned.axes
     simulation.check([X], [2, 0, 3], 1e-4)
 
@@ -47,10 +47,10 @@ def test_random_graphs_with_a_sharded_weight(program, use, axis):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("optimizers/Lamb, with an embedding", {"use": Use.TENSOR_PARALLEL}),
-        ("optimizers/momentum, with an embedding", {"use": Use.GATHERED, "axis": 1}),
-        ("optimizers/mixed_float16", {"use": Use.TENSOR_PARALLEL, "micro_batch_rows": 2}),
-        ("optimizers/gradient_accumulation_steps", {"use": Use.GATHERED, "recompute": True}),
+        ("optimizers/Lamb, with an embedding", {"strategy": Strategy.TENSOR_PARALLEL}),
+        ("optimizers/momentum, with an embedding", {"strategy": Strategy.FSDP, "axis": 1}),
+        ("optimizers/mixed_float16", {"strategy": Strategy.TENSOR_PARALLEL, "micro_batch_rows": 2}),
+        ("optimizers/gradient_accumulation_steps", {"strategy": Strategy.FSDP, "recompute": True}),
     ],
 )
 def test_optimizers_update_shards(name, options):
@@ -73,7 +73,7 @@ def test_a_head_never_gathers_its_logits():
             tf.nn.softmax_cross_entropy_with_logits(smoothed, logits),
         ]
 
-    simulation = Simulation(step, [X, labels], autograph=False, use=Use.TENSOR_PARALLEL)
+    simulation = Simulation(step, [X, labels], autograph=False, strategy=Strategy.TENSOR_PARALLEL)
     assert list(simulation.partitioned.axes.values()) == [1]
     assert max(sent(simulation, "gather") + sent(simulation, "sum")) <= X.nbytes
     simulation.check([X, labels], [1, 4, 0])
@@ -89,21 +89,21 @@ def test_only_the_used_rows_of_a_table_travel(rows):
         table.assign_add(tf.math.unsorted_segment_sum(x, picks - 1, rows))  # which skips a negative index
         return found
 
-    simulation = Simulation(step, [picks, X], autograph=False, use=Use.TENSOR_PARALLEL)
+    simulation = Simulation(step, [picks, X], autograph=False, strategy=Strategy.TENSOR_PARALLEL)
     assert max(sent(simulation, "gather") + sent(simulation, "sum")) <= X.nbytes
     simulation.check([picks, X], [1, 4, 0])
     for wrong in -1, rows:
         with pytest.raises(tf.errors.InvalidArgumentError, match="is not in"):
-            Simulation(lambda picks: tf.gather(table, picks), [picks], 2, use=Use.TENSOR_PARALLEL)(
+            Simulation(lambda picks: tf.gather(table, picks), [picks], 2, strategy=Strategy.TENSOR_PARALLEL)(
                 [picks * 0 + wrong], [2, 3]
             )
 
 
-@pytest.mark.parametrize("use", [Use.GATHERED, Use.CHEAPER])
+@pytest.mark.parametrize("strategy", [Strategy.FSDP, Strategy.AUTO])
 @pytest.mark.parametrize(
     ("rows", "width", "is_gathered"), [(19, 4, True), (20, 4, False), (200_000, 4, False), (19, 80_000, False)]
 )
-def test_a_table_is_gathered_only_if_its_lookup_saves_little(use, rows, width, is_gathered):
+def test_a_table_is_gathered_only_if_its_lookup_saves_little(strategy, rows, width, is_gathered):
     table, picks = tf.Variable(w(rows, width)), np.int32([1, 0, 1, rows - 1, rows // 2])
     x = np.tile(X, width // 4)
 
@@ -112,7 +112,7 @@ def test_a_table_is_gathered_only_if_its_lookup_saves_little(use, rows, width, i
         table.scatter_sub(tf.IndexedSlices(found * x, picks))
         return found
 
-    simulation = Simulation(step, [picks, x], autograph=False, use=use, axis=0)
+    simulation = Simulation(step, [picks, x], autograph=False, strategy=strategy, axis=0)
     assert simulation.partitioned.axes and (max(sent(simulation, "gather")) == 4 * rows * width) == is_gathered
     simulation.check([picks, x], [1, 4, 0])
 
@@ -123,7 +123,7 @@ def test_a_weight_with_fewer_rows_than_replicas():
         [keras.Input(step.arrays[0].shape[1:]), layers.Dense(2, "relu"), layers.Dense(step.arrays[1].shape[-1])]
     )
     step.model.compile("adam", "mse")
-    simulation = step.partitioned(use=Use.TENSOR_PARALLEL)
+    simulation = step.partitioned(strategy=Strategy.TENSOR_PARALLEL)
     simulation.check(step.arrays, [ROWS - 2, 0, 2], 1e-4)
 
 
@@ -134,7 +134,7 @@ def test_a_variable_that_an_op_without_a_rule_uses_stays_replicated():
         other[0].assign(tf.reduce_sum(x @ known, 0))
         return x @ other
 
-    simulation = Simulation(step, [X], autograph=False, use=Use.GATHERED)
+    simulation = Simulation(step, [X], autograph=False, strategy=Strategy.FSDP)
     assert list(simulation.partitioned.axes) == [id(known.handle)]
     simulation.check([X], [1, 4, 0])
 
@@ -152,7 +152,9 @@ def test_all_holds_few_gathered_weights_at_a_time(monkeypatch):
             kernel.assign_sub(gradient)
         return 0.0
 
-    kept, dropped = (Simulation(step, [x], autograph=False, use=Use.GATHERED, regathers=each) for each in (False, True))
+    kept, dropped = (
+        Simulation(step, [x], autograph=False, strategy=Strategy.FSDP, regathers=each) for each in (False, True)
+    )
     assert sum(sent(kept, "gather")) == sum(sent(kept, "sum")) == 12 * size and "AllReduce" not in kept.collectives
     dropped_peak, kept_peak = (costs.peak_bytes(each.partitioned.step, 3) for each in (dropped, kept))
     assert dropped_peak < 9 * size < 12 * size < kept_peak

@@ -30,7 +30,7 @@ def differing(function, arrays, tolerance):
     traced = tf.function(function, autograph=False).get_concrete_function(*tensors)
     graph = importer.read(traced)
     invariants.drop_invariant_lists(graph)
-    dead_code.prune(graph)
+    dead_code.remove_dead_code(graph)
     pipeline.infer(graph, [Input()] * len(arrays))
     xla_clusters.cluster(graph, "model", is_on_cpu=False)  # where no stretch is too short
     replica = emit.Replica(types.SimpleNamespace(rank=0, size=1))

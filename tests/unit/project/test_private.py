@@ -26,7 +26,7 @@ def test_private_imports_are_in_one_package():
 
 def test_imports_make_no_circle():
     """`.importlinter` has the order of the packages."""
-    graph = grimp.build_graph("tfpar", cache_dir=None)
+    graph = grimp.build_graph("tfpar", exclude_type_checking_imports=True, cache_dir=None)
     imports = {each: graph.find_modules_directly_imported_by(each) for each in graph.modules}
     assert set(imports) == set(graphlib.TopologicalSorter(imports).static_order())
 

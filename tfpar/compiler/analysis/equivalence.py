@@ -71,7 +71,7 @@ class _Numbering:
         self._clock = 0  # stands for all effects so far
 
     def outcome(self, graph: Graph, inputs: Sequence[tf.TensorShape]) -> Hashable:
-        tags.remove_from_texts(graph)
+        tags.untag_strings(graph)
         for index, (param, shape) in enumerate(zip(graph.params, inputs, strict=True)):
             self._settle(param, self._number("input", index), None if shape.rank is None else tuple(shape))
         results = self._run(graph)

@@ -20,7 +20,7 @@ def tagged(tag: str) -> contextlib.AbstractContextManager[str]:
     return tf.name_scope(f"tag.{tag}.")
 
 
-def remove_from_texts(graph: Graph) -> None:
+def untag_strings(graph: Graph) -> None:
     """A summary's name starts with the name scope in which it was made."""
     for node in graph.walk():
         if node.type == "Const" and node.output.dtype == tf.string and node.output.shape.rank == 0:

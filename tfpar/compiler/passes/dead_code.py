@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from tfpar.compiler.ir.graph import Effect, Graph, Node, Value, joined_values
 
 
-def prune(graph: Graph) -> None:
+def remove_dead_code(graph: Graph) -> None:
     nodes, values = needed(graph, graph.results, has_effect)
     for each in graph.graphs():
         each.nodes = [node for node in each.nodes if node in nodes]

@@ -57,7 +57,7 @@ def _list_ops(loop: Node, kind: str) -> Iterator[tuple[int, Node]]:
             yield index, node
 
 
-def hoist(graph: Graph) -> None:
+def hoist_invariants(graph: Graph) -> None:
     """While(f(invariant)) -> f(invariant), then While, for reads and for ops that cannot fail."""
     graph.rewrite(_hoisted)
     drop_invariant_lists(graph)

@@ -36,7 +36,7 @@ def loop_over_micro_batches(unit: Unit) -> None:
     marker.outputs = [index]
     position = graph.nodes.index(marker)
     graph.nodes[position:position] = [handle, count]
-    dead_code.prune(graph)
+    dead_code.remove_dead_code(graph)
     graph.nodes = list(dict.fromkeys([replica.node, handle, count, *graph.nodes]))
     before = ordering.predecessors(graph.nodes)
     collects = [node for node in graph.nodes if node.type == "Collect"]
@@ -47,12 +47,14 @@ def loop_over_micro_batches(unit: Unit) -> None:
         before[node].append(count)
     if len(rounds) > _MOST_LOOPS:
         last = rounds[max(rounds)][0]
-        raise _refusal(last, f"it would go through the pieces {len(rounds)} times, since its rows depend on each other")
+        raise _refusal(
+            last, f"it would go through the micro-batches {len(rounds)} times, since its rows depend on each other"
+        )
     merged = {collect: group[0] for group in rounds.values() for collect in group}
     loops = {group[0]: _loop(graph, group, inner, index, runs) for group in rounds.values()}
     order = ordering.merged_order(before, merged)
     graph.nodes = [each for node in order if node not in inner for each in loops.get(node, [node])]
-    dead_code.prune(graph)
+    dead_code.remove_dead_code(graph)
     graph.cut_control_inputs("the loop over micro-batches is a graph of its own")
 
 

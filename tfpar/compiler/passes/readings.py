@@ -16,7 +16,7 @@ def sort_results(unit: Unit) -> None:
     is_kept = [unit.step.returns != "means" or not value.shape.rank for value in graph.results]
     if not all(is_kept):
         graph.results = list(itertools.compress(graph.results, is_kept))
-        dead_code.prune(graph)
+        dead_code.remove_dead_code(graph)
     others = (Result.STEP if kept else Result.DROPPED for kept in is_kept)
     unit.results = [Result.READING if each else next(others) for each in is_reading]
 
@@ -47,5 +47,5 @@ def _split_readings(graph: Graph, left_in: set[Value]) -> tuple[Graph, list[bool
     readings.cut_control_inputs("the assertions stay in the step")
     graph.results = [value for value in graph.results if value in of_the_step]
     for each in readings, graph:
-        dead_code.prune(each)
+        dead_code.remove_dead_code(each)
     return readings, moved

@@ -44,7 +44,7 @@ def partition(
     while True:
         redistributor = Redistributor(replicas, has_micro_batches, forced)
         local = _Partitioner(redistributor, partial_sums, sharding).run(graph, groups, results)
-        dead_code.prune(local)
+        dead_code.remove_dead_code(local)
         stuck = [node for node in local.walk() if node.type == "Stuck"]
         # Micro-batches run one after another, so they cannot meet in a collective inside a loop or branch.
         meeting = {node for node in local.nodes if has_micro_batches and node.bodies and _joins_micro_batches(node)}

@@ -33,7 +33,7 @@ def by_rows(
     """
     rows = tf.TensorSpec([shape[0], 0])
     graph = importer.read(tf.function(lambda unused: initializer(), autograph=False).get_concrete_function(rows))
-    dead_code.prune(graph)
+    dead_code.remove_dead_code(graph)
     if len(graph.results) != 1 or graph.results[0].shape != shape or _partitioned(graph.copy(), shape) is None:
         return None
     if exchange:

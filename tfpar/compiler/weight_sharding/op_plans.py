@@ -25,7 +25,7 @@ class Sharding:
     """The outcome of `plan.choose`, which the partitioner asks before it falls back on `spmd/planning.py`."""
 
     variables: dict[Value, Sharded]  # by handle
-    homes: dict[Value, Sharded]  # for the values that meet a sharded variable element by element, such as gradients
+    preferred: dict[Value, Sharded]  # for the values that meet a sharded variable element by element, such as gradients
     of_batch: set[Value]  # the values that do not follow from variables alone
 
     def on_variable(self, node: Node) -> Plan | None:
@@ -58,13 +58,13 @@ class Sharding:
     def _preferred(self, value: Value, current: Placement, batch_rows: Sequence[Length]) -> Placement:
         if current not in (REPLICATED, Partial()):
             return current
-        if value in self.homes:
-            return self.homes[value]
+        if value in self.preferred:
+            return self.preferred[value]
         by_rows = (Sharded.rows(rows) for rows in batch_rows if current == Partial())
         return next((placement for placement in by_rows if can_scatter(value, placement)), current)
 
     def _is_activation(self, value: Value) -> bool:
-        return value in self.of_batch and value not in self.homes and (value.size > 1 or not value.has_fixed_dims)
+        return value in self.of_batch and value not in self.preferred and (value.size > 1 or not value.has_fixed_dims)
 
 
 def variable_plan(node: Node, placement: Sharded) -> Plan | None:

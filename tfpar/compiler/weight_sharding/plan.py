@@ -18,11 +18,11 @@ from tfpar.compiler.weight_sharding import tensor_parallel
 from tfpar.compiler.weight_sharding.op_plans import Sharding, variable_plan
 
 
-class Use(enum.Enum):
-    GATHERED = enum.auto()  # all-gathered where it meets the batch, as in FSDP
+class Strategy(enum.Enum):
+    FSDP = enum.auto()  # all-gathered where it meets the batch, as in FSDP
     TENSOR_PARALLEL = enum.auto()  # ops work on its shards, if they can
-    CHEAPER = enum.auto()  # the one of those two that sends less
-    FOLLOWS = enum.auto()  # optimizer state, as in ZeRO: sharded like the weight that it updates
+    AUTO = enum.auto()  # the one of those two that sends less
+    OPTIMIZER_STATE = enum.auto()  # optimizer state, as in ZeRO: sharded like the weight that it updates
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,11 +31,11 @@ class ShardingSpec:
 
     shape: tuple[int, ...]
     dtype: tf.DType
-    use: Use
+    strategy: Strategy
     axis: int | None
 
 
-def with_plain_reads(graph: Graph, specs: Mapping[Value, ShardingSpec]) -> None:
+def read_weights_once(graph: Graph, specs: Mapping[Value, ShardingSpec]) -> None:
     """A lookup becomes a read and a gather, and reads leave their loops, so that a weight travels once."""
 
     def replace(node: Node) -> list[Node] | None:
@@ -53,7 +53,7 @@ def with_plain_reads(graph: Graph, specs: Mapping[Value, ShardingSpec]) -> None:
         return [read, axis, gather]
 
     graph.rewrite(replace)
-    invariants.hoist(graph)
+    invariants.hoist_invariants(graph)
 
 
 def choose(graph: Graph, specs: Mapping[Value, ShardingSpec], replicas: int) -> Sharding | None:
@@ -71,14 +71,14 @@ def choose(graph: Graph, specs: Mapping[Value, ShardingSpec], replicas: int) -> 
     handles = [value for value in users if value in specs and is_understood(value)]  # in one order on all workers
     random = [node.output for node in graph.walk() if node.type in RANDOM_OPS]
     of_batch = data_dependents(graph, [*graph.params, *random])
-    parallel = (handle for handle in handles if specs[handle].use in (Use.TENSOR_PARALLEL, Use.CHEAPER))
+    parallel = (handle for handle in handles if specs[handle].strategy in (Strategy.TENSOR_PARALLEL, Strategy.AUTO))
     candidates = {each: [placement(each, axis, True) for axis in range(len(specs[each].shape))] for each in parallel}
-    optional = {handle for handle in candidates if specs[handle].use is Use.CHEAPER}
+    optional = {handle for handle in candidates if specs[handle].strategy is Strategy.AUTO}
     chosen = tensor_parallel.choose_axes(graph, candidates, optional, of_batch)
     ties, preferred = _ties(graph), dict[Value, Sharded]()
-    for handle in sorted(handles, key=lambda each: specs[each].use is Use.FOLLOWS):
+    for handle in sorted(handles, key=lambda each: specs[each].strategy is Strategy.OPTIMIZER_STATE):
         spec = specs[handle]
-        if spec.use is Use.FOLLOWS and handle in preferred:
+        if spec.strategy is Strategy.OPTIMIZER_STATE and handle in preferred:
             chosen[handle] = preferred[handle]
         elif handle not in chosen and spec.axis is not None:
             chosen[handle] = placement(handle, spec.axis, False)

@@ -36,7 +36,7 @@ def stages(dataset: Dataset, into_readers: bool = False) -> Iterator[Dataset]:
         pending.extend(_private.dataset_inputs(stage) if behind is None else [behind])
 
 
-def applied_functions(dataset: Dataset) -> list[function_digests.Function]:
+def applied_functions(dataset: Dataset) -> list[functions.Function]:
     return [each for stage in stages(dataset, into_readers=True) for each in _private.dataset_functions(stage)]
 
 
@@ -189,7 +189,7 @@ def _is_predictable(stage: Dataset) -> bool:
     return kind(stage) in _PREDICTABLE and not unordered and not any(_applies(stage, each) for each in hazards)
 
 
-def _applies(stage: Dataset, is_such: Callable[[function_digests.Function], bool]) -> bool:
+def _applies(stage: Dataset, is_such: Callable[[functions.Function], bool]) -> bool:
     """Whether the stage applies such a function."""
     return any(map(is_such, _private.dataset_functions(stage)))
 

@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from tfpar import _private
 from tfpar._digests import hashed
-from tfpar.compiler.analysis import file_names, function_digests
+from tfpar.compiler.analysis import file_names, function_digests, functions
 from tfpar.compiler.analysis.file_names import FileNames
-from tfpar.compiler.analysis.function_digests import Function
+from tfpar.compiler.analysis.functions import Function
 from tfpar.data.adapters import inspection
 from tfpar.data.adapters.columns import Column
 from tfpar.data.adapters.inspection import kind, summary
@@ -149,5 +149,5 @@ def _is_plain(value: object) -> bool:
 
 
 def _python_calls(function: Function) -> list[object]:
-    graphs = dict.fromkeys(op.graph for op in function_digests.all_ops(function.graph))
+    graphs = dict.fromkeys(op.graph for op in functions.all_ops(function.graph))
     return [each for graph in graphs for each in _private.python_calls(graph)]

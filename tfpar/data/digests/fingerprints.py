@@ -18,7 +18,7 @@ import tensorflow as tf
 
 from tfpar import _private
 from tfpar._digests import repr_digest
-from tfpar.compiler.analysis import function_digests
+from tfpar.compiler.analysis import function_digests, functions
 from tfpar.data.adapters import columns, inspection
 from tfpar.data.batch_shards import Leaf, checksum
 from tfpar.data.digests.contents import Digests, by_length
@@ -62,7 +62,7 @@ def completed(sample: Fingerprint, found: Digests) -> Fingerprint:
     return Fingerprint(facts, sample.hints | hints)
 
 
-def of_function(function: function_digests.Function) -> int:
+def of_function(function: functions.Function) -> int:
     """Equal on workers whose functions have the same ops, constants, tables and variables, in whichever folder."""
 
     def sampled(value: np.ndarray) -> int:

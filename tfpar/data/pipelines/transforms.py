@@ -139,7 +139,7 @@ class Augmentation:
                 return self._function(batch[0], training=True), *batch[1:]
             return self._function(batch, training=True)
 
-    def _trace(self, graph_seed: int) -> function_digests.Function:
+    def _trace(self, graph_seed: int) -> functions.Function:
         def augment(batch: Batch, seed: tf.Tensor) -> Batch:
             tf.compat.v1.get_default_graph().seed = graph_seed
             return self._augment(batch, tf.random.fold_in(seed, 0))  # so that `seed + 1` is not the next step's seed

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from tfpar.compiler.weight_sharding.plan import ShardingSpec, Use
+from tfpar.compiler.weight_sharding.plan import ShardingSpec, Strategy
 from tfpar.options import Shard
 from tfpar.runtime.tracing import hooks
 from tfpar.runtime.tracing.trace import Trace
@@ -27,11 +27,11 @@ def for_step(shard: object, trace: Trace, replicas: int) -> dict[int, ShardingSp
             return None
         is_wanted = stays_sharded or (sharding.is_large(variable) and (is_for_all or key in named))
         if key in of_optimizers:
-            use = Use.FOLLOWS
+            use = Strategy.OPTIMIZER_STATE
         elif key in named:
-            use = Use.TENSOR_PARALLEL
+            use = Strategy.TENSOR_PARALLEL
         elif stays_sharded or (is_wanted and (key in of_layers or variable.trainable)):
-            use = Use.GATHERED if isinstance(shard, str) else Use.CHEAPER
+            use = Strategy.FSDP if isinstance(shard, str) else Strategy.AUTO
         else:
             return None
         axis = sharding.axis_of(variable) if stays_sharded else None

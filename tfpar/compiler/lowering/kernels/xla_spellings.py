@@ -31,7 +31,7 @@ def keep_meaning(node: Node) -> None:
         node.function = _key_and_counter
     elif is_known_random_op(node):
         sample, own = functools.partial(_sample, node.type, node.output.dtype), node.function
-        node.function = dataclasses.replace(own, draw=sample) if isinstance(own, RandomShard) else sample
+        node.function = dataclasses.replace(own, generate=sample) if isinstance(own, RandomShard) else sample
     elif node.type in _OF_FLOATS and node.inputs[0].dtype.is_floating:
         if node.type not in ("Maximum", "Minimum") or not _is_number(ops.constant_of(node.inputs[1])):
             node.function = functools.partial(_OF_FLOATS[node.type], copy.copy(node))

@@ -229,7 +229,7 @@ def _source(value: Value, skipped: set[str]) -> Node | None:
     return value.node
 
 
-define("Stamp", "b..., b -> b...")  # see `canonicalize.with_dense_updates`
+define("Stamp", "b..., b -> b...")  # see `canonicalize.densify_updates`
 
 
 @rule("Bincount DenseBincount")

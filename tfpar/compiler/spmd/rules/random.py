@@ -52,7 +52,7 @@ class RandomOp(Rule):
 @dataclasses.dataclass(frozen=True)
 class RandomShard:
     node: Node
-    draw: Callable[..., tf.Tensor] | None = None  # takes the place of the node's op
+    generate: Callable[..., tf.Tensor] | None = None  # takes the place of the node's op
 
     def __call__(self, shape: tf.Tensor, *more: tf.Tensor) -> tf.Tensor:
         count = len(self.node.inputs) - 1
@@ -67,7 +67,7 @@ class RandomShard:
         counts = group * _COUNTS_PER_TRUNCATED if "Truncated" in self.node.type else 1
         surplus = start % group
         inputs = [tf.cast([surplus + length], shape_type), key, _advanced(counter, start // group * counts), *rest]
-        numbers = self.draw(*inputs) if self.draw else ops.run_op(self.node, inputs)[0]
+        numbers = self.generate(*inputs) if self.generate else ops.run_op(self.node, inputs)[0]
         return numbers[tf.cast(surplus, tf.int32) :]  # a GPU would hold the constants of an int64 slice
 
 
