@@ -32,8 +32,8 @@ def claim_devices():
 class Simulation:
     """`function` takes arrays. Those in `rows` are sharded along their first axis, and have equally many rows.
 
-    `shapes` replaces their static shapes. `settings` are fields of `Target`, `Options` or `TracedStep`. With `strategy`,
-    every trainable variable is sharded for that use, along `axis` unless the use decides it, and an optimizer's follow.
+    `shapes` replaces their static shapes. `settings` are fields of `Target`, `Options` or `TracedStep`. With
+    `strategy`, every trainable variable is sharded, along `axis` unless the strategy decides it, and so is its state.
     """
 
     def __init__(

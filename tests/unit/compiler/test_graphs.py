@@ -12,7 +12,8 @@ from random_graphs import programs, run
 from rule_cases import gradient, w
 from simulated import Simulation, assert_close
 
-from tfpar.compiler.ir import ordering
+from tfpar.compiler.ir import lengths, ordering
+from tfpar.compiler.ir.graph import Value
 from tfpar.compiler.lowering import emit
 from tfpar.compiler.spmd import partial_sums, partitioner
 from tfpar.compiler.spmd.rules import RULES
@@ -287,3 +288,14 @@ def test_weight_gradients_keep_pace_with_the_backward_pass():
     paced.check(arrays, [2000, 3000])
     assert products_in_a_row(paced) == 4
     assert products_in_a_row(Simulation(function, arrays, 2, autograph=False, shares_process=False)) == 1
+
+
+def test_the_factors_of_a_length_have_an_order_that_no_address_decides():
+    """Workers must build one graph, so that their collectives line up."""
+
+    def order():
+        first, second = (lengths.length_of(lengths.Symbol(Value(tf.float32), axis, is_axis=True)) for axis in (0, 1))
+        factors = [lengths.LocalRows(first), lengths.LocalRows(second), lengths.Derived("max", first, second)]
+        return [factors.index(each) for each in lengths.unknowns([lengths.product(map(lengths.length_of, factors))])]
+
+    assert len({tuple(order()) for _ in range(50)}) == 1

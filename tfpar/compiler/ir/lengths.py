@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 UNKNOWN_LENGTH = 64  # stands in, in estimates of size, for a length that no example shows
 _serial_numbers = itertools.count()
+_Order: TypeAlias = tuple[object, ...]  # sorts the factors of a monomial, alike in every process
 
 
 class Symbol:
@@ -22,7 +23,7 @@ class Symbol:
     def __init__(self, source: "Value", index: int, is_axis: bool, example: int = UNKNOWN_LENGTH) -> None:
         self.source, self.index, self.is_axis, self.example = source, index, is_axis, example
         self.depth: int = source.depth
-        self.order = next(_serial_numbers)
+        self.order: _Order = ("symbol", next(_serial_numbers))
         self.is_natural = self.follows_from_shapes = is_axis
 
 
@@ -38,9 +39,9 @@ class LocalRows:
     def depth(self) -> int:
         return depth_of([self.rows])
 
-    @property
-    def order(self) -> int:
-        return hash(self)
+    @functools.cached_property
+    def order(self) -> _Order:
+        return "rows", self.is_start, _order_of(self.rows)
 
 
 class Derived:
@@ -48,7 +49,8 @@ class Derived:
 
     def __init__(self, op: str, first: "Length", second: "Length") -> None:
         self.op, self.operands = op, (first, second)
-        self.order, self.depth = hash((op, first, second)), depth_of(self.operands)
+        self.order: _Order = (op, _order_of(first), _order_of(second))
+        self._hash, self.depth = hash((op, first, second)), depth_of(self.operands)
         self.follows_from_shapes = follow_from_shapes(self.operands)
         self.is_natural = op in ("mod", "broadcast") or (any if op == "max" else all)(map(is_natural, self.operands))
         self.symbols = symbols(self.operands)
@@ -58,7 +60,7 @@ class Derived:
         return DERIVATIONS[self.op](*map(estimate, self.operands))
 
     def __hash__(self) -> int:
-        return self.order
+        return self._hash
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Derived) and (self.op, self.operands) == (other.op, other.operands)
@@ -206,6 +208,12 @@ def estimate(length: Length) -> int:
 
 def _terms(length: Length) -> dict[Monomial, int]:
     return length.terms if isinstance(length, Polynomial) else {(): int(length)}
+
+
+def _order_of(length: Length) -> _Order:
+    """An int stands by its hash, which tells a weight's rows from the same number of other rows."""
+    terms = length.terms if isinstance(length, Polynomial) else {(): hash(length)}
+    return tuple(sorted(([each.order for each in monomial], factor) for monomial, factor in terms.items()))
 
 
 def _leading(length: Length) -> tuple[Monomial, int]:

@@ -46,10 +46,8 @@ def loop_over_micro_batches(unit: Unit) -> None:
         rounds.setdefault(heights[node], []).append(node)
         before[node].append(count)
     if len(rounds) > _MOST_LOOPS:
-        last = rounds[max(rounds)][0]
-        raise _refusal(
-            last, f"it would go through the micro-batches {len(rounds)} times, since its rows depend on each other"
-        )
+        reason = f"it would go through the micro-batches {len(rounds)} times, since its rows depend on each other"
+        raise _refusal(rounds[max(rounds)][0], reason)
     merged = {collect: group[0] for group in rounds.values() for collect in group}
     loops = {group[0]: _loop(graph, group, inner, index, runs) for group in rounds.values()}
     order = ordering.merged_order(before, merged)
