@@ -30,8 +30,15 @@ IN_TURN = ("test_faults", "test_hosts", "test_doctor", "test_profile", "test_col
 IN_TURN += ("test_calls", "test_sweeps", "test_gpu_graphs", "test_gpu_replay", "test_stand_in", "test_verify")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="Unless tests are named, only unit tests that are not slow.")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if config.option.quick and config.args_source is not config.ArgsSource.ARGS:
+        unit = Path(__file__).with_name("unit")
+        items[:] = [item for item in items if item.path.is_relative_to(unit) and not item.get_closest_marker("slow")]
     turns = {name: turn for turn, name in enumerate(IN_TURN)}
     items.sort(key=lambda item: -2 if item.get_closest_marker("alone") else turns.get(item.path.stem, -1))
     for item in items:

@@ -1,6 +1,6 @@
-"""Compares training speeds, interleaved, and draws the plot. docs/speed.md has the method and the results.
+"""Compares training speeds, interleaved, and draws the plot. docs/contributing/measuring.md has the method.
 
-    python tools/benchmark.py --peers PYTHON --photos cifar10/train --plot docs/speed.png
+    python tools/benchmark.py --peers PYTHON --photos cifar10/train --plot docs/reference/speed.png
 
 PYTHON is that of an environment with torch, jax and keras. Every contestant is a process of its own. After two untimed
 epochs they take turns, one epoch each, while the others are stopped. Run it with nothing else running.

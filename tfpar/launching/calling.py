@@ -40,7 +40,7 @@ def launch(
     raised here, with its traceback as the cause.
 
     Args:
-        function: object function, also a closure or one from a notebook's cell.
+        function: Any function, also a closure or one from a notebook's cell.
         n: The number of replicas: devices for "mirrored", else processes. By default all slots of `hosts`, or all
             local GPUs.
         args: The function's arguments, as a tuple.

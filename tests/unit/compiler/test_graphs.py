@@ -1,6 +1,7 @@
 """Entire graphs on simulated replicas, against one device: random ones, and ones that are hard to partition."""
 
 import functools
+import math
 from unittest import mock
 
 import numpy as np
@@ -296,6 +297,6 @@ def test_the_factors_of_a_length_have_an_order_that_no_address_decides():
     def order():
         first, second = (lengths.length_of(lengths.Symbol(Value(tf.float32), axis, is_axis=True)) for axis in (0, 1))
         factors = [lengths.LocalRows(first), lengths.LocalRows(second), lengths.Derived("max", first, second)]
-        return [factors.index(each) for each in lengths.unknowns([lengths.product(map(lengths.length_of, factors))])]
+        return [factors.index(each) for each in lengths.unknowns([math.prod(map(lengths.length_of, factors))])]
 
     assert len({tuple(order()) for _ in range(50)}) == 1

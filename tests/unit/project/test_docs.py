@@ -13,7 +13,7 @@ import tfpar
 from tfpar.cli.main import main
 
 ROOT = Path(__file__).parents[3]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
     for module in (tfpar, tfpar.data)
