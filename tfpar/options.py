@@ -33,7 +33,7 @@ class Options:
     """`tfpar.fit` describes each. Layers are replaced by their names, and sequences by tuples."""
 
     run_eagerly: bool = False
-    xla: str = "auto"  # an `Xla`
+    xla: Xla = "auto"
     steps_per_call: int | None = None
     compression: Compression | None = None
     profile: bool = False

@@ -16,6 +16,7 @@ import tensorflow as tf
 from tfpar.backends.communicator import Communicator
 from tfpar.backends.streaming import broadcast_arrays
 from tfpar.checkpoints import files
+from tfpar.options import Xla
 from tfpar.runtime.driver import Driver, RunState
 from tfpar.runtime.program import CompileConfig
 from tfpar.runtime.results import Totals
@@ -31,7 +32,7 @@ class Snapshot(TypedDict):
     variables: list[Any]  # None for a partial one
     terms: dict[int, list[Any]]  # each replica's partial sum, by the variable's index
     totals: dict[str, Any] | None  # within an epoch
-    xla: str | None
+    xla: Xla | None
     strands: int  # thread shards
     micro_batch_size: int | None
     shapes: SeenShapes | None

@@ -30,7 +30,7 @@ from tfpar.compiler.spmd.partitioner import MEASURED, partition
 from tfpar.compiler.unit import Input, Target, TracedStep, Unit
 from tfpar.compiler.weight_sharding import plan
 from tfpar.compiler.weight_sharding.op_plans import is_tensor_parallel
-from tfpar.options import Options
+from tfpar.options import Options, Xla
 
 
 def _on_cpu(unit: Unit) -> bool:
@@ -199,7 +199,7 @@ class PartitionedStep:
     def pads_empty_shards(self) -> bool:
         return bool(empty_shards.padded_for_the_batch(self.step))
 
-    def lowered(self, xla: str, allows_empty_shards: bool = True) -> Graph:
+    def lowered(self, xla: Xla, allows_empty_shards: bool = True) -> Graph:
         """The step's graph, ready for `emit`."""
         step = dataclasses.replace(self._traced, name=f"{self._traced.name}, xla {xla}")
         options = dataclasses.replace(self.options, xla=xla)

@@ -13,6 +13,7 @@ import tensorflow as tf
 from tfpar.backends import devices
 from tfpar.diagnostics.explaining import global_bytes
 from tfpar.diagnostics.model_files import optimizer_for, stand_in_loop
+from tfpar.options import Xla
 from tfpar.runtime import memory
 from tfpar.runtime.variables.inventory import Inventory, storage
 
@@ -103,7 +104,7 @@ class Bench:
             seconds.insert(0, statistics.median(timings[len(timings) // 3 + 1 :]))
         return Samples(sizes, seconds)
 
-    def _runner(self, xla: str = "auto", recompute: bool = False) -> Callable[[int, int], float]:
+    def _runner(self, xla: Xla = "auto", recompute: bool = False) -> Callable[[int, int], float]:
         """A function of rows and steps, which returns the seconds that a step took."""
         loop = stand_in_loop(self._model, self.optimizer, profile=True, xla=xla, recompute=recompute)
         example = keras.tree.map_structure(tf.constant, self._example)

@@ -15,6 +15,7 @@ from tfpar.compiler.lowering import device_placement
 from tfpar.data.adapters.datasets import DatasetReader
 from tfpar.data.batch_shards import BatchShards, row_leaves
 from tfpar.data.source import Cursor, Reader
+from tfpar.options import Xla
 from tfpar.runtime.results import Totals
 from tfpar.runtime.step import DistributedStep
 from tfpar.runtime.stopwatch import graph_time
@@ -23,7 +24,7 @@ from tfpar.runtime.stopwatch import graph_time
 class CompileConfig(NamedTuple):
     """One way to compile a step. All give the same result, to rounding."""
 
-    xla: str = "off"
+    xla: Xla = "off"
     thread_shards: int = 1
 
 

@@ -9,11 +9,12 @@ from tfpar.compiler.ir.graph import Graph, Node, Origin, ancestors, compiled_nod
 from tfpar.compiler.ir.op_types import COLLECTIVES
 from tfpar.compiler.lowering import reserves, xla_selection
 from tfpar.compiler.lowering.kernels import xla_spellings
+from tfpar.options import Xla
 
 _FEWEST_NODES = 8  # that repay the call
 
 
-def cluster(graph: Graph, mode: str, is_on_cpu: bool) -> None:
+def cluster(graph: Graph, mode: Xla, is_on_cpu: bool) -> None:
     """`mode` is "model", "elementwise", "optimizer" or "off". What the user has asked XLA for is compiled in any."""
     if mode == "off" and not any(tags.COMPILED in node.origin.tags for node in graph.walk()):
         return

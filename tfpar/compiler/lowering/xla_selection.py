@@ -13,6 +13,7 @@ from tfpar.compiler.ir.op_types import COLLECTIVES
 from tfpar.compiler.lowering import xla_ops
 from tfpar.compiler.lowering.kernels import xla_spellings
 from tfpar.compiler.passes import invariants
+from tfpar.options import Xla
 
 _SLOWER_ON_A_CPU = re.compile(r"ResourceScatter|DisableCopyOnRead|ResourceApply")
 _SIZED_BY_DATA = re.compile(r"Where|Unique|DynamicPartition|ListDiff")  # XLA would compile again for each size
@@ -24,7 +25,7 @@ _LARGE_PRODUCT = 1 << 22  # multiplications
 NEVER_INSIDE = {"Captured", "Const", "Replica", "Dims"}  # a length must be known when XLA compiles
 
 
-def choose(graph: Graph, mode: str, is_on_cpu: bool) -> Callable[[Node], bool]:
+def choose(graph: Graph, mode: Xla, is_on_cpu: bool) -> Callable[[Node], bool]:
     """Tells whether a node of the graph is compiled, with all that is in its bodies.
 
     On a CPU, the graph gains the checks of ids that its compiled ops need.
