@@ -127,6 +127,8 @@ class Simulation:
 
     @functools.cached_property
     def _copies(self):
+        found = len(tf.config.list_logical_devices("CPU"))  # with too few, the collectives would hang
+        assert found >= len(self._devices), f"{found} CPU device(s): call claim_devices() before TensorFlow starts"
         variables = [*self._variables.values(), *self._generators]
         places = list(enumerate(self._devices))
         return {id(v.handle): [_copy(self._held(v, rank), device) for rank, device in places] for v in variables}

@@ -27,7 +27,7 @@ def watch():
     def create_listed(graph, kind, *args, **kwargs):
         op = create(graph, kind, *args, **kwargs)
         if kind not in known and not graph._is_function(kind) and _is_added(op, sys._getframe(1)):
-            raise AssertionError(f"tfpar adds {kind}. Read its GPU kernel, and list it in {PAGE}.")
+            raise AssertionError(f"tfpar adds {kind}. List it in {PAGE}; if a GPU can get it, read its kernel first.")
         return op
 
     tf.Graph._create_op_internal = create_listed

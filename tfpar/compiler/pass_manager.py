@@ -49,15 +49,15 @@ def run(passes: Iterable[Pass], unit: Unit, holds: Property) -> Property:
     for each in (each for each in passes if each.when(unit)):
         if missing := each.needs & ~holds:
             raise InvalidGraph(f"The pass {each.name!r} needs {missing.name}, which the passes before it do not leave.")
-        functions = [node.function for node in unit.graph.walk()] if verifies and not each.sets_functions else None
+        before = verifier.before_pass(unit.graph) if verifies and holds and not each.sets_functions else None
         started = time.perf_counter()
         each.run(unit)
         holds = holds & each.keeps | each.gives
         _logger.debug("%s: %s took %.1f ms", unit.step.name, each.name, 1000 * (time.perf_counter() - started))
         if dump:
-            dump.write(each.name, holds)
+            dump.write(each.name)
         if verifies:
-            verifier.verify(unit.graph, holds, f"after the pass {each.name!r}", printer, functions)
+            verifier.verify(unit.graph, holds, f"after the pass {each.name!r}", printer, before)
     return holds
 
 
@@ -69,8 +69,8 @@ class _Dump:
         self.printer = Printer(unit.step.layer_name, unit.step.variables)
         self._previous = ""
 
-    def write(self, name: str, holds: Property) -> None:
-        step, text = self._unit.step.name, self.printer.graph(self._unit.graph, Property.ONE_DEVICE not in holds)
+    def write(self, name: str) -> None:
+        step, text = self._unit.step.name, self.printer.graph(self._unit.graph)
         heading = f"# {step} after {name}{', which changed nothing' if text == self._previous else ''}\n"
         self._previous = text
         try:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Sequence
 
 from tfpar.compiler import pass_manager
@@ -107,8 +108,13 @@ def _cluster_for_xla(unit: Unit) -> None:
 
 
 def _speedup(rewrite: Callable[[Graph], None], needs: Property = PER_REPLICA) -> Pass:
-    """The speed-ups were timed on CPUs, and apply only there."""
-    return Pass(on_graph(rewrite), needs, keeps=PER_REPLICA, when=_on_cpu)
+    """The speed-ups were timed on CPUs, and apply only there. To find a faulty one, each can be skipped."""
+
+    def applies(unit: Unit) -> bool:
+        skipped = os.environ.get("TFPAR_SKIP_SPEEDUPS", "").replace(",", " ").split()
+        return _on_cpu(unit) and "all" not in skipped and rewrite.__name__ not in skipped
+
+    return Pass(on_graph(rewrite), needs, keeps=PER_REPLICA, when=applies)
 
 
 _prune = functools.partial(Pass, on_graph(dead_code.remove_dead_code), needs=NONE, keeps=ALL, gives=LIVE)

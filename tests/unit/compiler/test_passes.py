@@ -14,7 +14,7 @@ import tfpar
 from tfpar import _private
 from tfpar.compiler import pipeline
 from tfpar.compiler.ir import op_types, ops, verifier
-from tfpar.compiler.ir.graph import Node, Value
+from tfpar.compiler.ir.graph import Node, Origin, Value
 from tfpar.compiler.ir.verifier import InvalidGraph
 from tfpar.compiler.lowering import emit
 from tfpar.compiler.pass_manager import Pass, on_graph
@@ -88,6 +88,28 @@ def test_the_verifier_names_the_pass_and_the_fault(message, monkeypatch):
         Simulation(make_step(), [ROWS], autograph=False)
 
 
+@pytest.mark.parametrize(
+    ("kind", "attrs", "message"),
+    [("L2Loss", {}, r"L2Loss gives float32 of shape \(\)"), ("Tanh", {"keepdims": True}, "TensorFlow refuses")],
+)
+def test_tensorflow_must_agree_with_a_new_op(kind, attrs, message, monkeypatch):
+    def add(graph):
+        new = ops.NewOps(Origin())
+        new(kind, graph.params[0], **attrs)
+        graph.nodes += new.nodes
+
+    with_planted(monkeypatch, "partition", add, keeps=verifier.PER_REPLICA)
+    with pytest.raises(InvalidGraph, match=message):
+        Simulation(make_step(), [ROWS], autograph=False)
+
+
+@pytest.mark.parametrize(("skipped", "applies"), [("", True), ("all", False), ("other,flatten_products", False)])
+def test_a_speedup_can_be_skipped(skipped, applies, monkeypatch):
+    monkeypatch.setenv("TFPAR_SKIP_SPEEDUPS", skipped)
+    simulation = Simulation(lambda x: x @ tf.eye(2), [ROWS.reshape(6, 2, 2)], autograph=False)
+    assert ("FlatMatMul" in simulation.op_types) == applies
+
+
 def test_a_new_op_needs_its_shape_before_partitioning(monkeypatch):
     with_planted(monkeypatch, "infer_shapes", add_node("Tanh", 1), keeps=verifier.ONE_DEVICE | verifier.SHAPES)
     with pytest.raises(InvalidGraph, match="no symbolic shape"):
@@ -144,6 +166,7 @@ def test_a_dump_has_a_numbered_file_for_each_pass(tmp_path, monkeypatch):
     assert re.search(
         r"float32\[4,4\] partial\(sum\) = MatMul\(.*transpose_a=True\).*# backward", texts["step-partition"]
     )
+    assert re.search(r"= Greater\(%\d+, -1.0\)", texts["step-partition"])
     assert texts["step-find_partial_sums"].startswith("# ../<step> after find_partial_sums, which changed nothing")
 
 

@@ -48,8 +48,9 @@ def rewritten(function, *rewrites):
     graph = importer.read(traced)
     pipeline.infer(graph, [Input()])
     for each in (*rewrites, dead_code.remove_dead_code):
+        before = verifier.before_pass(graph)
         each(graph)
-        verifier.verify(graph, verifier.ONE_DEVICE | verifier.SHAPES, "here", Printer(), functions=[])
+        verifier.verify(graph, verifier.ONE_DEVICE | verifier.SHAPES, "here", Printer(), before)
     replica = emit.Replica(types.SimpleNamespace(rank=0, size=1))
     got = tf.function(lambda x: emit.emit(graph, [x], replica, "step"), autograph=False)(X)
     np.testing.assert_array_equal(got, tf.nest.flatten(traced(tf.constant(X))))
@@ -78,6 +79,19 @@ def test_captures_values_nodes_and_constants(new):
     for other in Op("Mul"), Op("Sub", 1), Op("Sub", "_", 2), Op("Sub", Const("c")), Op("Sub", "x", "x"):
         assert other.match(node) is None
     assert Op("Sub", "_", "_", "_").match(node) is None and Op("Sub").match(x.node) is None
+
+
+def test_a_misspelt_pattern_is_refused():
+    with pytest.raises(ValueError, match="'SoftMax' is no op"):
+        Op("Relu|SoftMax")
+    with pytest.raises(ValueError, match=r"no attribute 'keepdims'.*keep_dims"):
+        Op("Sum", keepdims=False)
+
+
+def test_a_new_op_differs_among_replicas_if_any_input_does(new):
+    weight, rows = Value(tf.float32, [2]), Value(tf.float32, [2])
+    rows.is_uniform = False
+    assert new("Neg", weight).is_uniform and not new("Mul", weight, rows).is_uniform
 
 
 def test_conditions_on_attributes_know_tensorflows_defaults(new):

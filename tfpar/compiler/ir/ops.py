@@ -54,8 +54,10 @@ class NewOps:
 
     def __call__(self, kind: str, *inputs: Operand, like: Value | None = None, **attrs: object) -> Value:
         """An op with one output, which has the type and shape of `like`, or else of the first input."""
-        like = like or next(each for each in inputs if isinstance(each, Value))
-        return self.node(kind, inputs, [like.like()], **attrs).output
+        values = [each for each in inputs if isinstance(each, Value)]
+        output = (like or values[0]).like()
+        output.is_uniform &= all(value.is_uniform for value in values)
+        return self.node(kind, inputs, [output], **attrs).output
 
     def node(self, kind: str, inputs: Sequence[Operand], outputs: Sequence[Value], **attrs: Any) -> Node:
         """An op with these very outputs. `origin=` gives it another origin."""

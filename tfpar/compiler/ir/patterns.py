@@ -14,7 +14,8 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-from tfpar.compiler.ir import ops, shapes
+from tfpar import _private
+from tfpar.compiler.ir import op_types, ops, shapes
 from tfpar.compiler.ir.graph import Graph, Node, Value
 from tfpar.compiler.ir.ops import NewOps, constant_of
 
@@ -60,6 +61,11 @@ class Op:
     ) -> None:
         self.types, self.inputs, self.name, self.attrs = frozenset(types.split("|")), inputs, name, attrs
         self.where, self.single_use, self.commutes, self.plain = where, single_use, commutes, plain
+        for kind in self.types - op_types.OWN.keys():  # a misspelt pattern would just never match
+            if (definition := _private.op_definition(kind)) is None:
+                raise ValueError(f"{kind!r} is no op of TensorFlow, and `op_types.py` does not declare it.")
+            if unknown := attrs.keys() - (known := {each.name for each in definition.attr}):
+                raise ValueError(f"{kind} has no attribute {min(unknown)!r}. It has {sorted(known)}.")
 
     def match(self, node: Node | None) -> "Captures | None":
         """The first match at this node. Only `rewrite` counts uses, so here `single_use` never holds."""

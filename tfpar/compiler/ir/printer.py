@@ -24,15 +24,18 @@ class Printer:
         self._numbers: dict[Value | Node, int] = collections.defaultdict(itertools.count().__next__)
         self._symbols: dict[Unknown, int] = collections.defaultdict(itertools.count().__next__)
 
-    def graph(self, graph: Graph, with_placements: bool = True) -> str:
+    def graph(self, graph: Graph) -> str:
+        """Placements are left out if all values are replicated, as on one device."""
+        values = [*graph.params, *(value for node in graph.walk() for value in node.outputs)]
+        with_placements = any(_placement(value) != "replicated" for value in values)
         awaited = {each for node in graph.walk() for each in node.control_inputs}
         return "".join(f"{line}\n" for line in self._lines("graph", graph, with_placements, awaited))
 
     def node(self, node: Node, with_placements: bool = True, is_awaited: bool = False) -> str:
         outputs = [self._typed(value, with_placements) for value in node.outputs]
         outputs += [self.name(node)] if is_awaited and not outputs else []
-        text = f"{', '.join(outputs)}{' = ' * bool(outputs)}{node.type}{'*' * bool(node.function)}"
-        text += f"({', '.join([*map(self.name, node.inputs), *self._attributes(node)])})"
+        text = f"{_listed(outputs)}{' = ' * bool(outputs)}{node.type}{'*' * bool(node.function)}"
+        text += f"({', '.join([*map(self._operand, node.inputs), *self._attributes(node)])})"
         text += f" after {', '.join(map(self.name, node.control_inputs))}" if node.control_inputs else ""
         origin = node.origin
         phase = "optimizer" if tags.OPTIMIZER in origin.tags else "backward" if origin.is_backward else None
@@ -44,15 +47,18 @@ class Printer:
         """A node goes by its first output."""
         return f"%{self._numbers[item.output if isinstance(item, Node) and item.outputs else item]}"
 
+    def _operand(self, value: Value) -> str:
+        return _inline(value) or self.name(value)
+
     def _lines(self, title: str, graph: Graph, with_placements: bool, awaited: set[Node]) -> Iterator[str]:
-        yield f"{title}({', '.join(self._typed(value, with_placements) for value in graph.params)}):"
-        for node in graph.nodes:
-            yield f"  {self.node(node, with_placements, node in awaited)}"
+        yield from f"{title}({_listed([self._typed(value, with_placements) for value in graph.params])}):".split("\n")
+        for node in (node for node in graph.nodes if node.type != "Const" or _inline(node.output) is None):
+            yield from (f"  {line}" for line in self.node(node, with_placements, node in awaited).split("\n"))
             titles = {"While": ["condition", "body"], "If": ["then", "else"], "Compiled": ["body"]}.get(node.type)
             for index, body in enumerate(node.bodies):
                 lines = self._lines(titles[index] if titles else f"case {index}", body, with_placements, awaited)
                 yield from (f"    {line}" for line in lines)
-        yield f"  return {', '.join(map(self.name, graph.results))}".rstrip()
+        yield f"  return {', '.join(map(self._operand, graph.results))}".rstrip()
 
     def _typed(self, value: Value, with_placement: bool) -> str:
         """The shape is that of the global tensor, where that is known."""
@@ -80,8 +86,7 @@ class Printer:
     def _attributes(self, node: Node) -> Iterator[str]:
         """Those that tell something: no types, which the values show, and none that is false or empty."""
         if node.type == "Const":
-            value = ops.constant_of(node.output)
-            yield "..." if value is None else f"{value:.7g}" if isinstance(value, float) else repr(value)
+            yield "..." if (value := ops.constant_of(node.output)) is None else repr(value)
         elif node.type == "Captured" and (variable := self._variables.get(id(node.attrs["tensor"]))) is not None:
             yield repr(variable.name.removesuffix(":0"))
         for name, held in sorted(node.attrs.items()):
@@ -91,6 +96,16 @@ class Printer:
             is_plain = all(isinstance(each, int | float | str) for each in items)
             if isinstance(value, tf.DType) or (is_plain and value):
                 yield f"{name}={value.name if isinstance(value, tf.DType) else repr(value)}"
+
+
+def _inline(value: Value) -> str | None:
+    """A constant of a few numbers stands where it is used."""
+    constant = ops.constant_of(value) if value.size <= 6 and value.dtype != tf.string else None
+    return None if constant is None else repr(float(f"{constant:.7g}") if isinstance(constant, float) else constant)
+
+
+def _listed(values: list[str]) -> str:
+    return (",\n  " if len(values) > 3 else ", ").join(values)
 
 
 def _placement(value: Value) -> str:

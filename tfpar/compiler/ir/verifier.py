@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import tensorflow as tf
 
 from tfpar import _private
-from tfpar.compiler.ir import op_types
+from tfpar.compiler.ir import op_types, ops
 from tfpar.compiler.ir.graph import Effect, Graph, Node, Value, joined_values
 from tfpar.compiler.ir.op_types import COLLECTIVES
 from tfpar.compiler.ir.printer import Printer
@@ -37,12 +37,15 @@ class InvalidGraph(AssertionError):
     """A fault in tfpar's compiler, never in the user's step."""
 
 
-def verify(graph: Graph, holds: Property, when: str, printer: Printer, functions: Sequence[object] | None) -> None:
-    """With the `printer` of a dump, values have the numbers that they have there.
+def before_pass(graph: Graph) -> list[object]:
+    """Each op's function and attributes. A copy of an op keeps both, so `verify` can tell which ops a pass has made."""
+    return [each for node in graph.walk() for each in (node.function, node.attrs)]
 
-    Unless `functions` is None, no node may have another `function` than these.
-    """
-    for faults in _structure(graph, set(), printer), _properties(graph, holds, functions):
+
+def verify(graph: Graph, holds: Property, when: str, printer: Printer, before: Sequence[object] | None) -> None:
+    """With a dump's `printer`, values have the numbers that they have there. With `before`, new ops are checked."""
+    new_ops = () if before is None else _new_ops(graph, set(map(id, before)))
+    for faults in _structure(graph, set(), printer), _properties(graph, holds), new_ops:
         for node, fault in faults:
             place = f"\n  {printer.node(node, ONE_DEVICE not in holds)}" if node else ""
             raise InvalidGraph(f"tfpar's graph is invalid {when}: {fault}.{place}\nTFPAR_DUMP=folder shows each pass.")
@@ -109,14 +112,39 @@ def _declared_types(kind: str) -> list[list[str | tf.DType] | None]:
     ]
 
 
-def _properties(graph: Graph, holds: Property, functions: Sequence[object] | None) -> _Faults:
-    nodes, allowed = list(graph.walk()), set(map(id, functions or ()))
+def _new_ops(graph: Graph, earlier: set[int]) -> _Faults:
+    for node in graph.walk():
+        if node.function and id(node.function) not in earlier:
+            yield node, "a function hides an op from patterns; use real ops, or declare one in `op_types.py`"
+        is_plain = node.inputs and not (node.function or node.bodies or node.type in op_types.OWN)
+        if is_plain and id(node.attrs) not in earlier and (fault := _inferred_shapes(node)):
+            yield node, fault
+
+
+def _inferred_shapes(node: Node) -> str | None:
+    """Lets TensorFlow make the op from placeholders."""
+
+    def stand_in(value: Value) -> tf.Tensor:
+        is_constant = value.node is not None and value.node.type == "Const"
+        return ops.run_op(value.node, [])[0] if is_constant else tf.compat.v1.placeholder(value.dtype, value.shape)
+
+    try:
+        with tf.Graph().as_default():
+            tensors = ops.run_op(node, list(map(stand_in, node.inputs)))
+    except (TypeError, ValueError) as error:
+        return f"TensorFlow refuses the op: {error}"
+    for value, tensor in zip(node.outputs, tensors, strict=True):
+        if tensor.dtype != value.dtype or not tensor.shape.is_compatible_with(value.shape):
+            return f"{node.type} gives {tensor.dtype.name} of shape {tensor.shape}; pass such a value as `like=`"
+    return None
+
+
+def _properties(graph: Graph, holds: Property) -> _Faults:
+    nodes = list(graph.walk())
     live = dead_code.needed(graph, graph.results, dead_code.has_effect)[0] if LIVE in holds else set(nodes)
     for node in nodes:
         if node not in live:
             yield node, "an op is dead, although the pass is said to keep LIVE"
-        if functions is not None and node.function and id(node.function) not in allowed:
-            yield node, "a function hides an op from patterns; use real ops, or declare one in `op_types.py`"
         if node.type == "Stuck" or (ONE_DEVICE in holds and node.type in COLLECTIVES):
             yield node, f"{node.type} must not be in the graph at this point"
         if SHAPES in holds and any(v.dims is None and v.shape.rank is not None for v in node.outputs):
