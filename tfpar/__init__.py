@@ -54,12 +54,22 @@ __all__ = [
     "verify",
 ]
 
-
-@functools.cache
-def _homes() -> dict[str, str]:
-    """The module of each name, read from the imports above."""
-    nodes = ast.walk(ast.parse(inspect.getsource(sys.modules[__name__])))
-    return {each.name: str(node.module) for node in nodes if isinstance(node, ast.ImportFrom) for each in node.names}
+_NAMES_BY_MODULE = {
+    "backends.job": ["Job", "init"],
+    "diagnostics.explaining": ["explain"],
+    "diagnostics.explanation": ["Explanation"],
+    "diagnostics.verification": ["Verification"],
+    "diagnostics.verifying": ["verify"],
+    "launching.calling": ["launch"],
+    "runtime.variables.creation": ["sharded"],
+    "sweeps.pruning": ["PruningCallback"],
+    "sweeps.sweeping": ["sweep"],
+    "training.fitting": ["fit"],
+    "training.inference": ["evaluate", "predict"],
+    "training.loop": ["Loop"],
+    "training.report": ["Report"],
+    "training.saving": ["load", "save"],
+}
 
 
 def __getattr__(name: str) -> object:
@@ -69,7 +79,8 @@ def __getattr__(name: str) -> object:
         require_tensorflow_keras()
     if name == "data":
         return importlib.import_module("tfpar.data")
-    return getattr(importlib.import_module(_homes()[name]), name)
+    module = next(module for module, names in _NAMES_BY_MODULE.items() if name in names)
+    return getattr(importlib.import_module(f"tfpar.{module}"), name)
 
 
 def __dir__() -> list[str]:

@@ -90,12 +90,12 @@ def test_the_verifier_names_the_pass_and_the_fault(message, monkeypatch):
 
 @pytest.mark.parametrize(
     ("kind", "attrs", "message"),
-    [("L2Loss", {}, r"L2Loss gives float32 of shape \(\)"), ("Tanh", {"keepdims": True}, "TensorFlow refuses")],
+    [("Sum", {}, r"Sum gives float32 of shape \(4,\)"), ("ExpandDims", {"keepdims": True}, "TensorFlow refuses")],
 )
 def test_tensorflow_must_agree_with_a_new_op(kind, attrs, message, monkeypatch):
     def add(graph):
         new = ops.NewOps(Origin())
-        new(kind, graph.params[0], **attrs)
+        new(kind, graph.params[0], 0, **attrs)
         graph.nodes += new.nodes
 
     with_planted(monkeypatch, "partition", add, keeps=verifier.PER_REPLICA)
