@@ -1,10 +1,6 @@
 """Keras 3 training on many devices and machines, with the result of one device."""
 
-import ast
-import functools
 import importlib
-import inspect
-import sys
 from typing import TYPE_CHECKING
 
 from tfpar import _startup
