@@ -19,6 +19,8 @@ import simulated
 
 simulated.claim_devices()
 added_ops.watch()
+if sys.modules.get("scipy.signal", True) is None:  # quick_start hides it, but Keras's STFTSpectrogram needs it
+    del sys.modules["scipy.signal"]
 
 hypothesis.settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 hypothesis.settings.load_profile("quick")

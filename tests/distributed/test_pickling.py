@@ -27,7 +27,7 @@ def copied(value):
 
 
 def assert_train_alike(model, copy, batch):
-    np.testing.assert_equal(*({k: float(v) for k, v in each.train_step(batch).items()} for each in (model, copy)))
+    np.testing.assert_equal(*(keras.tree.map_structure(np.asarray, each.train_step(batch)) for each in (model, copy)))
     for first, second in zip(*([*each.variables, *each.optimizer.variables] for each in (model, copy)), strict=True):
         assert first is not second
         np.testing.assert_array_equal(first, second)

@@ -90,7 +90,11 @@ def test_the_verifier_names_the_pass_and_the_fault(message, monkeypatch):
 
 @pytest.mark.parametrize(
     ("kind", "attrs", "message"),
-    [("Sum", {}, r"Sum gives float32 of shape \(4,\)"), ("ExpandDims", {"keepdims": True}, "TensorFlow refuses")],
+    [
+        ("Sum", {}, r"Sum gives float32 of shape \(4,\)"),
+        ("Sum", {"keepdims": True}, "Sum has no attribute keepdims, only .*keep_dims"),
+        ("Transpose", {}, "TensorFlow refuses"),
+    ],
 )
 def test_tensorflow_must_agree_with_a_new_op(kind, attrs, message, monkeypatch):
     def add(graph):

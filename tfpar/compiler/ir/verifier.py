@@ -128,6 +128,10 @@ def _inferred_shapes(node: Node) -> str | None:
         is_constant = value.node is not None and value.node.type == "Const"
         return ops.run_op(value.node, [])[0] if is_constant else tf.compat.v1.placeholder(value.dtype, value.shape)
 
+    definition = _private.op_definition(node.type)
+    declared = {each.name for each in definition.attr} if definition else set()
+    if unknown := [name for name in node.attrs if name not in declared and not name.startswith("_")]:
+        return f"{node.type} has no attribute {unknown[0]}, only {sorted(declared)}"  # TensorFlow would ignore it
     try:
         with tf.Graph().as_default():
             tensors = ops.run_op(node, list(map(stand_in, node.inputs)))
