@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import os
 import pickle
 import tempfile
 from collections.abc import Callable
@@ -16,7 +17,7 @@ import parity
 import stand_in
 from processes import PROGRAMS, Started
 
-JOB_SECONDS = 1500
+JOB_SECONDS = 3000 if os.environ.get("FULL") else 1500
 PROGRAM = PROGRAMS / "run_cases.py"
 CASES = [*parity.CASES, *methods.CASES, *loops.CASES]
 # The oracle is uncompiled, since XLA draws other numbers. But it also turns infinity times a mask's zero into zero.

@@ -197,10 +197,14 @@ def test_a_second_job_cannot_enter_one_that_is_starting_or_running(attend):
     assert_refused(1, 2)
 
 
-def test_a_worker_whose_port_is_taken_tells_its_job(attend):
+def test_a_worker_whose_port_is_taken_tells_its_job(attend, monkeypatch):
+    sent, send = [], rendezvous._send
+    monkeypatch.setattr(rendezvous, "_send", lambda to, message: (sent.append(message), send(to, message)))
     with socket.create_server(("127.0.0.1", 0)) as other:
         ports = [*free_ports(2), other.getsockname()[1]]
-        for worker in [attend(on_ports(rank, *ports)) for rank in range(3)]:
+        early = [attend(on_ports(rank, *ports)) for rank in range(2)]
+        assert wait_until(lambda: {"absent": [2]} in sent, 30)  # a worker that comes after the grace finds nobody
+        for worker in *early, attend(on_ports(2, *ports)):
             with pytest.raises(SetupError, match=f"Rank 2 cannot listen on port {ports[2]}"):
                 worker.result(30)
 
