@@ -57,6 +57,7 @@ def bert_layer():
     return classifier(tokens, x[:, 0], np.arange(ROWS * 5, dtype="int32").reshape(ROWS, 5), "sgd")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [resnet50, bert_layer, CASES["optimizers/RMSprop, with an embedding"]])
 def test_on_one_gpu_the_step_is_one_cluster_that_takes_no_mask(make):
     (cluster,) = outline(for_a_gpu(make()))
@@ -65,6 +66,7 @@ def test_on_one_gpu_the_step_is_one_cluster_that_takes_no_mask(make):
     assert not any(node.type.startswith(("FusedBatchNorm", "Unique", "ResourceApply")) for node in cluster.walk())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [bert_layer, CASES["layers/BatchNormalization"]])
 def test_on_several_it_is_cut_only_at_collectives(make):
     step = make()
@@ -95,6 +97,7 @@ def test_a_random_crop_is_cut_outside_xla():
 # Sharded weights inside XLA
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adam", "sgd"])
 def test_a_table_with_fewer_rows_than_replicas(optimizer):
     tokens = keras.Input((4,), dtype="int32")
@@ -146,6 +149,7 @@ def compiled_random_ops(replicas):
     return simulation
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(st.lists(st.integers(-(2**63), 2**63 - 1), min_size=4, max_size=4), st.sampled_from([[5], [3, 0, 2]]))
 def test_xla_gives_the_numbers_of_the_uncompiled_kernels(seeds, counts):
@@ -180,6 +184,7 @@ def with_local_statistics(*inputs):
         return normalized(*inputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("normalize", [normalized, with_local_statistics])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float16", 1e-2)])
 def test_batch_norm_in_plain_ops_equals_the_cpus_kernels(normalize, dtype, tolerance):
@@ -233,6 +238,7 @@ def test_a_split_pair_is_never_emitted():
         simulation([IMAGES], [3, 2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [layers.LSTM, layers.GRU])
 @pytest.mark.parametrize("is_masked", [False, True])
 def test_cudnns_recurrent_kernels_as_keras_calls_them_are_partitioned(kind, is_masked):

@@ -32,6 +32,7 @@ def check(function, *counts, shape=(4,), **options):
     return simulation
 
 
+@pytest.mark.slow
 @settings(max_examples=10, phases=[Phase.generate])
 @given(programs(), st.booleans())
 def test_random_graphs_and_their_gradients(program, has_fixed_rows):

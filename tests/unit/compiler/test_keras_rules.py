@@ -25,6 +25,7 @@ def test_a_step_gathers_nothing(name):
     assert CASES[name]().partitioned().gathers == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["layers/GRU", "layers/LSTM, with dropout, masked, any length"])
 def test_xla_compiles_a_recurrent_layer_and_its_gradient(name):
     step = CASES[name]()

@@ -99,6 +99,7 @@ def counting_step():
     return lambda _: {"count": count.assign_add(1)}, [count], {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [
@@ -119,6 +120,7 @@ def test_a_custom_step_in_micro_batches_gives_its_own_result(case):
     np.testing.assert_allclose(*results, atol=2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -217,6 +219,7 @@ print("trained to", tfpar.fit(model, **data, micro_batch_size="auto").history["l
 """
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_names_the_options_and_auto_fits():
     limit = {"TF_CPU_ALLOCATOR_USE_BFC": "true", "TF_CPU_BFC_MEM_LIMIT_IN_MB": "100"}
     code, output = run([sys.executable, "-c", TOO_LARGE], env=limit)

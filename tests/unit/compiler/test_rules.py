@@ -113,6 +113,7 @@ def test_any_number_of_rows(family):
         assert cases.wrong(counts, 0 if family == "random" else 1e-5) == [], counts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["reductions", "matrices", "shapes", "contiguous", "containers"])
 def test_a_fixed_batch_as_long_as_a_layer_is_wide(family):
     cases = Cases(FAMILIES[family], rows=WIDTH, replicas=2)
@@ -121,6 +122,7 @@ def test_a_fixed_batch_as_long_as_a_layer_is_wide(family):
         assert cases.wrong(counts) == [], counts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["pointwise", "reductions", "matrices", "shapes", "containers"])
 def test_a_fixed_batch_of_one_row(family):
     """Its axis cannot be told from one that is broadcast."""

@@ -29,6 +29,7 @@ def sent(simulation, kind):
     return [each.bytes for each in costs.list_costs(simulation.partitioned.step) if each.kind == kind]
 
 
+@pytest.mark.slow
 @settings(max_examples=5, phases=[Phase.generate])
 @given(programs(depth=1), st.sampled_from([Strategy.TENSOR_PARALLEL, Strategy.FSDP]), st.integers(0, 1))
 def test_random_graphs_with_a_sharded_weight(program, strategy, axis):
@@ -44,6 +45,7 @@ def test_random_graphs_with_a_sharded_weight(program, strategy, axis):
     simulation.check([X], [2, 0, 3], 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -99,6 +101,7 @@ def test_only_the_used_rows_of_a_table_travel(rows):
             )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", [Strategy.FSDP, Strategy.AUTO])
 @pytest.mark.parametrize(
     ("rows", "width", "is_gathered"), [(19, 4, True), (20, 4, False), (200_000, 4, False), (19, 80_000, False)]

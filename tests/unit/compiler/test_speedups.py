@@ -167,6 +167,7 @@ def indices(seed):
     return np.random.RandomState(seed).randint(-5, 12, (ROWS, 3)).astype("int32") * 1000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "is_adam", "counts", "xla"),
     [
@@ -189,6 +190,7 @@ def test_a_large_table_gets_no_dense_gradient(make, is_adam, counts, xla):
                 np.testing.assert_allclose(got, wanted, rtol=0, atol=2e-6 * np.abs(wanted).max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -236,6 +238,7 @@ def test_small_gathers_travel_with_a_sum_and_keep_every_bit():
     np.testing.assert_array_equal(np.signbit(simulation([x], [2, 0, 3])[0][2]), x > 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "xla"),
     [

@@ -49,6 +49,7 @@ def differing(function, arrays, tolerance):
     return names, {node.type for node in compiled_nodes(graph)}
 
 
+@pytest.mark.slow
 def test_each_listed_op_gives_what_its_kernel_does():
     def on_batch(cases, *tensors):
         batch = Batch(*tensors, text=None)

@@ -145,6 +145,7 @@ def noisy():
     return examples().map(lambda x, y: (x + 0 * tf.random.normal([3]), y))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [2, 3])
 @pytest.mark.parametrize(
     ("make", "on_shards"),
@@ -177,6 +178,7 @@ def with_noise(number):
     return number + tf.random.uniform([], 0, 1, tf.int64)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [

@@ -42,6 +42,7 @@ def test_workers_shards_make_up_one_devices_batches(size, batch_size, workers, s
     assert [[row for shard in batch for row in shard] for batch in zip(*by_worker, strict=True)] == expected[skip:]
 
 
+@pytest.mark.slow
 @given(st.integers(1, 20), st.integers(2, 6))
 def test_traced_shards_are_even_and_never_empty(size, count):
     replicas = Replicas(count, tuple(range(count)))

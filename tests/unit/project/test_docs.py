@@ -30,6 +30,7 @@ def code_blocks(page):
     return re.findall(r"```python\n(.*?)```", read(page), re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_quick_tour_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}

@@ -69,6 +69,7 @@ def folder(crashed_folder, tmp_path):
     return shutil.copytree(crashed_folder, tmp_path / "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", INPUTS)
 @settings(max_examples=2)
 @given(step=st.integers(4, 8), every=st.integers(1, 2))
@@ -85,6 +86,7 @@ def test_a_finished_job_is_not_trained_again_but_can_be_extended(tmp_path):
     assert resumable.train(checkpoint_dir=tmp_path) == resumable.train()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["on_train_batch_end", "on_test_batch_end"])
 def test_a_signal_saves_and_exits_and_the_log_stays_whole(tmp_path, moment):
     def log():
@@ -108,6 +110,7 @@ def test_a_signal_saves_and_exits_and_the_log_stays_whole(tmp_path, moment):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("last_step", [3, 4])
 def test_a_loop_replays_its_finished_runs(tmp_path, last_step):
     def program(limit=99, **options):

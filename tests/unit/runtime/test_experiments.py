@@ -327,6 +327,7 @@ def test_forked_children_have_the_programs_own_signal_handlers(finished):
     assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_that_also_reaches_the_loaders_ends_in_a_checkpoint(tmp_path, number, recwarn):
     class Slow(keras.utils.PyDataset):

@@ -198,6 +198,7 @@ def a_callback_list_of_its_own(fit):
     return trained(fit, model, **DATA, callbacks=Stopping([], add_history=True, model=model))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_program_ends_as_with_keras(name):

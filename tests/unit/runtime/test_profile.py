@@ -29,6 +29,7 @@ def slow_generator():
         yield batch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "expected"),
     [

@@ -6,6 +6,7 @@ import pytest
 import stored
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("version", "name"), [(each, name) for name, job in stored.JOBS.items() for each in job.formats]
 )

@@ -79,6 +79,7 @@ def test_a_checkpoints_config_is_compared_before_the_first_step(train, tmp_path,
     assert train(scaled(scale), **options) == [resumed] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "mixed_bfloat16"])
 def test_rounding_is_no_difference_although_adam_amplifies_it(train, dtype):
     """The gradient of a bias before BatchNorm is nothing but rounding."""

@@ -64,6 +64,7 @@ def differing(model, *data, **options):
     return raised.value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16", "mixed_float16"])
 def test_a_scaled_gradient_is_told_from_rounding_under_adam(policy):
     keras.config.set_dtype_policy(policy)
@@ -130,6 +131,7 @@ def test_a_gan_that_draws_with_tf_random_needs_a_seed(tmp_path):
         tfpar.verify(loop, X)
 
 
+@pytest.mark.slow
 def test_training_afterwards_is_as_without_it_also_after_an_exception(monkeypatch):
     class Noisy(layers.Layer):
         def call(self, x):
