@@ -5,12 +5,13 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework import op_def_pb2
 from tensorflow.python.data.util import structure
 from tensorflow.python.distribute import collective_all_reduce_strategy, distribute_lib
 from tensorflow.python.eager import cancellation, context, record
-from tensorflow.python.framework import config, function_def_to_graph, op_def_registry
+from tensorflow.python.framework import config, function_def_to_graph, op_def_registry, tensor_util
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.saved_model import save_context
 
@@ -134,6 +135,11 @@ def create_op(
 ) -> tf.Operation:
     """`Graph.create_op`, without the search for a deprecated argument that doubles its cost."""
     return graph._create_op_internal(kind, inputs, types, name=name, attrs=attrs)
+
+
+def evaluated(tensor: tf.Tensor) -> "np.ndarray | None":
+    """Runs the ops that lead to a traced tensor from constants. `tf.get_static_value` knows only a few of them."""
+    return tensor_util.try_evaluate_constant(tensor)
 
 
 def op_definition(kind: str) -> op_def_pb2.OpDef | None:

@@ -33,7 +33,6 @@ class Snapshot(TypedDict):
     terms: dict[int, list[Any]]  # each replica's partial sum, by the variable's index
     totals: dict[str, Any] | None  # within an epoch
     xla: Xla | None
-    strands: int  # thread shards
     micro_batch_size: int | None
     shapes: SeenShapes | None
 
@@ -55,14 +54,13 @@ def take(driver: Driver, totals: Totals | None) -> Snapshot | None:
         "terms": partial,
         "totals": {"steps": totals.steps, "rows": totals.rows, "sums": totals.sums} if totals else None,
         "xla": run.config.xla if run.config else None,
-        "strands": run.config.thread_shards if run.config else 1,
         "micro_batch_size": run.micro_batch_rows,
         "shapes": run.shapes,
     }
 
 
 def run_state(snapshot: Snapshot, has_same_data: bool) -> RunState:
-    config = CompileConfig(snapshot["xla"], snapshot["strands"]) if snapshot["xla"] else None
+    config = CompileConfig(snapshot["xla"]) if snapshot["xla"] else None
     return RunState(snapshot["shapes"] if has_same_data else None, config, snapshot["micro_batch_size"])
 
 

@@ -11,6 +11,8 @@ from tfpar.compiler.ir.graph import Facts, Graph
 from tfpar.compiler.ir.lengths import UNKNOWN_LENGTH, Length, Symbol, length_of
 from tfpar.compiler.ir.verifier import ALL, BUCKETED, LIVE, NONE, ONE_DEVICE, PER_REPLICA, PLACED, SHAPES, Property
 from tfpar.compiler.lowering import xla_clusters
+from tfpar.compiler.native import programs
+from tfpar.compiler.native.lowering import Replica
 from tfpar.compiler.pass_manager import Pass, on_graph
 from tfpar.compiler.passes import (
     bucketing,
@@ -22,7 +24,6 @@ from tfpar.compiler.passes import (
     readings,
     recompute,
     reconcile,
-    thread_shards,
 )
 from tfpar.compiler.passes.speedups import convolutions, products, slices, sparse_updates
 from tfpar.compiler.spmd import batch_norm, canonicalize, empty_shards
@@ -58,7 +59,7 @@ def _find_sharding_specs(unit: Unit) -> None:
 
 
 def _split_batch_norm(unit: Unit) -> None:
-    batch_norm.split(unit.graph, is_on_cpu=unit.target.is_on_cpu)
+    batch_norm.split(unit.graph, is_on_cpu=unit.target.is_on_cpu, is_partitioned=False)
 
 
 def _read_weights_once(unit: Unit) -> None:
@@ -88,13 +89,13 @@ def _plan_weight_shards(unit: Unit) -> None:
 
 def _find_partial_sums(unit: Unit) -> None:
     sharded, preferred = (unit.sharding.variables, unit.sharding.preferred) if unit.sharding else ({}, {})
-    keeps_partial = unit.step.keeps_partial and not unit.has_micro_batches and unit.target.thread_shards == 1
+    keeps_partial = unit.step.keeps_partial and not unit.has_micro_batches
     replicated = unit.handles(unit.step.variables) - set(sharded)
     unit.partial_sums = find_partial_sums(unit.graph, replicated if keeps_partial else set(), preferred)
 
 
 def _partition(unit: Unit) -> None:
-    count = unit.target.replicas * unit.target.thread_shards
+    count = unit.target.replicas
     unit.graph = partition(unit.graph, unit.groups, count, unit.has_micro_batches, unit.partial_sums, unit.sharding)
 
 
@@ -105,6 +106,15 @@ def _drop_padding(unit: Unit) -> None:
 
 def _cluster_for_xla(unit: Unit) -> None:
     xla_clusters.cluster(unit.graph, unit.options.xla, unit.target.is_on_cpu)
+
+
+def _split_every_batch_norm(unit: Unit) -> None:
+    batch_norm.split(unit.graph, is_on_cpu=True, is_partitioned=True)
+
+
+def _compile_kernels(unit: Unit) -> None:
+    assert unit.native
+    unit.graph = programs.compile_graph(unit.graph, unit.native)
 
 
 def _speedup(rewrite: Callable[[Graph], None], needs: Property = PER_REPLICA) -> Pass:
@@ -146,8 +156,6 @@ PASSES = (
     Pass(_find_partial_sums, needs=SHAPES, keeps=ALL, when=lambda u: u.splits_batch),
     # The graph of one replica
     Pass(_partition, needs=_SHAPED, keeps=NONE, gives=PER_REPLICA | PLACED | LIVE, sets_functions=True),
-    Pass(thread_shards.fold_thread_shards, needs=PER_REPLICA, keeps=PER_REPLICA,
-         when=lambda u: u.target.thread_shards > 1),
     Pass(on_graph(invariants.drop_invariant_lists), needs=NONE, keeps=PER_REPLICA, when=lambda u: not _on_cpu(u)),
     _speedup(invariants.hoist_invariants),
     _speedup(common_subexpressions.merge_equal_scalars),
@@ -171,7 +179,10 @@ PASSES = (
     # Lowering. These run on a copy of the graph, once for each `CompileConfig` that is tried.
     Pass(_drop_padding, needs=BUCKETED, keeps=ALL, when=lambda u: not u.allows_empty_shards, sets_functions=True),
     Pass(_cluster_for_xla, needs=BUCKETED, keeps=BUCKETED, sets_functions=True),
-    Pass(on_graph(pacing.keep_pace), needs=BUCKETED, keeps=ALL, when=lambda u: u.target.shares_process and _on_cpu(u)),
+    Pass(_split_every_batch_norm, needs=BUCKETED, keeps=BUCKETED, when=lambda u: u.native),
+    Pass(_compile_kernels, needs=BUCKETED, keeps=BUCKETED, when=lambda u: u.native, sets_functions=True),
+    Pass(on_graph(pacing.keep_pace), needs=BUCKETED, keeps=ALL,
+         when=lambda u: u.target.shares_process and _on_cpu(u) and not u.native),
 )
 # fmt: on
 _LOWERING = next(index for index, each in enumerate(PASSES) if BUCKETED in each.needs)
@@ -205,11 +216,11 @@ class PartitionedStep:
     def pads_empty_shards(self) -> bool:
         return bool(empty_shards.padded_for_the_batch(self.step))
 
-    def lowered(self, xla: Xla, allows_empty_shards: bool = True) -> Graph:
-        """The step's graph, ready for `emit`."""
-        step = dataclasses.replace(self._traced, name=f"{self._traced.name}, xla {xla}")
+    def lowered(self, xla: Xla, allows_empty_shards: bool = True, native: Replica | None = None) -> Graph:
+        """The step's graph, ready for `emit`. With `native`, it has kernels for just that replica and batch size."""
+        step = dataclasses.replace(self._traced, name=f"{self._traced.name}, {'native' if native else f'xla {xla}'}")
         options = dataclasses.replace(self.options, xla=xla)
-        unit = Unit(step, options, self.target, self.step.copy(), allows_empty_shards=allows_empty_shards)
+        unit = Unit(step, options, self.target, self.step.copy(), allows_empty_shards=allows_empty_shards, native=native)
         pass_manager.run(PASSES[_LOWERING:], unit, BUCKETED)
         return unit.graph
 

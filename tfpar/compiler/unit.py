@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 import tensorflow as tf
 
 from tfpar.compiler.ir.graph import Graph, Value
+from tfpar.compiler.native.lowering import Replica
 from tfpar.compiler.passes.reconcile import Exchange, LayerName
 from tfpar.compiler.spmd.partial_sums import PartialSums
 from tfpar.compiler.weight_sharding.op_plans import Sharding
@@ -50,7 +51,6 @@ class Target:
     """The replicas that a step is compiled for."""
 
     replicas: int = 1
-    thread_shards: int = 1  # of the only replica's batch
     is_on_cpu: bool = True
     can_overlap: bool = False  # whether collectives run beside the backward pass
     shares_process: bool = False  # whether several replicas run in one
@@ -81,6 +81,7 @@ class Unit:
     partial_sums: PartialSums = dataclasses.field(default_factory=lambda: PartialSums(set(), set()))
     has_recomputed: bool = False
     allows_empty_shards: bool = True
+    native: Replica | None = None  # for which to compile kernels
 
     @property
     def has_micro_batches(self) -> bool:
@@ -88,7 +89,7 @@ class Unit:
 
     @property
     def splits_batch(self) -> bool:
-        return self.target.replicas > 1 or self.target.thread_shards > 1 or self.has_micro_batches
+        return self.target.replicas > 1 or self.has_micro_batches
 
     @property
     def groups(self) -> list[int | None]:

@@ -91,7 +91,7 @@ class CompileCache:
         if known is None or known.config != config:
             programs = self._programs.values()
             same = (each for each in programs if (each.step, each.config, each.spec) == (step, config, spec))
-            self._programs[key] = next(same, None) or Program(step, spec, config, self._step_spec.options.profile)
+            self._programs[key] = next(same, None) or Program.of(step, spec, config, self._step_spec.options.profile)
             self.count += 1
         program, program.admitted = self._programs[key], None
         if kind not in self._for_all and not self.looks_at_each_batch(cursor):

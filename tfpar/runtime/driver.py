@@ -112,7 +112,7 @@ class Driver:
 
     def snapshot(self) -> RunState:
         tuner = self.tuner
-        return RunState(self.runner.seen_shapes(), tuner.config if tuner.has_chosen else None, tuner.micro_batch_rows)
+        return RunState(self.runner.seen_shapes(), tuner.choice, tuner.micro_batch_rows)
 
     @contextlib.contextmanager
     def restoring(self, saved: RunState) -> Iterator[None]:

@@ -1,9 +1,12 @@
 """A step's compiled function, and the loop that runs many steps in one graph call."""
 
+import collections
 import functools
+import logging
+import os
 import time
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -20,31 +23,42 @@ from tfpar.runtime.results import Totals
 from tfpar.runtime.step import DistributedStep
 from tfpar.runtime.stopwatch import graph_time
 
+Function: TypeAlias = tf.types.experimental.ConcreteFunction
+Rows: TypeAlias = tuple[tuple[int, ...], ...]  # a batch's `leaf_rows`
+_MOST_SIZES = 16
+_logger = logging.getLogger(__name__)
+
 
 class CompileConfig(NamedTuple):
     """One way to compile a step. All give the same result, to rounding."""
 
     xla: Xla = "off"
-    thread_shards: int = 1
+    is_native: bool = False  # whether it has kernels of tfpar's own
 
 
 class Program:
     """The step for one type of batch shards, compiled with one config."""
 
     def __init__(self, step: DistributedStep, spec: BatchShards, config: CompileConfig, is_profiled: bool) -> None:
-        started = time.perf_counter()
         self.step, self.spec, self.config, self._is_profiled = step, spec, config, is_profiled
-        threaded = step.in_thread_shards(config.thread_shards) if config.thread_shards > 1 else None
-        # The usual graph needs so many rows in each batch shard. `_padded` takes the other batches.
-        self._fewest_rows = config.thread_shards if threaded else int(step.graphs.pads_empty_shards)
-        self._usual = self._trace((threaded or step.graphs).lowered(config.xla, allows_empty_shards=False))
-        self.build_seconds = time.perf_counter() - started
         self._has_run_once = False
-        self._loops: dict[Hashable, tf.types.experimental.ConcreteFunction] = {}
+        self._loops: dict[Hashable, Function] = {}
         self.admitted: list[list[int]] | None = None  # the `lengths` of the batches that it runs, if not all
+        self.build_seconds = 0.0
+
+    @staticmethod
+    def of(step: DistributedStep, spec: BatchShards, config: CompileConfig, is_profiled: bool) -> "Program":
+        if config.is_native:
+            return NativeProgram(Program(step, spec, CompileConfig(), is_profiled))
+        started, program = time.perf_counter(), Program(step, spec, config, is_profiled)
+        assert program._usual
+        program.build_seconds = time.perf_counter() - started
+        return program
 
     def with_config(self, config: CompileConfig) -> "Program":
-        return Program(self.step, self.spec, config, self._is_profiled)
+        if config.is_native and self.config == CompileConfig():
+            return NativeProgram(self)
+        return Program.of(self.step, self.spec, config, self._is_profiled)
 
     def lengths(self, shards: BatchShards) -> tf.Tensor:
         """Those of a global batch that the type of its shards leaves open."""
@@ -57,7 +71,7 @@ class Program:
         return self._key(cursor) in self._loops if cursor else self._has_run_once
 
     def once(self, shards: BatchShards) -> tf.Tensor:
-        is_usual = not self._fewest_rows or np.min(shards.leaf_rows) >= self._fewest_rows
+        is_usual = not self.step.graphs.pads_empty_shards or np.min(shards.leaf_rows) > 0
         return (self._usual if is_usual else self._padded)(shards)
 
     def run_once(self, shards: BatchShards) -> tf.Tensor:
@@ -67,8 +81,8 @@ class Program:
     def advance(self, cursor: Cursor, limit: int, totals: Totals) -> float:
         """Runs up to `limit` of the batches that `cursor` has ready. Returns the seconds spent waiting for them.
 
-        It stops before a batch that is not admitted, and may stop before one that leaves a replica or a thread
-        without rows, which `once` takes.
+        It stops before a batch that is not admitted, and may stop before one that needs another graph than the
+        usual one, which `once` takes.
         """
         key = self._key(cursor)
         if key not in self._loops:
@@ -85,18 +99,27 @@ class Program:
             totals.sums, totals.last = scalars.numpy()
         return float(waited)
 
-    def _key(self, cursor: Cursor) -> tuple[object, bool]:
+    def _key(self, cursor: Cursor) -> Hashable:
         return signature(cursor), self.admitted is None
 
     @functools.cached_property
-    def _padded(self) -> tf.types.experimental.ConcreteFunction:
-        return self._trace(self.step.graphs.lowered(self.config.xla, allows_empty_shards=True))
+    def _usual(self) -> Function:
+        return self._trace([self.step.graphs.lowered(self.config.xla, allows_empty_shards=False)])
 
-    def _trace(self, graph: Graph) -> tf.types.experimental.ConcreteFunction:
-        return device_placement.concrete_function(lambda shards: self.step(shards, graph), self.spec)
+    @functools.cached_property
+    def _padded(self) -> Function:
+        return self._trace([self.step.graphs.lowered(self.config.xla, allows_empty_shards=True)])
 
-    def _trace_loop(self, cursor: Cursor) -> tf.types.experimental.ConcreteFunction:
+    def _usual_conditions(self) -> list[Callable[[BatchShards], tf.Tensor]]:
+        """Which a batch must meet to run the usual graph."""
+        return [lambda shards: tf.reduce_min(shards.leaf_rows) > 0] * self.step.graphs.pads_empty_shards
+
+    def _trace(self, graphs: Sequence[Graph]) -> Function:
+        return device_placement.concrete_function(lambda shards: self.step(shards, graphs), self.spec)
+
+    def _trace_loop(self, cursor: Cursor) -> Function:
         reader, homes = cursor.reader, [each.device for each in tf.nest.flatten(cursor.carry, expand_composites=True)]
+        conditions = self._usual_conditions()
         # No other reader can block. With op determinism the clock is a call into Python, too slow to have unasked.
         timed = isinstance(reader, DatasetReader) and (self._is_profiled or not _private.op_determinism_enabled())
 
@@ -112,13 +135,12 @@ class Program:
         def loop(fixed: object, first: object, limit: tf.Tensor, sums: tf.Tensor, *admitted: tf.Tensor) -> object:
             def suits(shards: BatchShards) -> tf.Tensor:
                 found = [tf.reduce_any(tf.reduce_all(each == self.lengths(shards), 1)) for each in admitted]
-                found += [tf.reduce_min(shards.leaf_rows) >= self._fewest_rows] if self._fewest_rows else []
-                return functools.reduce(tf.logical_and, found)
+                return functools.reduce(tf.logical_and, found + [holds(shards) for holds in conditions])
 
             def more(steps: tf.Tensor, carry: object, *_: object) -> tf.Tensor:
                 with tf.device(devices.CPU):
                     is_ready = tf.logical_and(steps < limit, reader.ready(fixed, carry))
-                    if not self._fewest_rows and not admitted:
+                    if not conditions and not admitted:
                         return is_ready
                     return tf.cond(is_ready, lambda: suits(reader.read(fixed, carry)), lambda: False)
 
@@ -153,6 +175,52 @@ class Program:
         counters = tf.TensorSpec([], tf.int32), tf.TensorSpec(self._usual.structured_outputs.shape, tf.float64)
         table = [] if self.admitted is None else [tf.TensorSpec([None, None], tf.int32)]
         return device_placement.concrete_function(loop, *cursor.specs, *counters, *table)
+
+
+class NativeProgram(Program):
+    """Kernels are for one size of batch. The first size gets them at once, and any other after `patience` steps."""
+
+    def __init__(self, plain: Program) -> None:
+        super().__init__(plain.step, plain.spec, CompileConfig(is_native=True), plain._is_profiled)
+        self.patience, self.build_seconds, self._plain = 0.0, plain.build_seconds, plain
+        self._functions: dict[Rows, Callable[[BatchShards], tf.Tensor]] = {}
+        self._steps: collections.Counter[Rows] = collections.Counter()
+        self._latest: Rows = ()
+        self._looped: Rows = ()  # the size that the loop takes: the latest that came twice in a row
+
+    def once(self, shards: BatchShards) -> tf.Tensor:
+        rows = tuple(map(tuple, np.asarray(shards.leaf_rows).tolist()))
+        self._steps[rows] += 1
+        is_due = not self._functions or (self._steps[rows] > self.patience and len(self._functions) < _MOST_SIZES)
+        if rows not in self._functions and is_due and np.min(rows) > 0:
+            self._functions[rows] = self._trace(self._graphs(rows))
+        if rows in self._functions and (rows == self._latest or not self._looped):
+            self._looped = rows
+        self._latest = rows
+        return self._functions.get(rows, self._plain.once)(shards)
+
+    def advance(self, cursor: Cursor, limit: int, totals: Totals) -> float:
+        return super().advance(cursor, limit, totals) if self._looped else 0.0
+
+    @property
+    def _usual(self) -> Function:
+        return self._functions[self._looped]
+
+    def _usual_conditions(self) -> list[Callable[[BatchShards], tf.Tensor]]:
+        return [lambda shards: tf.reduce_all(shards.leaf_rows == self._looped)]
+
+    def _key(self, cursor: Cursor) -> Hashable:
+        return super()._key(cursor), self._looped
+
+    def _graphs(self, rows: Rows) -> Sequence[Graph]:
+        """A worker that cannot compile kernels still makes the same collectives as the others."""
+        try:
+            return self.step.native_graphs(np.array(rows, np.int32))
+        except Exception as error:
+            if os.environ.get("TFPAR_VERIFY_PASSES"):
+                raise
+            _logger.warning("The step runs without native kernels, which could not be compiled: %r", error)
+            return [self.step.graphs.lowered("off", allows_empty_shards=False)]
 
 
 def _copied(value: object, homes: list[str]) -> object:

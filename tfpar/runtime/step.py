@@ -1,21 +1,26 @@
 """A step that was traced for one device, partitioned among replicas."""
 
 import contextlib
+import functools
 import itertools
 import random
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfpar import _private
 from tfpar.backends import devices
 from tfpar.backends.communicator import Communicator
+from tfpar.cluster import cache, cores
 from tfpar.compiler.analysis import costs
+from tfpar.compiler.ir import effects, tags
 from tfpar.compiler.ir.graph import Graph
 from tfpar.compiler.lowering import emit
-from tfpar.compiler.passes import thread_shards
+from tfpar.compiler.native.lowering import Replica
+from tfpar.compiler.native.machine import jit
 from tfpar.compiler.pipeline import PartitionedStep
 from tfpar.compiler.unit import Input, Result, Target, TracedStep
 from tfpar.data.batch_shards import BatchShards, Replicas, row_leaves
@@ -60,7 +65,7 @@ class Compilation:
             variables={id(each.handle): each for each in self.variables},
             specs=sharding_specs.for_step(step_spec.options.shard, trace, target.replicas),
             keeps_partial=True,
-            generator=self._generator if target.thread_shards == 1 else None,  # threads cannot move a kernel's state
+            generator=self._generator,
             micro_batch_limits=size and size.limits.handle,
             layer_name=self.layer_name,
             layer_tags=self._tags_of,
@@ -137,19 +142,18 @@ class DistributedStep:
         self.timings = [CollectiveLog() for _ in backend.devices if is_timed]
         self._read: Callable[[], list[tf.Tensor]] | None = None
         self._latest = self._holders() if step_spec.returns != "outputs" else {}
-        self._in_thread_shards: dict[int, PartitionedStep | None] = {}
         if job.is_chief:
             self._warn()
 
-    def __call__(self, shards: BatchShards, graph: Graph) -> object:
-        """The step's scalars as a vector, or else its outputs."""
+    def __call__(self, shards: BatchShards, graphs: Sequence[Graph]) -> object:
+        """The step's scalars as a vector, or else its outputs. There is one graph for each local replica, or for all."""
         rows, gpus = shards.leaf_rows, self._replicas.gpus or itertools.repeat(None)
         with tf.device(devices.CPU):
             arguments = [
                 [*self._components.of_shard(shard, rows, replica, gpu), rows]
                 for shard, replica, gpu in zip(shards.batches, self._replicas.local, gpus, strict=False)
             ]
-        results = self._emit(graph, arguments, "step")
+        results = self._emit(graphs, arguments, "step")
         if self._step_spec.returns != "outputs":
             for index, holder in self._latest.items():
                 holder.assign(results[index], read_value=False)
@@ -165,22 +169,29 @@ class DistributedStep:
         specs = row_leaves(self._components.spec)
         return all(isinstance(spec, tf.TensorSpec) and spec.shape[1:].is_fully_defined() for spec in specs)
 
-    @property
-    def may_have_thread_shards(self) -> bool:
-        options = self._step_spec.options
-        is_plain = not (options.recompute or options.micro_batch_size) and options.batch_norm == "global"
-        return is_plain and self._job.backend.is_on_cpu and self._job.num_replicas == 1 and self.has_fixed_shapes
+    @functools.cached_property
+    def may_be_native(self) -> bool:
+        """Whether kernels can be compiled for it. What the user has asked of XLA or of memory stays as it is."""
+        options, nodes = self._step_spec.options, list(self.graphs.step.walk())
+        handles = (handle for node in nodes for handle, _ in effects.accesses(node))
+        is_plain = all(map(effects.is_captured, handles)) and not any(tags.COMPILED in n.origin.tags for n in nodes)
+        is_plain &= not (options.recompute or options.micro_batch_size)
+        return is_plain and self._job.backend.is_on_cpu and self.has_fixed_shapes and bool(jit.lanes())
 
-    def in_thread_shards(self, count: int) -> PartitionedStep | None:
-        """The same step with its batch in so many thread shards, if it can run that way."""
-        if count not in self._in_thread_shards:
-            self._in_thread_shards[count] = None
-            if self.may_have_thread_shards and self._components.is_of_one_length:
-                inputs, target = self._components.inputs(self.example_rows)[1], Target(thread_shards=count)
-                with contextlib.suppress(thread_shards.Unfoldable):
-                    compilation = Compilation(self._step_spec, self.compilation.trace, inputs, None, target)
-                    self._in_thread_shards[count] = compilation.partitioned
-        return self._in_thread_shards[count]
+    def native_graphs(self, rows: np.ndarray) -> list[Graph]:
+        """For each local replica, the graph with kernels for batches whose `leaf_rows` are these."""
+        local, (specs, inputs) = self._replicas.local, self._components.inputs(0)
+        threads = max(1, cores.per_worker(self._job.backend.place.local_size) // len(local))
+        threads, graphs = min(threads, tf.config.threading.get_intra_op_parallelism_threads() or threads), []
+        for index, rank in enumerate(local):
+            shapes = [
+                spec.shape if each.group is None else tf.TensorShape([rows[each.group, rank], *spec.shape[1:]])
+                for spec, each in zip(specs, inputs, strict=True)
+            ]
+            variables = {key: tf.TensorSpec(own[index].shape, own[index].dtype) for key, own in self._copies.items()}
+            replica = Replica(rank, [*shapes, rows], variables, threads, index, cache.folder("kernels"))
+            graphs.append(self.graphs.lowered("off", allows_empty_shards=False, native=replica))
+        return graphs
 
     @property
     def has_logged(self) -> bool:
@@ -190,7 +201,7 @@ class DistributedStep:
         """The step's return value: these scalars, and what it read from variables, as they are now."""
         if self._read is None:
             arguments = [[tf.zeros([0, self._replicas.count], tf.int32)]] * len(self._replicas.local)
-            read = tf.function(lambda: self._emit(self.graphs.readings, arguments, "readings"), autograph=False)
+            read = tf.function(lambda: self._emit([self.graphs.readings], arguments, "readings"), autograph=False)
             self._read = read.get_concrete_function() if self.graphs.readings.results else list
         logs, latest = self.compilation.trace.logs, self._latest
         steps = (logs.value_of(latest[i].value(), each) if i in latest else each for i, each in enumerate(scalars))
@@ -208,7 +219,7 @@ class DistributedStep:
                 if not is_number(each)
             }
 
-    def _emit(self, graph: Graph, arguments: list[list[tf.Tensor]], name: str) -> list[tf.Tensor]:
+    def _emit(self, graphs: Sequence[Graph], arguments: list[list[tf.Tensor]], name: str) -> list[tf.Tensor]:
         backend, timings = self._job.backend, self.timings
 
         def on_replica(local: int) -> list[tf.Tensor]:
@@ -218,7 +229,7 @@ class DistributedStep:
             timed = timings[local].timed if timings else None
             replica = emit.Replica(backend.collectives(local), own, local == 0, timed)
             with _private.independent_of_other_replicas() if local else contextlib.nullcontext():
-                return emit.emit(graph, arguments[local], replica, name)
+                return emit.emit(graphs[local % len(graphs)], arguments[local], replica, name)
 
         return backend.run(on_replica)[0]
 

@@ -39,7 +39,6 @@ class Origin:
     op: tf.Operation | None = None
     device: str = ""
     is_backward: bool = False
-    thread_shard: int | None = None  # see `passes/thread_shards.py`
 
 
 class Facts(NamedTuple):

@@ -17,6 +17,7 @@ OWN = {
     "Captured": OpType("A variable's handle, or another tensor from outside the step."),
     "Replica": OpType("The index of the replica that runs the graph."),
     "Compiled": OpType("An XLA cluster. The results of its body are used directly."),
+    "Kernels": OpType("A run of native kernels. Its first input is the table that lists their calls."),
     "Demand": OpType("Takes what one worker's print, summary or assertion needs, so that all make its collectives."),
     "AllReduce": OpType("From partial to replicated. After bucketing, it takes many tensors.", is_collective=True),
     "AllGather": OpType("From sharded to replicated.", is_collective=True),
@@ -24,16 +25,15 @@ OWN = {
     "Broadcast": OpType("The first replica's value, on all.", is_collective=True),
     # Changes of placement without communication
     "Dims": OpType("Arithmetic on lengths and row counts."),
-    "Shard": OpType("The rows of one replica, micro-batch or thread.", suits_xla=True),
+    "Shard": OpType("The rows of one replica or micro-batch.", suits_xla=True),
     "AsPartial": OpType("From replicated to partial: all replicas but the first get zeros.", suits_xla=True),
     "Rearrange": OpType("Puts a sharded axis first for an all-gather, or back afterwards.", suits_xla=True),
     "Renumber": OpType("Indices of a weight's rows, counted within this replica's shard.", suits_xla=True),
     "Stuck": OpType("A change of placement that cannot be made. The partitioner then starts again."),
-    # Micro-batches and thread shards
+    # Micro-batches
     "MicroBatch": OpType("The index of the micro-batch, and their number, until `micro_batches` makes its loops."),
     "CountMicroBatches": OpType("The number of micro-batches, and how many of them to run."),
     "Collect": OpType("Sums or joins a value over the micro-batches."),
-    "JoinThreads": OpType("Sums or joins a value over the thread shards.", suits_xla=True),
     # BatchNorm, taken apart
     "BatchMoments": OpType("Each channel's sum, and its sum of squares.", suits_xla=True),
     "BatchStatistics": OpType("Arithmetic on each channel's sums.", suits_xla=True),

@@ -39,8 +39,7 @@ class Printer:
         text += f" after {', '.join(map(self.name, node.control_inputs))}" if node.control_inputs else ""
         origin = node.origin
         phase = "optimizer" if tags.OPTIMIZER in origin.tags else "backward" if origin.is_backward else None
-        thread = None if origin.thread_shard is None else f"thread {origin.thread_shard}"
-        notes = ", ".join(filter(None, [self._layer_name(origin.tags), phase, thread]))
+        notes = ", ".join(filter(None, [self._layer_name(origin.tags), phase]))
         return f"{text}  # {notes}" if notes else text
 
     def name(self, item: Value | Node) -> str:

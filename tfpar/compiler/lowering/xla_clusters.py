@@ -5,7 +5,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from tfpar.compiler.ir import effects, ordering, tags
-from tfpar.compiler.ir.graph import Graph, Node, Origin, ancestors, compiled_nodes, descendants
+from tfpar.compiler.ir.graph import Graph, Node, Origin, compiled_nodes, descendants
 from tfpar.compiler.ir.op_types import COLLECTIVES
 from tfpar.compiler.lowering import reserves, xla_selection
 from tfpar.compiler.lowering.kernels import xla_spellings
@@ -50,9 +50,6 @@ def _compile(graph: Graph, is_compiled: Callable[[Node], bool], is_greedy: bool 
     for node in reversed(graph.nodes):
         if node not in inside and node.type not in COLLECTIVES and not node.bodies and node not in of_batch:
             inside.difference_update(each for each in before[node] if tags.COMPILED not in each.origin.tags)
-    # Thread shards are compiled apart, to run side by side. What they share, such as weights, is passed to each.
-    shared = ancestors(v for node in graph.nodes if node.origin.thread_shard is not None for v in node.operands())
-    inside -= {node for node in shared if node.origin.thread_shard is None and node not in of_batch}
     for node in inside if is_greedy else ():
         givers = {value.node for value in node.operands()}
         before[node] = [each for each in before[node] if each in givers or not effects.only_checks(each)]
@@ -62,10 +59,10 @@ def _compile(graph: Graph, is_compiled: Callable[[Node], bool], is_greedy: bool 
     if shares_lists or len({level[node] for node in with_lists}) > 1:  # a list cannot pass into or out of XLA
         inside -= with_lists
         level = _levels(before, inside, of_batch)
-    stretches: dict[tuple[int, int | None], list[Node]] = {}
+    stretches: dict[int, list[Node]] = {}
     for node in graph.nodes:
         if node in inside:
-            stretches.setdefault((level[node], node.origin.thread_shard), []).append(node)
+            stretches.setdefault(level[node], []).append(node)
     worthwhile = [nodes for nodes in stretches.values() if is_greedy or _is_worthwhile(nodes)]
     stretch_of = {node: index for index, nodes in enumerate(worthwhile) for node in nodes}
     leaving = {v for node in graph.nodes for v in node.operands() if stretch_of.get(v.node) != stretch_of.get(node)}
@@ -98,23 +95,20 @@ def _of_batch(graph: Graph, inside: set[Node]) -> set[Node]:
 
 
 def _levels(before: ordering.Predecessors, inside: set[Node], of_batch: set[Node]) -> dict[Node, int]:
-    """Never lower than a predecessor's, so those of one level can be merged.
-
-    Levels take turns: for the nodes outside, for a thread shard's nodes inside, and for the others inside.
-    """
-    turn = {node: 0 if node not in inside else 2 if node.origin.thread_shard is None else 1 for node in before}
+    """Never lower than a predecessor's, so those of one level can be merged. Outside they are even, and inside odd."""
+    turn = {node: int(node in inside) for node in before}
     level: dict[Node, int] = {}
     floor = 0
     for node, earlier in before.items():
         least = max((level[each] for each in earlier), default=0)
         least = max(least, floor) if node in inside else least
-        level[node] = least + (turn[node] - least) % 3
+        level[node] = least + (turn[node] - least) % 2
         if node.type == "AllReduce" and node.attr("overlaps"):  # the rest of the backward pass runs while it travels
             floor = max(floor, level[node])
     latest: dict[Node, int] = {}
     for node in reversed(before):
         if node in inside and node not in of_batch and node in latest:  # such as a moment's decay, before the gradient
-            level[node] = latest[node] - (latest[node] - turn[node]) % 3
+            level[node] = latest[node] - (latest[node] - turn[node]) % 2
         for each in before[node]:
             latest[each] = min(latest.get(each, level[node]), level[node])
     return level

@@ -16,10 +16,13 @@ _ROWS_AND_PIXELS = (0, 1, 2)
 
 
 @rewrite(Op("FusedBatchNormV3|FusedBatchNormGradV3", is_training=True, data_format="NHWC", plain=False))
-def split(new: NewOps, node: Node, is_on_cpu: bool) -> list[Value] | None:
-    """Between the forward and the backward pass, the reserves then hold the mean and the variance."""
+def split(new: NewOps, node: Node, is_on_cpu: bool, is_partitioned: bool) -> list[Value] | None:
+    """Between the forward and the backward pass, the reserves then hold the mean and the variance.
+
+    In a graph that `is_partitioned` already, the statistics stay those of a shard.
+    """
     is_forward = node.type == "FusedBatchNormV3"
-    if not has_global_statistics(node):
+    if not (has_global_statistics(node) or is_partitioned):
         kind = "LocalBatchNorm" if is_forward else "LocalBatchNormGrad"
         return None if is_on_cpu else new.node(kind, node.inputs, node.outputs, **node.attrs).outputs
     size = new("Size", node.inputs[0], like=Value(tf.int64, []), out_type=tf.int64)

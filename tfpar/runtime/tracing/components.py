@@ -17,10 +17,6 @@ class Components:
     spec: object  # a nest of tf.TypeSpec and None
     groups: tuple[int, ...]  # one for each leaf that has an axis
 
-    @property
-    def is_of_one_length(self) -> bool:
-        return len(set(self.groups)) == 1
-
     def inputs(self, example_rows: int) -> tuple[list[tf.TensorSpec], list[Input]]:
         pairs = [pair for spec, group in self._leaves() if spec is not None for pair in _described(spec, group)]
         return [spec for spec, _ in pairs], [Input(group, [example_rows]) for _, group in pairs]

@@ -24,7 +24,7 @@ from tfpar.compiler.analysis import costs, digests
 from tfpar.compiler.lowering import xla_selection
 from tfpar.compiler.passes import reconcile
 from tfpar.data.batch_shards import BatchShards
-from tfpar.errors import WorkerError
+from tfpar.errors import SetupError, WorkerError
 from tfpar.runtime import memory
 from tfpar.runtime.program import CompileConfig, Program
 from tfpar.runtime.runner import Epoch, Monitor
@@ -42,10 +42,9 @@ _COMPILE_SECONDS = 0.6
 _TRIAL_SECONDS = 0.04
 _MARGIN = 0.97  # a candidate must beat noise
 _HOPELESS = 1.5
-_MOST_THREAD_SHARDS = 4  # each adds a copy of the graph to compile
-_FEWEST_ROWS_PER_THREAD = 8
 _MOST_SHARDED_BYTES = 64 << 20  # on one replica
 _MOST_DIGESTS = 256  # in a record
+_NATIVE = CompileConfig(is_native=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +86,8 @@ class Autotuner(Monitor):
         self._timed = not _private.op_determinism_enabled()
         self.config = CompileConfig("off" if options.xla == "auto" or options.run_eagerly else options.xla)
         self.settled = options.xla != "auto" or options.run_eagerly or not self._timed or step_spec.returns == "outputs"
+        self._forces_native = options.xla in ("auto", "off") and _native_setting() == "always"
+        self.settled |= self._forces_native
         if self.config.xla in ("model", "elementwise") and options.recompute:
             warnings.warn(
                 "XLA compiles only the optimizer of this step, because it would merge what `recompute` repeats with "
@@ -111,8 +112,9 @@ class Autotuner(Monitor):
         self.micro_batch_rows: int | None = None
 
     @property
-    def has_chosen(self) -> bool:
-        return self.settled or self.config != CompileConfig()
+    def choice(self) -> CompileConfig | None:
+        """For a checkpoint. Whether kernels are best depends on the machine, so that is left to its record."""
+        return self.config if (self.settled or self.config != CompileConfig()) and not self.config.is_native else None
 
     def adopt(self, config: CompileConfig | None, micro_batch_rows: int | None) -> None:
         """Takes over the choices that the job had made before a restart."""
@@ -153,6 +155,8 @@ class Autotuner(Monitor):
 
     def config_for(self, step: DistributedStep) -> CompileConfig:
         """An earlier run's winner is used without a trial, once the steps to come repay its compilation."""
+        if self._forces_native and step.may_be_native:
+            return _NATIVE
         if not self.settled and self._record is None:
             described = reconcile.structure(step.graphs.step), step.example_rows, self._job.name, self._job.num_replicas
             self._record = Record(described, self._job.backend.devices)
@@ -209,8 +213,7 @@ class Autotuner(Monitor):
             self.settled = True
             return best
         winner.tried.append(config)
-        can_run = config.thread_shards == 1 or best.step.in_thread_shards(config.thread_shards)
-        trial = self._trial(config, best, state, shards, is_timed=True) if can_run else None
+        trial = self._trial(config, best, state, shards, is_timed=True)
         self._spent_on_trials += float(self._job.all_reduce(time.perf_counter() - started, "max"))
         if trial:
             assert self._step_seconds is not None
@@ -302,13 +305,17 @@ class Autotuner(Monitor):
         optimizer = [CompileConfig("optimizer")] * step.graphs.trains
         if not step.has_fixed_shapes or self._options.recompute:  # XLA compiles again for each new shape
             return optimizer
-        own_cores = cores.per_worker(backend.place.local_size)
-        threads = min(own_cores, _MOST_THREAD_SHARDS, step.example_rows // _FEWEST_ROWS_PER_THREAD)
-        in_thread_shards = [CompileConfig("model", threads)] * (threads > 1 and step.may_have_thread_shards)
+        native = [_NATIVE] * (step.may_be_native and _native_setting() != "never")
         elementwise = [CompileConfig("elementwise")] * bool(xla_selection.library_kernels(graph))
         if backend.is_on_cpu and xla_selection.has_convolutions(graph):  # of which XLA's are mostly the slower
-            return [*elementwise, *optimizer, CompileConfig("model"), *in_thread_shards * (best.xla == "model")]
-        return [CompileConfig("model"), *in_thread_shards, *elementwise, *optimizer]
+            return [*native, *elementwise, *optimizer, CompileConfig("model")]
+        return [*native, CompileConfig("model"), *elementwise, *optimizer]
+
+
+def _native_setting() -> str:
+    if (setting := os.environ.get("TFPAR_NATIVE") or "auto") not in ("auto", "always", "never"):
+        raise SetupError(f"TFPAR_NATIVE is {setting!r}. Set it to auto, always or never, or unset it.")
+    return setting
 
 
 def _digest(step: DistributedStep) -> str | None:

@@ -1,0 +1,304 @@
+"""Interprets a replica's graph for fixed shapes, and so turns it into statements.
+
+Constants are folded, branches on them taken, and loops unrolled. An op without a rule stays with TensorFlow.
+"""
+
+import collections
+import dataclasses
+import logging
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from tfpar import _private
+from tfpar.compiler.ir import effects, importer, op_types, ops
+from tfpar.compiler.ir.graph import Effect, Graph, Node, Origin, Value, communicates, copy_node
+from tfpar.compiler.native import products, tensors
+from tfpar.compiler.native.builder import Builder
+from tfpar.compiler.native.machine import jit
+from tfpar.compiler.native.products import Sum
+from tfpar.compiler.native.rules import RULES, indexing, pointwise, views
+from tfpar.compiler.native.rules.base import TYPES, Item, TensorList, numpy_type, require
+from tfpar.compiler.native.statements import External
+from tfpar.compiler.native.tensors import Buffer, Shape, Tensor, Unsupported
+
+_logger = logging.getLogger(__name__)
+Held: TypeAlias = Item | Value  # a `Value` is one of the new graph, of which only TensorFlow knows more
+_MOST_UNROLLED = 60_000  # ops
+_MOST_FOLDED = 1 << 20  # elements
+_MOST_EXPRESSIONS = 40  # in a lazy tensor
+_ADDS = {"Add", "AddV2", "AddN"}
+_NEVER_EXPANDED = {*op_types.COLLECTIVES, "Demand", "TouchedRows", "CheckedIds"}
+
+
+class Rolled(Exception):
+    """A loop or a list is needed as such."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Replica:
+    """What is fixed for the replica that a step is compiled for."""
+
+    rank: int
+    arguments: Sequence[tf.TensorShape | np.ndarray]  # the shape of each, or its very value
+    variables: Mapping[int, tf.TensorSpec]  # by the id of a handle: of this replica's copy or shard
+    threads: int = 1
+    team: int = 0  # of threads; replicas that share a process have one each
+    cache: Path | None = None  # the folder for object files
+    lanes: int = dataclasses.field(default_factory=jit.lanes)
+
+
+class Lowering:
+    """`graph` gets the parameters, results, constants and captures of the new graph, and `builder` all the rest."""
+
+    def __init__(self, source: Graph, replica: Replica, unrolls: bool) -> None:
+        self.graph, self.builder = Graph(), Builder(replica.threads, replica.lanes)
+        self._replica, self._unrolls = replica, unrolls
+        self.exports: dict[Buffer, Value] = {}  # what TensorFlow's ops take from kernels
+        self._buffers: dict[Value, Buffer] = {}  # for each value of the new graph
+        self._variables: dict[Buffer, Shape] = {}
+        self._budget = _MOST_UNROLLED
+        self._held: dict[Value, Held] = {}
+        self._users: dict[Value, list[str]] = collections.defaultdict(list)
+        self._copies: dict[Node, Node] = {}
+        self._known: dict[Hashable, Graph | list[Tensor]] = {}
+        arguments: list[Held] = []
+        for param, given in zip(source.params, replica.arguments, strict=True):
+            self.graph.params.append(Value(param.dtype, given.shape if isinstance(given, np.ndarray) else given))
+            arguments.append(tensors.constant(given) if isinstance(given, np.ndarray) else self._take(self.graph.params[-1]))
+        self._count_users(source)
+        self.graph.results = [self._export(each) for each in self._run(source, arguments)]
+
+    def buffer_of(self, value: Value) -> Buffer | None:
+        return self._buffers.get(value)
+
+    def _count_users(self, graph: Graph, repeats: bool = False) -> None:
+        own = {*graph.params, *(value for node in graph.nodes for value in node.outputs)}
+        uses = [(value, node.type) for node in graph.nodes for value in node.inputs]
+        for value, user in [*uses, *((value, "result") for value in graph.results)]:
+            if user not in views.MEASURES and user != "Dims":
+                self._users[value] += [user] * (1 + (repeats and value not in own))
+        for node in graph.nodes:
+            for body in node.bodies:
+                self._count_users(body, repeats or node.type == "While")
+
+    def _run(self, graph: Graph, arguments: Sequence[Held]) -> list[Held]:
+        self._bind(graph.params, arguments)
+        for node in graph.nodes:
+            self._bind(node.outputs, self._lowered(node, [self._held[value] for value in node.inputs]))
+        return [self._held[value] for value in graph.results]
+
+    def _bind(self, values: Sequence[Value], items: Sequence[Held]) -> None:
+        for value, item in zip(values, items, strict=True):
+            users = self._users.get(value, [])
+            if isinstance(item, Sum) and (len(users) > 1 or not {*_ADDS, "result"}.issuperset(users)):
+                item = self._computed(item)
+            if isinstance(item, Tensor) and item.expression.function:
+                is_long = len(tensors.walk([item.expression])) > _MOST_EXPRESSIONS
+                if is_long or (len(users) > 1 and pointwise.is_costly(item)):
+                    self.builder.store(item)
+            self._held[value] = item
+
+    def _computed(self, item: Held) -> Tensor | TensorList | Value:
+        return products.multiply(self.builder, item.terms) if isinstance(item, Sum) else item
+
+    def _lowered(self, node: Node, inputs: list[Held]) -> Sequence[Held]:
+        if node.type == "Replica":
+            return [tensors.full((), self._replica.rank, np.dtype("int32"))]
+        if node.type == "Const" and node.output.dtype in TYPES:
+            return [tensors.constant(tf.make_ndarray(node.attrs["value"].tensor))]
+        if node.type in ("Const", "Captured"):
+            return [self._captured(node)]
+        if node.bodies:
+            return self._control(node, inputs)
+        try:
+            outputs = self._as_kernels(node, inputs)
+            for value, each in zip(node.outputs, outputs, strict=True):
+                require(not isinstance(each, Tensor) or value.shape.is_compatible_with(each.shape))
+        except ValueError as error:
+            _logger.debug("%s (%s) stays with TensorFlow: %s", node.origin.name, node.type, error)
+            return self._external(node, inputs)
+        return outputs
+
+    def _as_kernels(self, node: Node, inputs: list[Held]) -> Sequence[Held]:
+        rule = None if node.function else RULES.get(node.type)
+        if inputs and isinstance(inputs[0], Value) and self._buffers[inputs[0]] in self._variables:
+            return self._on_variable(node, self._buffers[inputs[0]], *map(self._computed, inputs[1:]))
+        if node.type == "Assert" and isinstance(inputs[0], Tensor) and inputs[0].number:
+            return []
+        require(not node.effect and not any(isinstance(each, Value) for each in inputs))
+        require(self._unrolls or all(value.dtype != tf.variant for value in node.outputs))
+        inputs = inputs if rule and rule.takes_all else list(map(self._computed, inputs))
+        if not rule and (node.function or node.type in op_types.OWN):
+            return self._expanded(node, inputs)
+        arrays = [each.array if isinstance(each, Tensor) and each.size <= _MOST_FOLDED else None for each in inputs]
+        if all(each is not None for each in arrays) and (not rule or rule.computes) and node.type not in op_types.OWN:
+            return self._folded(node, [each for each in arrays if each is not None])
+        if not rule:
+            raise Unsupported("it has no rule")
+        outputs = rule.function(self.builder, node, *inputs)
+        return [outputs] if isinstance(outputs, Item) else outputs
+
+    def _on_variable(self, node: Node, variable: Buffer, *inputs: Held) -> Sequence[Held]:
+        now = tensors.of_buffer(variable, self._variables[variable])
+        given = [each for each in inputs if isinstance(each, Tensor)]
+        require(not node.function and len(given) == len(inputs))
+        if node.type == "ReadVariableOp":
+            return [now]
+        if node.type == "VariableShape":
+            return [tensors.constant(np.array(now.shape, numpy_type(node.output.dtype)))]
+        if node.type == "ResourceGather" and not node.attr("batch_dims"):
+            return [indexing.gather(self.builder, node, now, given[0], tensors.constant(0))]
+        require(node.type in effects.ASSIGNMENTS and given[0].shape == now.shape)
+        changed = {"AssignAddVariableOp": now.__add__, "AssignSubVariableOp": now.__sub__}.get(node.type)
+        self.builder.assign(variable, changed(given[0]) if changed else given[0])
+        return []
+
+    def _folded(self, node: Node, arrays: list[np.ndarray]) -> list[Tensor]:
+        require(all(value.dtype in TYPES for value in node.outputs))
+        key = node, *((each.shape, each.tobytes()) for each in arrays)
+        if not isinstance(found := self._known.get(key), list):
+            with tf.Graph().as_default():
+                values = list(map(_private.evaluated, ops.run_op(node, list(map(tf.constant, arrays)))))
+            require(all(each is not None for each in values))
+            self._known[key] = found = list(map(tensors.constant, values))
+        return found
+
+    def _expanded(self, node: Node, inputs: list[Held]) -> Sequence[Held]:
+        """One of tfpar's ops, as the ops of TensorFlow that it is made of."""
+        given = [each for each in inputs if isinstance(each, Tensor)]
+        require(node.type not in _NEVER_EXPANDED and len(given) == len(inputs))
+        key = node, *(each.shape for each in given)
+        if not isinstance(graph := self._known.get(key), Graph):
+            function = tf.function(lambda *arguments: ops.run_op(node, arguments), autograph=False)
+            specs = (tf.TensorSpec(each.shape, each.dtype) for each in given)
+            self._known[key] = graph = importer.read(function.get_concrete_function(*specs))
+            for each in graph.walk():
+                each.origin = node.origin
+            self._count_users(graph)
+        return self._run(graph, given)
+
+    def _control(self, node: Node, inputs: list[Held]) -> Sequence[Held]:
+        if node.type != "While":
+            selector = inputs[0].number if isinstance(inputs[0], Tensor) and not inputs[0].rank else None
+            if selector is None:
+                return self._external(node, inputs)
+            index = int(not selector) if node.type == "If" else int(selector)
+            return self._run(node.bodies[index if 0 <= index < len(node.bodies) else -1], [])
+        if not self._unrolls:
+            return self._external(node, inputs)
+        condition, step = node.bodies
+        if communicates(node):  # each call of a collective needs a name that all ways to compile the step agree on
+            raise Rolled
+        while True:
+            (goes_on,) = self._run(condition, inputs)
+            self._budget -= len(step.nodes) + 1
+            if not isinstance(goes_on, Tensor) or goes_on.number is None or self._budget < 0:
+                raise Rolled
+            if not goes_on.number:
+                return inputs
+            inputs = self._run(step, inputs)
+
+    # The border with TensorFlow
+
+    def _captured(self, node: Node) -> Held:
+        self.graph.nodes.append(copy := copy_node(node, {}))
+        spec = self._replica.variables.get(id(node.attrs.get("tensor")))
+        if spec is None or spec.dtype not in TYPES or not spec.shape.num_elements():
+            return self._take(copy.output)
+        variable = Buffer(numpy_type(spec.dtype), spec.shape.num_elements(), source=copy.output, is_variable=True)
+        self._buffers[copy.output], self._variables[variable] = variable, tuple(spec.shape)
+        return copy.output
+
+    def _take(self, value: Value, is_trusted: bool = True) -> Held:
+        """What stands for a tensor of TensorFlow's."""
+        if not (is_trusted and value.dtype in TYPES and value.shape.num_elements()):
+            self._buffers[value] = Buffer(np.dtype("uint8"), 1, source=value)
+            return value
+        self._buffers[value] = Buffer(numpy_type(value.dtype), value.shape.num_elements(), source=value)
+        return tensors.of_buffer(self._buffers[value], value.shape)
+
+    def _export(self, item: Held) -> Value:
+        """The value in the new graph."""
+        item = self._computed(item)
+        if isinstance(item, TensorList):
+            raise Rolled
+        if isinstance(item, Value):
+            return item
+        if item.array is not None and item.size <= _MOST_FOLDED:
+            self.graph.nodes.append(ops.constant(item.array, tf.as_dtype(item.dtype), Origin()))
+            return self.graph.nodes[-1].output
+        view = item.view
+        is_whole = view and view == tensors.of_buffer(view.buffer, item.shape).view and view.buffer.size == item.size
+        if not (view and is_whole and view.buffer.data is None and not view.buffer.is_partial):
+            view = self.builder.copy(item).view
+        assert view
+        buffer, like = view.buffer, Value(tf.as_dtype(item.dtype), item.shape)
+        if buffer.source is None and buffer not in self.exports:
+            self.exports[buffer] = like.like()
+            self._buffers[self.exports[buffer]] = buffer
+        value, new = buffer.source or self.exports[buffer], ops.NewOps(Origin())
+        if buffer.is_variable:
+            value = new("ReadVariableOp", value, like=Value(like.dtype, self._variables[buffer]), dtype=like.dtype)
+        value = value if value.shape == like.shape else new("Reshape", value, item.shape, like=like)
+        for node in new.nodes:
+            self._leave(node)
+        return value
+
+    def _external(self, node: Node, inputs: list[Held]) -> list[Held]:
+        copies: dict[Value | Node, Value | Node] = {}
+        for value, item in zip(node.inputs, inputs, strict=True):
+            copies[value] = copies.get(value) or self._export(item)
+        copies |= {value: self._export(self._held[value]) for value in node.operands() if value not in copies}
+        self._copies[node] = copy = copy_node(node, copies)
+        copy.control_inputs = tuple(self._copies[each] for each in node.control_inputs if each in self._copies)
+        for value, shape in zip(copy.outputs, _output_shapes(copy), strict=False):
+            value.shape = shape if shape.is_subtype_of(value.shape) else value.shape
+        return self._leave(copy)
+
+    def _leave(self, node: Node) -> list[Held]:
+        if node.type == "Const":
+            self.graph.nodes.append(node)
+            return []
+        effect = effects.strongest(node)
+        outputs = [self._take(value, effect is not Effect.ONCE) for value in node.outputs]
+        buffers = {self._buffers[value]: False for value in node.operands() if value in self._buffers}
+        changed = [handle for handle, changes in effects.accesses(node) if changes]
+        buffers |= {self._buffers[value]: True for value in (*node.outputs, *changed) if value in self._buffers}
+        if effect >= Effect.CHECK or communicates(node) or node.control_inputs:
+            buffers[External.WORLD] = True
+        self.builder.statements.append(statement := External(node, buffers))
+        for variable in (each for each, writes in buffers.items() if writes and each.is_variable):
+            self.builder.overwrite(variable, statement)
+        return outputs
+
+
+def _output_shapes(node: Node) -> list[tf.TensorShape]:
+    """As far as they follow from the shapes of the inputs, and from constants."""
+
+    def constant_of(value: Value) -> np.ndarray | None:
+        return tf.make_ndarray(value.node.attrs["value"].tensor) if value.node and value.node.type == "Const" else None
+
+    def gathered(shard: Value, counts: Value) -> tf.TensorShape:
+        known = constant_of(counts)
+        return tf.TensorShape([None if known is None else known.sum()]).concatenate(shard.shape[1:])
+
+    shapes: list[tf.TensorShape] = [value.shape for value in node.inputs[: len(node.outputs)]]
+    if node.type == "AllReduce":
+        for index, counts in zip(node.attr("gathers") or (), node.inputs[len(shapes) :], strict=True):
+            shapes[index] = gathered(node.inputs[index], counts)
+        return shapes
+    if node.type == "AllGather" and not node.attr("cuts"):
+        return [gathered(*node.inputs)]
+    if node.type == "TouchedRows":
+        return shapes * 2
+    if node.bodies or node.function or node.type in op_types.OWN or any(v.dtype not in TYPES for v in node.inputs):
+        return []
+    make: Callable[[Value], tf.Tensor] = lambda v: (  # noqa: E731
+        tf.compat.v1.placeholder(v.dtype, v.shape) if constant_of(v) is None else ops.run_op(v.node, [])[0]
+    )
+    with tf.Graph().as_default():
+        return [each.shape for each in ops.run_op(node, list(map(make, node.inputs)))]

@@ -1,0 +1,1 @@
+"""Machine code, written in Python and compiled by LLVM."""

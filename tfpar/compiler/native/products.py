@@ -1,0 +1,129 @@
+"""Turns sums of products into `Product`s: chooses the axis to split among threads, and packs the right factor."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tfpar.compiler.native import tensors
+from tfpar.compiler.native.builder import Builder
+from tfpar.compiler.native.machine import gemm
+from tfpar.compiler.native.machine.assembly import FLOAT
+from tfpar.compiler.native.statements import Product
+from tfpar.compiler.native.tensors import Shape, Tensor, Unsupported, View
+
+_LARGE = 1 << 18  # elements of a right factor that no core's own cache holds
+_FEW_ROWS = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Term:
+    """a[batch..., rows..., summed...] times b[batch..., summed..., columns], with so many axes of the first kinds."""
+
+    a: Tensor
+    b: Tensor
+    batch: int = 0
+    rows: int = 1
+
+    def __post_init__(self) -> None:
+        fits = (*self.a.shape[: self.batch], *self.summed) == self.b.shape[:-1]
+        if not (fits and self.a.dtype == self.b.dtype == FLOAT and self.a.size and self.b.size):
+            raise Unsupported("the factors do not fit")
+
+    @property
+    def summed(self) -> Shape:
+        return self.a.shape[self.batch + self.rows :]
+
+    @property
+    def shape(self) -> Shape:
+        return *self.a.shape[: self.batch + self.rows], self.b.shape[-1]
+
+
+class Sum(NamedTuple):
+    """Products that are not computed yet, so that more can be added to them in place."""
+
+    terms: tuple[Term, ...]
+
+    @property
+    def shape(self) -> Shape:
+        return self.terms[0].shape
+
+
+def multiply(builder: Builder, terms: Sequence[Term], result: Tensor | None = None) -> Tensor:
+    """The sum of the terms. A given `result` must have its last axis in one piece."""
+    factors = [dataclasses.replace(each, a=builder.staged(each.a)) for each in terms]
+    split, shape = _split_kind(factors[0], builder), terms[0].shape
+    target = builder.partials(shape, FLOAT) if split == "k" else (result or tensors.empty(shape, FLOAT))[None]
+    for index, term in enumerate(factors):
+        for start, b, reach in _panels(builder, term, split):
+            *_, panels, columns = b.shape
+            c = builder.reshape(target[0][..., start : start + panels * columns], [*shape[:-1], panels, columns])
+            kinds = "b" * term.batch + "m" * term.rows + "k" * len(term.summed) + "n"
+            views = _spread(term.a, kinds, "n", 0), _spread(b, kinds, "m", reach), _spread(c, kinds, "k", columns - 1)
+            product = Product((*term.a.shape, panels), kinds, *views, columns, adds=index > 0 or split == "k")
+            product.split(builder.threads, ("bm" if split == "m" else split).__contains__)
+            if product.units == 1:
+                product.split(builder.threads, "bmn".__contains__)
+            builder.statements.append(product)
+    total = builder.combined(target) if split == "k" else target[0]
+    if result and split == "k":
+        builder.write(result, total)
+    return result or total
+
+
+def _split_kind(term: Term, builder: Builder) -> str:
+    """Threads that share the sum each need a result of their own. Otherwise they all read one of the factors."""
+    rows, terms, columns = math.prod(term.shape[term.batch : -1]), math.prod(term.summed), term.shape[-1]
+    if _sums_over_batch(term) and 3 * builder.threads * rows * columns < terms * (rows + columns):
+        return "k"
+    if math.prod(term.shape[: term.batch]) > 1 or columns < builder.threads * gemm.panel_width(builder.lanes):
+        return "m"
+    has_few_rows = rows <= _FEW_ROWS or 8 * rows <= columns
+    return "n" if rows < gemm.ROWS * builder.threads or (has_few_rows and terms * columns >= _LARGE) else "m"
+
+
+def _sums_over_batch(term: Term) -> bool:
+    """As the gradient of a weight does: the sum then runs along the outermost axis of `a` in memory."""
+    assert term.a.view
+    strides, first = term.a.view.strides, term.batch + term.rows
+    return max(strides[first:], default=0) > max(strides[term.batch : first], default=0) and not _is_batched(term)
+
+
+def _is_batched(term: Term) -> bool:
+    return term.batch > 0 and math.prod(term.shape[: term.batch]) > 1
+
+
+def _panels(builder: Builder, term: Term, split: str) -> Iterator[tuple[int, Tensor, int]]:
+    """For the full panels, and for the rest: the first column, b[batch..., summed..., panel, column], and its reach."""
+    b, width = term.b, gemm.panel_width(builder.lanes)
+    is_in_rows = b.view and (b.view.strides[-1] == 1 or b.shape[-1] == 1)
+    is_read_often = split == "m" and not _is_batched(term) and math.prod(term.shape[:-1]) > 2 * gemm.ROWS
+    packs = (is_read_often or not is_in_rows) and not _sums_over_batch(term)
+    if not packs:
+        b = builder.staged(b)
+        b = b if b.shape[-1] == 1 or (b.view and b.view.strides[-1] == 1) else builder.copy(b)
+    whole = b.shape[-1] // width * width
+    for start, end, columns in (0, whole, width), (whole, b.shape[-1], b.shape[-1] - whole):
+        if end > start:
+            axes = [(length, {axis: 1}) for axis, length in enumerate(b.shape[:-1])]
+            axes += [((end - start) // columns, {b.rank - 1: columns}), (columns, {b.rank - 1: 1})]
+            panels = b[..., start:end].indexed(axes)
+            padded = math.ceil(columns / builder.lanes) * builder.lanes
+            yield (start, _packed(builder, panels, term.batch, padded), padded - 1) if packs else (start, panels, columns - 1)
+
+
+def _packed(builder: Builder, panels: Tensor, batch: int, padded: int) -> Tensor:
+    """A copy with each panel in one piece. All products with this factor share it."""
+    if (key := tensors.identity_of(panels)) not in builder.packed:
+        source = panels.moved(-2, batch)
+        copy = tensors.empty([*source.shape[:-1], padded], FLOAT)[..., : source.shape[-1]]
+        builder.write(copy, source)
+        builder.packed[key] = copy.moved(batch, -2)
+    return builder.packed[key]
+
+
+def _spread(factor: Tensor, kinds: str, missing: str, reach: int) -> View:
+    """Its view, with a stride of 0 for each axis of the kind that it lacks."""
+    assert factor.view
+    strides = iter(factor.view.strides)
+    return factor.view._replace(strides=tuple(0 if kind == missing else next(strides) for kind in kinds), reach=reach)

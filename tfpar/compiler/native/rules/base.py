@@ -1,0 +1,51 @@
+"""The table of rules. A rule takes the builder, the node and its inputs, and returns its outputs."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from tfpar.compiler.native.products import Sum
+from tfpar.compiler.native.tensors import Tensor, Unsupported
+
+TYPES = {tf.float32, tf.float64, tf.bool, tf.int8, tf.int16, tf.int32, tf.int64, tf.uint8, tf.uint32, tf.uint64}
+
+
+class TensorList(NamedTuple):
+    """While a loop is unrolled, a list is just Python's. An item that was never set is None, and reads as zeros."""
+
+    items: tuple[Tensor | None, ...]
+
+
+Item: TypeAlias = Tensor | Sum | TensorList
+Function = TypeVar("Function", bound=Callable[..., Item | Sequence[Item]])
+
+
+class Rule(NamedTuple):
+    function: Callable[..., Item | Sequence[Item]]
+    computes: bool  # if not, it also serves for constants, which TensorFlow would otherwise compute at once
+    takes_all: bool  # kinds of item, and not just tensors
+
+
+RULES: dict[str, Rule] = {}
+
+
+def rule(types: str, computes: bool = True, takes_all: bool = False) -> Callable[[Function], Function]:
+    """A rule raises a ValueError for a use that it does not cover, an invalid one included."""
+
+    def register(function: Function) -> Function:
+        RULES.update(dict.fromkeys(types.split(), Rule(function, computes, takes_all)))
+        return function
+
+    return register
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise Unsupported("no kernel covers this use")
+
+
+def numpy_type(dtype: tf.DType) -> np.dtype:
+    require(dtype in TYPES)
+    return np.dtype(dtype.as_numpy_dtype)
