@@ -19,7 +19,7 @@ from tfpar.data.adapters.datasets import DatasetReader
 from tfpar.data.batch_shards import BatchShards, row_leaves
 from tfpar.data.source import Cursor, Reader
 from tfpar.options import Xla
-from tfpar.runtime.results import Totals
+from tfpar.runtime.results import Kept, Outputs, Scalars, Totals
 from tfpar.runtime.step import DistributedStep
 from tfpar.runtime.stopwatch import graph_time
 
@@ -74,6 +74,11 @@ class Program:
         is_usual = not self.step.graphs.pads_empty_shards or np.min(shards.leaf_rows) > 0
         return (self._usual if is_usual else self._padded)(shards)
 
+    def wait_for(self, shards: BatchShards) -> object:
+        """Runs one step to its end, and returns its scalars or its outputs."""
+        result = self.once(shards)
+        return result if self.step.keeps_outputs else result.numpy()
+
     def run_once(self, shards: BatchShards) -> tf.Tensor:
         self._has_run_once = True
         return self.once(shards)
@@ -88,16 +93,24 @@ class Program:
         if key not in self._loops:
             self._loops[key] = self._trace_loop(cursor)
         with tf.device(devices.CPU):  # or the batches that it returns would be put on the first GPU
-            sums = tf.constant(np.broadcast_to(totals.sums, self._usual.structured_outputs.shape))
             table = [] if self.admitted is None else [tf.constant(self.admitted, tf.int32)]
-            arguments = tf.constant(limit), sums, *table
-            steps, cursor.carry, scalars, rows, waited = self._loops[key](cursor.fixed, cursor.carry, *arguments)
+            arguments = tf.constant(limit), self._collector.given(totals), *table
+            steps, cursor.carry, results, rows, waited = self._loops[key](cursor.fixed, cursor.carry, *arguments)
         if int(steps) == limit and _may_block(cursor.reader):
             cursor.drop()
         if int(steps):
             totals.steps, totals.rows = totals.steps + int(steps), totals.rows + int(rows)
-            totals.sums, totals.last = scalars.numpy()
+            self._collector.book(totals, results)
         return float(waited)
+
+    @property
+    def has_loop(self) -> bool:
+        """Whether `advance` can run it."""
+        return not self.step.keeps_outputs or (self.step.graphs.target.is_on_cpu and Outputs.suits(self._usual))
+
+    @functools.cached_property
+    def _collector(self) -> Scalars | Outputs:
+        return Outputs(self._usual) if self.step.keeps_outputs else Scalars(self._usual, self.step.first_device)
 
     def _key(self, cursor: Cursor) -> Hashable:
         return signature(cursor), self.admitted is None
@@ -119,7 +132,7 @@ class Program:
 
     def _trace_loop(self, cursor: Cursor) -> Function:
         reader, homes = cursor.reader, [each.device for each in tf.nest.flatten(cursor.carry, expand_composites=True)]
-        conditions = self._usual_conditions()
+        conditions, collector = self._usual_conditions(), self._collector
         # No other reader can block. With op determinism the clock is a call into Python, too slow to have unasked.
         timed = isinstance(reader, DatasetReader) and (self._is_profiled or not _private.op_determinism_enabled())
 
@@ -132,7 +145,7 @@ class Program:
             with tf.control_dependencies(tf.nest.flatten(carry, expand_composites=True)):
                 return carry, waited + (graph_time() - started)
 
-        def loop(fixed: object, first: object, limit: tf.Tensor, sums: tf.Tensor, *admitted: tf.Tensor) -> object:
+        def loop(fixed: object, first: object, limit: tf.Tensor, given: tf.Tensor, *admitted: tf.Tensor) -> object:
             def suits(shards: BatchShards) -> tf.Tensor:
                 found = [tf.reduce_any(tf.reduce_all(each == self.lengths(shards), 1)) for each in admitted]
                 return functools.reduce(tf.logical_and, found + [holds(shards) for holds in conditions])
@@ -144,35 +157,28 @@ class Program:
                         return is_ready
                     return tf.cond(is_ready, lambda: suits(reader.read(fixed, carry)), lambda: False)
 
-            def body(steps: tf.Tensor, carry: object, *totals: tf.Tensor) -> object:
-                sums, _, rows, waited = totals
+            def body(steps: tf.Tensor, carry: object, kept: Kept, rows: tf.Tensor, waited: tf.Tensor) -> object:
                 with tf.device(devices.CPU):
                     shards = reader.read(fixed, carry)
                 last = self._usual(shards)
                 # An error in the input must not interrupt an update half-way.
-                with tf.device(devices.CPU), tf.control_dependencies([last]):
+                with tf.device(devices.CPU), tf.control_dependencies(tf.nest.flatten(last)):
                     count = tf.cast(tf.reduce_sum(shards.rows), tf.float64)
                     step_on = functools.partial(advance, fixed, carry, waited)
                     if _may_block(reader):  # the cursor fetches the batch after the last, if that is needed
                         stay = functools.partial(tuple, (carry, waited))
                         step_on = functools.partial(tf.cond, steps + 1 < limit, step_on, stay)
                     carry, waited = step_on()
-                    steps, rows = steps + 1, rows + count
-                with tf.device(self.step.first_device):  # reading `last` on the host would wait for a GPU
-                    return steps, carry, sums + last * count, last, rows, waited
+                    later, rows = steps + 1, rows + count
+                return later, carry, collector.added(kept, steps, last, count), rows, waited
 
-            # A variable of the loop stays on the device where it starts.
-            with tf.device(self.step.first_device):
-                sums, last = tf.identity(sums), tf.zeros_like(sums)
             with tf.device(devices.CPU):
-                start = tf.constant(0), _copied(first, homes), sums, last, *[tf.zeros([], tf.float64)] * 2
+                start = tf.constant(0), _copied(first, homes), collector.started(given), *[tf.zeros([], tf.float64)] * 2
             # Collectives are told apart by their place in the step, so two steps must never run at once.
-            steps, carry, sums, last, rows, waited = tf.while_loop(more, body, start, parallel_iterations=1)
-            with tf.device(self.step.first_device):
-                scalars = tf.stack([sums, last])
-            return steps, _copied(carry, homes), scalars, rows, waited
+            steps, carry, kept, rows, waited = tf.while_loop(more, body, start, parallel_iterations=1)
+            return steps, _copied(carry, homes), collector.finished(kept), rows, waited
 
-        counters = tf.TensorSpec([], tf.int32), tf.TensorSpec(self._usual.structured_outputs.shape, tf.float64)
+        counters = tf.TensorSpec([], tf.int32), tf.TensorSpec(collector.given(Totals()).shape, tf.float64)
         table = [] if self.admitted is None else [tf.TensorSpec([None, None], tf.int32)]
         return device_placement.concrete_function(loop, *cursor.specs, *counters, *table)
 
@@ -199,8 +205,9 @@ class NativeProgram(Program):
         self._latest = rows
         return self._functions.get(rows, self._plain.once)(shards)
 
-    def advance(self, cursor: Cursor, limit: int, totals: Totals) -> float:
-        return super().advance(cursor, limit, totals) if self._looped else 0.0
+    @property
+    def has_loop(self) -> bool:
+        return bool(self._looped) and super().has_loop
 
     @property
     def _usual(self) -> Function:

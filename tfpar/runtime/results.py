@@ -3,10 +3,13 @@
 import dataclasses
 import numbers
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import keras
 import numpy as np
 import tensorflow as tf
+
+_WIDEST_JOINED = 4096  # numbers in a row
 
 
 @dataclasses.dataclass
@@ -17,12 +20,70 @@ class Totals:
     rows: int = 0
     sums: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(1))  # of the scalars, weighted by rows
     last: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(1))
-    outputs: list[object] = dataclasses.field(default_factory=list)  # of each step, where all are kept
+    outputs: list[object] = dataclasses.field(default_factory=list)  # of each graph call, where all are kept
     logs: object = None  # once the epoch has ended: what its last step returned
 
     def add(self, rows: int, scalars: np.ndarray) -> None:
         self.steps, self.rows, self.last = self.steps + 1, self.rows + rows, scalars
         self.sums = self.sums + rows * scalars
+
+
+Kept: TypeAlias = "list[tf.Tensor] | list[tf.TensorArray]"
+
+
+class Scalars:
+    """How a compiled loop keeps its steps' scalars: their sums, and the last. The host never waits for them."""
+
+    def __init__(self, step: tf.types.experimental.ConcreteFunction, device: str) -> None:
+        self._shape, self._device = step.structured_outputs.shape, device
+
+    def given(self, totals: Totals) -> tf.Tensor:
+        return tf.constant(np.broadcast_to(totals.sums, self._shape))
+
+    def started(self, sums: tf.Tensor) -> Kept:
+        with tf.device(self._device):  # a variable of the loop stays on the device where it starts
+            return [tf.identity(sums), tf.zeros_like(sums)]
+
+    def added(self, kept: Kept, step: tf.Tensor, last: tf.Tensor, rows: tf.Tensor) -> Kept:
+        with tf.device(self._device):
+            return [kept[0] + last * rows, last]
+
+    def finished(self, kept: Kept) -> tf.Tensor:
+        with tf.device(self._device):
+            return tf.stack(kept)
+
+    def book(self, totals: Totals, result: tf.Tensor) -> None:
+        totals.sums, totals.last = result.numpy()
+
+
+class Outputs:
+    """How a compiled loop keeps its steps' outputs: joined along their rows."""
+
+    def __init__(self, step: tf.types.experimental.ConcreteFunction) -> None:
+        self._template, self._leaves = step.structured_outputs, tf.nest.flatten(step.structured_outputs)
+
+    @staticmethod
+    def suits(step: tf.types.experimental.ConcreteFunction) -> bool:
+        """Joining copies them, which for wide rows costs more than a call for each step."""
+        leaves = tf.nest.flatten(step.structured_outputs)
+        widths = [each.shape[1:].num_elements() if isinstance(each, tf.Tensor) and each.shape.rank else 0 for each in leaves]
+        return bool(widths) and all(widths) and sum(widths) <= _WIDEST_JOINED
+
+    def given(self, totals: Totals) -> tf.Tensor:
+        return tf.zeros([0], tf.float64)
+
+    def started(self, given: tf.Tensor) -> Kept:
+        shapes = ((each.dtype, [None, *each.shape[1:]]) for each in self._leaves)
+        return [tf.TensorArray(dtype, 0, True, infer_shape=False, element_shape=shape) for dtype, shape in shapes]
+
+    def added(self, kept: Kept, step: tf.Tensor, last: object, rows: tf.Tensor) -> Kept:
+        return [array.write(step, each) for array, each in zip(kept, tf.nest.flatten(last), strict=True)]
+
+    def finished(self, kept: Kept) -> list[tf.Tensor]:
+        return [array.concat() for array in kept]
+
+    def book(self, totals: Totals, result: list[tf.Tensor]) -> None:
+        totals.outputs.append(tf.nest.pack_sequence_as(self._template, result))
 
 
 class Logs:

@@ -261,12 +261,14 @@ class Runner:
     def _call(self, epoch: Epoch, limit: int, policy: ConfigPolicy, may_guess: bool = True) -> None:
         """One graph call, of up to `limit` steps."""
         stopwatch, cursor, totals = self.stopwatch, epoch.cursor, epoch.totals
-        steps, rows, keeps_outputs = totals.steps, totals.rows, self.step_spec.returns == "outputs"
+        steps, rows = totals.steps, totals.rows
         if self.step_spec.returns == "logs":
             totals.sums = np.zeros(1)  # nothing reads them, and another trace may return other scalars
         with stopwatch.section("start-up"):
-            program = None if self._eager else self.program_for(cursor, policy, may_guess and not keeps_outputs)
-        is_looped = program and not keeps_outputs and not self.programs.looks_at_each_batch(cursor)
+            program = None if self._eager else self.program_for(cursor, policy, may_guess)
+            if program and may_guess and not program.has_loop:  # only a loop tells if the guess was wrong
+                program = self.program_for(cursor, policy, may_guess := False)
+        is_looped = program and program.has_loop and not self.programs.looks_at_each_batch(cursor)
         # A graph's first call also optimises it, so it makes one step, which does not count as training time.
         is_cold = not (program.has_run(cursor if is_looped else None) if program else self._has_stepped)
         with stopwatch.section("start-up" if is_cold else "compute"):

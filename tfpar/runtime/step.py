@@ -126,6 +126,7 @@ class DistributedStep:
     ) -> None:
         self._job, self._step_spec, self._components, self._replicas = job, step_spec, components, Replicas.of(job)
         backend, self.example_rows, self.first_device = job.backend, example_rows, job.backend.devices[0]
+        self.keeps_outputs = step_spec.returns == "outputs"
         target = Target(
             job.num_replicas,
             is_on_cpu=backend.is_on_cpu,
@@ -141,7 +142,7 @@ class DistributedStep:
         is_timed = (step_spec.options.profile or step_spec.options.shares == "auto") and job.num_replicas > 1
         self.timings = [CollectiveLog() for _ in backend.devices if is_timed]
         self._read: Callable[[], list[tf.Tensor]] | None = None
-        self._latest = self._holders() if step_spec.returns != "outputs" else {}
+        self._latest = {} if self.keeps_outputs else self._holders()
         if job.is_chief:
             self._warn()
 
@@ -154,7 +155,7 @@ class DistributedStep:
                 for shard, replica, gpu in zip(shards.batches, self._replicas.local, gpus, strict=False)
             ]
         results = self._emit(graphs, arguments, "step")
-        if self._step_spec.returns != "outputs":
+        if not self.keeps_outputs:
             for index, holder in self._latest.items():
                 holder.assign(results[index], read_value=False)
             with tf.device(self.first_device):

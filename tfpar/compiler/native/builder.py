@@ -1,5 +1,6 @@
 """Turns lazy tensors into loops: stores, reductions and assignments. Neighbours with one shape become one loop."""
 
+import itertools
 import math
 from collections.abc import Collection, Sequence
 
@@ -17,10 +18,11 @@ _LEAST_TO_SHARE = 1 << 12  # elements of a reduction over the batch
 
 
 class Builder:
-    def __init__(self, threads: int, lanes: int) -> None:
-        self.threads, self.lanes = threads, lanes
+    def __init__(self, threads: int, lanes: int, trains: bool) -> None:
+        self.threads, self.lanes, self.trains = threads, lanes, trains
         self.statements: list[Statement] = []
         self.packed: dict[object, Tensor] = {}  # copies of weights that products share
+        self.scattered: set[Buffer] = set()  # variables whose latest scatter is a kernel
         self._overwrites: dict[tuple[Buffer, int], Statement] = {}  # what ended each version of a variable
         self._staged: dict[object, tuple[int, Tensor]] = {}
         self._kept: dict[tuple[Buffer, int], Buffer] = {}
@@ -117,11 +119,15 @@ class Builder:
             return self.reduce(partials, [0], combine, tensors.empty([1, *partials.shape[1:]], partials.dtype))[0]
         return sum((partials[task] for task in range(1, partials.shape[0])), partials[0])
 
-    def scatter_add(self, table: Tensor, indices: Tensor, rows: Tensor) -> None:
-        """Adds to rows of a stored table, one after another. The indices are valid, and broadcast against `rows`."""
+    def scatter(self, table: Tensor, indices: Tensor, rows: Tensor, adds: bool) -> None:
+        """Sets or adds to rows of a stored table, one after another. The indices are valid, and broadcast to `rows`."""
         places = tensors.gathered(table, 0, indices).broadcast(rows.shape).expression
         assert places.view
-        self._add(rows.shape, "k" * rows.rank, [Store(places.view, rows.expression, "sum", places.arguments[0])])
+        buffer = places.view.buffer
+        rows = self.copy(rows) if any(each.buffer is buffer for each in rows.views) else rows
+        store = Store(places.view, rows.expression, "sum" if adds else None, places.arguments[0])
+        loop = self._add(rows.shape, "k" * rows.rank, [store])
+        self.overwrite(buffer, loop if buffer.is_variable else None)
 
     def check(self, is_faulty: Tensor, message: str) -> None:
         """Ends the step with an error, before any later assignment, if an element is true."""
@@ -161,16 +167,26 @@ class Builder:
         if any(each.view and each.view.version != each.view.buffer.version for each in loop.expressions):
             fresh = [[each and tensors.with_views(each, self.current) for each in (s.value, s.shift)] for s in stores]
             loop = Loop(shape, kinds, [s._replace(value=v, shift=i) for s, (v, i) in zip(stores, fresh, strict=True)])
-        for earlier in self.statements[: -_LOOK_BACK - 1 : -1]:
-            if isinstance(earlier, Loop) and _may_merge(earlier, loop):
-                merged = Loop(shape, max(earlier.kinds, kinds), [*earlier.stores, *loop.stores])
-                vars(earlier).clear()  # its place and its identity stay
-                vars(earlier).update(vars(merged))
-                return earlier
-            if not isinstance(earlier, Loop) or earlier.fault or _conflicts(earlier, loop):
-                break
         self.statements.append(loop)
+        while earlier := self._partner(loop):
+            self.statements[-2 * _LOOK_BACK :] = (each for each in self.statements[-2 * _LOOK_BACK :] if each is not loop)
+            earlier.absorb(loop)
+            for view in (store.view for store in loop.stores if store.view.buffer.is_variable):
+                self._overwrites[view.buffer, view.version - 1] = earlier
+            loop = earlier
         return loop
+
+    def _partner(self, loop: Loop) -> Loop | None:
+        """A recent loop that this one can join, without passing one that it depends on."""
+        recent = self.statements[: -2 * _LOOK_BACK - 1 : -1]
+        for earlier in list(itertools.dropwhile(lambda each: each is not loop, recent))[1 : _LOOK_BACK + 1]:
+            if not isinstance(earlier, Loop) or earlier.fault:
+                break
+            if _may_merge(earlier, loop):
+                return earlier
+            if _conflicts(earlier, loop):
+                break
+        return None
 
 
 def _view_of(tensor: Tensor) -> View:

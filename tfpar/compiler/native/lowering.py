@@ -20,10 +20,10 @@ from tfpar.compiler.native import products, tensors
 from tfpar.compiler.native.builder import Builder
 from tfpar.compiler.native.machine import jit
 from tfpar.compiler.native.products import Sum
-from tfpar.compiler.native.rules import RULES, indexing, pointwise, views
-from tfpar.compiler.native.rules.base import TYPES, Item, TensorList, numpy_type, require
+from tfpar.compiler.native.rules import RULES, pointwise, views
+from tfpar.compiler.native.rules.base import TYPES, Item, TensorList, Variable, numpy_type, require
 from tfpar.compiler.native.statements import External
-from tfpar.compiler.native.tensors import Buffer, Shape, Tensor, Unsupported
+from tfpar.compiler.native.tensors import Buffer, Tensor, Unsupported
 
 _logger = logging.getLogger(__name__)
 Held: TypeAlias = Item | Value  # a `Value` is one of the new graph, of which only TensorFlow knows more
@@ -31,7 +31,7 @@ _MOST_UNROLLED = 60_000  # ops
 _MOST_FOLDED = 1 << 20  # elements
 _MOST_EXPRESSIONS = 40  # in a lazy tensor
 _ADDS = {"Add", "AddV2", "AddN"}
-_NEVER_EXPANDED = {*op_types.COLLECTIVES, "Demand", "TouchedRows", "CheckedIds"}
+_NEVER_EXPANDED = {*op_types.COLLECTIVES, "Demand", "TouchedRows"}
 
 
 class Rolled(Exception):
@@ -55,11 +55,12 @@ class Lowering:
     """`graph` gets the parameters, results, constants and captures of the new graph, and `builder` all the rest."""
 
     def __init__(self, source: Graph, replica: Replica, unrolls: bool) -> None:
-        self.graph, self.builder = Graph(), Builder(replica.threads, replica.lanes)
+        trains = any(node.origin.is_backward for node in source.walk())
+        self.graph, self.builder = Graph(), Builder(replica.threads, replica.lanes, trains)
         self._replica, self._unrolls = replica, unrolls
         self.exports: dict[Buffer, Value] = {}  # what TensorFlow's ops take from kernels
         self._buffers: dict[Value, Buffer] = {}  # for each value of the new graph
-        self._variables: dict[Buffer, Shape] = {}
+        self._variables: dict[Value, Variable] = {}  # by handle
         self._budget = _MOST_UNROLLED
         self._held: dict[Value, Held] = {}
         self._users: dict[Value, list[str]] = collections.defaultdict(list)
@@ -125,8 +126,11 @@ class Lowering:
 
     def _as_kernels(self, node: Node, inputs: list[Held]) -> Sequence[Held]:
         rule = None if node.function else RULES.get(node.type)
-        if inputs and isinstance(inputs[0], Value) and self._buffers[inputs[0]] in self._variables:
-            return self._on_variable(node, self._buffers[inputs[0]], *map(self._computed, inputs[1:]))
+        if rule and rule.takes_variables:
+            given = [self._variables.get(each, each) if isinstance(each, Value) else self._computed(each) for each in inputs]
+            require(not any(isinstance(each, Value) for each in given))
+            outputs = rule.function(self.builder, node, *given)
+            return [outputs] if isinstance(outputs, Item) else outputs
         if node.type == "Assert" and isinstance(inputs[0], Tensor) and inputs[0].number:
             return []
         require(not node.effect and not any(isinstance(each, Value) for each in inputs))
@@ -141,21 +145,6 @@ class Lowering:
             raise Unsupported("it has no rule")
         outputs = rule.function(self.builder, node, *inputs)
         return [outputs] if isinstance(outputs, Item) else outputs
-
-    def _on_variable(self, node: Node, variable: Buffer, *inputs: Held) -> Sequence[Held]:
-        now = tensors.of_buffer(variable, self._variables[variable])
-        given = [each for each in inputs if isinstance(each, Tensor)]
-        require(not node.function and len(given) == len(inputs))
-        if node.type == "ReadVariableOp":
-            return [now]
-        if node.type == "VariableShape":
-            return [tensors.constant(np.array(now.shape, numpy_type(node.output.dtype)))]
-        if node.type == "ResourceGather" and not node.attr("batch_dims"):
-            return [indexing.gather(self.builder, node, now, given[0], tensors.constant(0))]
-        require(node.type in effects.ASSIGNMENTS and given[0].shape == now.shape)
-        changed = {"AssignAddVariableOp": now.__add__, "AssignSubVariableOp": now.__sub__}.get(node.type)
-        self.builder.assign(variable, changed(given[0]) if changed else given[0])
-        return []
 
     def _folded(self, node: Node, arrays: list[np.ndarray]) -> list[Tensor]:
         require(all(value.dtype in TYPES for value in node.outputs))
@@ -210,7 +199,7 @@ class Lowering:
         if spec is None or spec.dtype not in TYPES or not spec.shape.num_elements():
             return self._take(copy.output)
         variable = Buffer(numpy_type(spec.dtype), spec.shape.num_elements(), source=copy.output, is_variable=True)
-        self._buffers[copy.output], self._variables[variable] = variable, tuple(spec.shape)
+        self._buffers[copy.output], self._variables[copy.output] = variable, Variable(variable, tuple(spec.shape))
         return copy.output
 
     def _take(self, value: Value, is_trusted: bool = True) -> Held:
@@ -242,7 +231,7 @@ class Lowering:
             self._buffers[self.exports[buffer]] = buffer
         value, new = buffer.source or self.exports[buffer], ops.NewOps(Origin())
         if buffer.is_variable:
-            value = new("ReadVariableOp", value, like=Value(like.dtype, self._variables[buffer]), dtype=like.dtype)
+            value = new("ReadVariableOp", value, like=Value(like.dtype, self._variables[value].shape), dtype=like.dtype)
         value = value if value.shape == like.shape else new("Reshape", value, item.shape, like=like)
         for node in new.nodes:
             self._leave(node)

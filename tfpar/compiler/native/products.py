@@ -49,10 +49,15 @@ class Sum(NamedTuple):
         return self.terms[0].shape
 
 
-def multiply(builder: Builder, terms: Sequence[Term], result: Tensor | None = None) -> Tensor:
-    """The sum of the terms. A given `result` must have its last axis in one piece."""
+def multiply(
+    builder: Builder, terms: Sequence[Term], result: Tensor | None = None, adds: bool = False, shares_b: bool = False
+) -> Tensor:
+    """The sum of the terms. A given `result` must have its last axis in one piece, and with `adds` it is added to.
+
+    With `shares_b`, the right factors are weights although they have batch axes, and threads split the rows.
+    """
     factors = [dataclasses.replace(each, a=builder.staged(each.a)) for each in terms]
-    split, shape = _split_kind(factors[0], builder), terms[0].shape
+    split, shape = _split_kind(factors[0], builder, result is None, shares_b), terms[0].shape
     target = builder.partials(shape, FLOAT) if split == "k" else (result or tensors.empty(shape, FLOAT))[None]
     for index, term in enumerate(factors):
         for start, b, reach in _panels(builder, term, split):
@@ -60,44 +65,38 @@ def multiply(builder: Builder, terms: Sequence[Term], result: Tensor | None = No
             c = builder.reshape(target[0][..., start : start + panels * columns], [*shape[:-1], panels, columns])
             kinds = "b" * term.batch + "m" * term.rows + "k" * len(term.summed) + "n"
             views = _spread(term.a, kinds, "n", 0), _spread(b, kinds, "m", reach), _spread(c, kinds, "k", columns - 1)
-            product = Product((*term.a.shape, panels), kinds, *views, columns, adds=index > 0 or split == "k")
-            product.split(builder.threads, ("bm" if split == "m" else split).__contains__)
+            product = Product((*term.a.shape, panels), kinds, *views, columns, adds=adds or index > 0 or split == "k")
+            product.split(builder.threads, split.__contains__)
             if product.units == 1:
                 product.split(builder.threads, "bmn".__contains__)
             builder.statements.append(product)
-    total = builder.combined(target) if split == "k" else target[0]
-    if result and split == "k":
-        builder.write(result, total)
-    return result or total
+    return builder.combined(target) if split == "k" else target[0]
 
 
-def _split_kind(term: Term, builder: Builder) -> str:
-    """Threads that share the sum each need a result of their own. Otherwise they all read one of the factors."""
+def _split_kind(term: Term, builder: Builder, may_split_sum: bool, shares_b: bool) -> str:
+    """The kinds of axis that threads may split. If they split the sum, each needs a result of its own."""
     rows, terms, columns = math.prod(term.shape[term.batch : -1]), math.prod(term.summed), term.shape[-1]
-    if _sums_over_batch(term) and 3 * builder.threads * rows * columns < terms * (rows + columns):
+    batch, has_few_rows = math.prod(term.shape[: term.batch]), rows <= _FEW_ROWS or 8 * rows <= columns
+    if may_split_sum and _sums_over_batch(term) and 3 * builder.threads * rows * columns < terms * (rows + columns):
         return "k"
-    if math.prod(term.shape[: term.batch]) > 1 or columns < builder.threads * gemm.panel_width(builder.lanes):
-        return "m"
-    has_few_rows = rows <= _FEW_ROWS or 8 * rows <= columns
-    return "n" if rows < gemm.ROWS * builder.threads or (has_few_rows and terms * columns >= _LARGE) else "m"
+    if batch > 1:
+        return "m" if shares_b and not (has_few_rows and batch * terms * columns >= _LARGE) else "bm"
+    is_wide = columns >= builder.threads * gemm.panel_width(builder.lanes)
+    return "n" if is_wide and (rows < gemm.ROWS * builder.threads or (has_few_rows and terms * columns >= _LARGE)) else "m"
 
 
 def _sums_over_batch(term: Term) -> bool:
     """As the gradient of a weight does: the sum then runs along the outermost axis of `a` in memory."""
     assert term.a.view
     strides, first = term.a.view.strides, term.batch + term.rows
-    return max(strides[first:], default=0) > max(strides[term.batch : first], default=0) and not _is_batched(term)
-
-
-def _is_batched(term: Term) -> bool:
-    return term.batch > 0 and math.prod(term.shape[: term.batch]) > 1
+    return max(strides[first:], default=0) > max(strides[:first], default=0)
 
 
 def _panels(builder: Builder, term: Term, split: str) -> Iterator[tuple[int, Tensor, int]]:
     """For the full panels, and for the rest: the first column, b[batch..., summed..., panel, column], and its reach."""
     b, width = term.b, gemm.panel_width(builder.lanes)
     is_in_rows = b.view and (b.view.strides[-1] == 1 or b.shape[-1] == 1)
-    is_read_often = split == "m" and not _is_batched(term) and math.prod(term.shape[:-1]) > 2 * gemm.ROWS
+    is_read_often = split == "m" and math.prod(term.shape[term.batch : -1]) > 2 * gemm.ROWS
     packs = (is_read_often or not is_in_rows) and not _sums_over_batch(term)
     if not packs:
         b = builder.staged(b)

@@ -193,7 +193,8 @@ def _is_worth_merging(first: Stage, second: Stage, passed: int, threads: int) ->
     if not second.follows[first] and any(each.has_partials for each in (*first.kernels, *second.kernels)):
         return False
     apart = sum(_time(each.units, each.cycles, threads)[0] for each in (first, second)) + _MEETING
-    apart += 2 * passed * (_FROM_MEMORY if passed > _SHARED_CACHE else _FROM_SHARED_CACHE) / threads
+    if second.follows[first]:
+        apart += 2 * passed * (_FROM_MEMORY if passed > _SHARED_CACHE else _FROM_SHARED_CACHE) / threads
     return _time(_joint_units(first, second), first.cycles + second.cycles, threads)[0] <= apart
 
 

@@ -88,9 +88,14 @@ class Loop(Kernel):
     @functools.cached_property
     def accesses(self) -> list[Access]:  # type: ignore[override]
         """What it loads after it has stored it comes from a register."""
-        stored = {store.view for store in self.stores}
+        stored = {store.view for store in self.stores if not store.shift}
         loads = [Access(each.view, False) for each in self.expressions if each.view and each.view not in stored]
         return list(dict.fromkeys([*loads, *(Access(store.view, True) for store in self.stores)]))
+
+    def absorb(self, later: "Loop") -> None:
+        self.kinds, self.stores = max(self.kinds, later.kinds), [*self.stores, *later.stores]
+        for name in "expressions", "accesses":
+            vars(self).pop(name, None)
 
     def keeping(self, is_needed: Callable[[Buffer], bool]) -> "Loop":
         """Without its other stores. What it has read from those, it computes."""
@@ -99,7 +104,7 @@ class Loop(Kernel):
             store = store._replace(value=tensors.substituted(store.value, dropped)) if dropped else store
             if is_needed(store.view.buffer):
                 stores.append(store)
-            elif not store.combine:
+            elif not (store.combine or store.shift):
                 dropped[store.view] = store.value
         return self if len(stores) == len(self.stores) else Loop(self.shape, self.kinds, stores, self.fault)
 

@@ -49,7 +49,8 @@ def give_same_result(job: Communicator, state: State, trusted: Program, other: P
         with state.undoing():
             if probe is not None:
                 _disturb(weights, error * (-1) ** probe, seed=probe // 2)
-            logs = step.logs(program.once(shards).numpy().tolist())
+            result = program.wait_for(shards)
+            logs = result if step.keeps_outputs else step.logs(np.asarray(result).tolist())
             return [*variables(), *map(_sketch, tf.nest.flatten(logs, expand_composites=True))]
 
     before, expected, actual = variables(), outcome(trusted), outcome(other)

@@ -85,7 +85,8 @@ class Autotuner(Monitor):
         self._job, self.step_spec, self._options = job, step_spec, (options := step_spec.options)
         self._timed = not _private.op_determinism_enabled()
         self.config = CompileConfig("off" if options.xla == "auto" or options.run_eagerly else options.xla)
-        self.settled = options.xla != "auto" or options.run_eagerly or not self._timed or step_spec.returns == "outputs"
+        self.settled = options.xla != "auto" or options.run_eagerly or not self._timed
+        self.settled |= step_spec.returns == "outputs" and not job.backend.is_on_cpu  # never measured on a GPU
         self._forces_native = options.xla in ("auto", "off") and _native_setting() == "always"
         self.settled |= self._forces_native
         if self.config.xla in ("model", "elementwise") and options.recompute:
@@ -138,7 +139,7 @@ class Autotuner(Monitor):
 
         def trial(rows: int) -> None:
             size.set(rows, count=1)
-            program.once(shards).numpy()
+            program.wait_for(shards)
 
         most = int(np.max(shards.rows))
         with state.undoing():
@@ -261,7 +262,7 @@ class Autotuner(Monitor):
                 candidate = best.with_config(config)
                 if is_timed:
                     with state.undoing():
-                        candidate.once(shards).numpy()
+                        candidate.wait_for(shards)
                         start_up = time.perf_counter() - started - best.build_seconds
                         start_up = float(self._job.all_reduce(start_up, "max"))
                         ratio = self._compare(candidate, best, shards)
@@ -280,10 +281,10 @@ class Autotuner(Monitor):
         def seconds(program: Program) -> float:
             started = time.perf_counter()
             for _ in range(repeats):
-                program.once(shards).numpy()
+                program.wait_for(shards)
             return time.perf_counter() - started
 
-        best.once(shards).numpy()
+        best.wait_for(shards)
         ratios: list[float] = []
         while len(ratios) < 2 or (len(ratios) < 5 and min(ratios) < _HOPELESS):
             ratios.append(float(np.divide(*self._job.all_reduce(np.array([seconds(candidate), seconds(best)]), "max"))))

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 import tensorflow as tf
 
 from tfpar._digests import hashed
+from tfpar._version import __version__
 from tfpar.compiler.native.machine.assembly import NAME, Code
 
 if TYPE_CHECKING:  # LLVM is loaded only by a job that is long enough to use it
@@ -79,7 +80,7 @@ def _object_code(text: str, folder: Path | None) -> bytes:
     """A file starts with the hash of its code, so a torn one is compiled again."""
     import llvmlite.binding as llvm
 
-    path = folder and folder / hashed((text, llvm.llvm_version_info, _processor()))
+    path = folder and folder / hashed((text, llvm.llvm_version_info, _processor(), __version__))
     with contextlib.suppress(OSError):
         stored = path.read_bytes() if path else b""
         if stored[:32] == hashlib.sha256(stored[32:]).digest():
@@ -110,7 +111,8 @@ def _machine() -> "llvm.TargetMachine":
 
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.Target.from_default_triple().create_target_machine(*_processor(), opt=2, reloc="pic", codemodel="small")
+    target = llvm.Target.from_default_triple()  # code and constants may be loaded over 2 GB apart
+    return target.create_target_machine(*_processor(), opt=2, reloc="static", codemodel="large")
 
 
 @functools.cache

@@ -195,8 +195,8 @@ class _Writer:
         remaining = iter(totals)
         for store in self._loop.stores:
             if store.shift:
-                shift = value(store.shift)
-                total = self._load(store.view, position, lanes, shift) + value(store.value)
+                shift, total = value(store.shift), value(store.value)
+                total = self._load(store.view, position, lanes, shift) + total if store.combine else total
                 self._store(store.view, total, position, lanes, shift)
             elif not store.combine:
                 self._store(store.view, known.setdefault(store.view, value(store.value)), position, lanes)

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfpar.compiler.native.products import Sum
-from tfpar.compiler.native.tensors import Tensor, Unsupported
+from tfpar.compiler.native.tensors import Buffer, Shape, Tensor, Unsupported, of_buffer
 
 TYPES = {tf.float32, tf.float64, tf.bool, tf.int8, tf.int16, tf.int32, tf.int64, tf.uint8, tf.uint32, tf.uint64}
 
@@ -18,6 +18,14 @@ class TensorList(NamedTuple):
     items: tuple[Tensor | None, ...]
 
 
+class Variable(NamedTuple):
+    buffer: Buffer
+    shape: Shape
+
+    def read(self) -> Tensor:
+        return of_buffer(self.buffer, self.shape)
+
+
 Item: TypeAlias = Tensor | Sum | TensorList
 Function = TypeVar("Function", bound=Callable[..., Item | Sequence[Item]])
 
@@ -26,16 +34,19 @@ class Rule(NamedTuple):
     function: Callable[..., Item | Sequence[Item]]
     computes: bool  # if not, it also serves for constants, which TensorFlow would otherwise compute at once
     takes_all: bool  # kinds of item, and not just tensors
+    takes_variables: bool  # if not, it has no side effect
 
 
 RULES: dict[str, Rule] = {}
 
 
-def rule(types: str, computes: bool = True, takes_all: bool = False) -> Callable[[Function], Function]:
+def rule(
+    types: str, computes: bool = True, takes_all: bool = False, takes_variables: bool = False
+) -> Callable[[Function], Function]:
     """A rule raises a ValueError for a use that it does not cover, an invalid one included."""
 
     def register(function: Function) -> Function:
-        RULES.update(dict.fromkeys(types.split(), Rule(function, computes, takes_all)))
+        RULES.update(dict.fromkeys(types.split(), Rule(function, computes, takes_all, takes_variables)))
         return function
 
     return register

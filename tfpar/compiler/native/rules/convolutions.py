@@ -2,13 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tfpar.compiler.ir.graph import Node
-from tfpar.compiler.native import products, tensors
+from tfpar.compiler.native import products, tensors, winograd
 from tfpar.compiler.native.builder import Builder
 from tfpar.compiler.native.machine.assembly import FLOAT, INT
 from tfpar.compiler.native.products import Term
@@ -32,6 +32,13 @@ class Slide(NamedTuple):
     @property
     def after(self) -> int:
         return (self.outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1 - self.before - self.length
+
+    def reached(self, tap: int) -> tuple[int, int, int]:
+        """The first input that a tap meets, the output that this goes to, and the number of such pairs."""
+        shift = tap * self.dilation - self.before
+        first = max(0, -(shift // self.stride))
+        count = min(self.outputs, -((shift - self.length) // self.stride)) - first
+        return first * self.stride + shift, first, max(0, count)
 
 
 def _slides(node: Node, shape: Sequence[int], window: Sequence[int]) -> list[Slide]:
@@ -106,31 +113,88 @@ def _summed_into(builder: Builder, part: Tensor, windows: Tensor) -> None:
 
 # Convolutions
 
+_BY_WINDOWS, _BY_TAPS = 0, 1  # or else the size of Winograd's tiles
+_FOR_EACH_VALUE, _FOR_EACH_WEIGHT = 6, 24  # multiplications that take as long as transforming one
+
+
+def _method(builder: Builder, node: Node, slides: list[Slide], examples: int, channels: int, filters: int) -> int:
+    """The one with the fewest multiplications. Going tap by tap skips the padding, which is most of a tiny image."""
+    per_value = examples * (channels * filters + _FOR_EACH_VALUE * filters)
+    costs = {
+        _BY_WINDOWS: examples * channels * filters * math.prod(each.outputs * each.taps for each in slides),
+        _BY_TAPS: 1.3 * per_value * math.prod(sum(each.reached(tap)[2] for tap in range(each.taps)) for each in slides),
+    }
+    if len(slides) == 2 and all((each.taps, each.stride, each.dilation) == (3, 1, 1) for each in slides):
+        # In the forward pass a ReLU may follow, whose gradient tells an exact 0 from a rounding error.
+        for tile in (2,) if builder.trains and not node.origin.is_backward else (2, 4):
+            tiles = math.prod(math.ceil(each.outputs / tile) for each in slides)
+            for_tiles = tiles * (per_value + _FOR_EACH_VALUE * examples * channels)
+            costs[tile] = (tile + 2) ** 2 * (for_tiles + _FOR_EACH_WEIGHT * channels * filters)
+    return min(costs, key=costs.__getitem__)
+
+
+def _taps(slides: list[Slide]) -> Iterator[tuple[tuple[int, ...], Taps, Taps]]:
+    """Each tap, with the inputs that it meets and the outputs that these go to."""
+    for tap in itertools.product(*(range(each.taps) for each in slides)):
+        reached = [(*each.reached(index), each.stride) for each, index in zip(slides, tap, strict=True)]
+        inputs = (slice(first, first + count * stride, stride) for first, _, count, stride in reached)
+        yield tap, (slice(None), *inputs), (slice(None), *(slice(first, first + n) for _, first, n, _ in reached))
+
 
 @rule("Conv2D Conv3D")
 def _convolution(builder: Builder, node: Node, x: Tensor, kernel: Tensor) -> Tensor:
     slides = _slides(node, x.shape, kernel.shape[:-2])
-    return products.multiply(builder, [Term(_windows(builder, x, slides), kernel, 0, x.rank - 1)])
+    method, outputs = _method(builder, node, slides, x.shape[0], *kernel.shape[-2:]), [each.outputs for each in slides]
+    if method == _BY_WINDOWS:
+        return products.multiply(builder, [Term(_windows(builder, x, slides), kernel, 0, x.rank - 1)])
+    if method != _BY_TAPS:
+        return winograd.convolve(builder, x, kernel, [each.before for each in slides], outputs, method)
+    builder.write(result := tensors.empty([x.shape[0], *outputs, kernel.shape[-1]], FLOAT), 0)
+    x = builder.staged(x)
+    for tap, inputs, own in (each for each in _taps(slides) if result[each[2]].size):
+        products.multiply(builder, [Term(x[inputs], kernel[tap], 0, x.rank - 1)], result[own], adds=True)
+    return result
 
 
 @rule("Conv2DBackpropInput Conv3DBackpropInputV2")
 def _input_gradient(builder: Builder, node: Node, shape: Tensor, kernel: Tensor, gradient: Tensor) -> Tensor:
-    result = tensors.empty(shape.integers, FLOAT)
-    require(result.shape[-1] == kernel.shape[-2])
+    result, kernel = tensors.empty(shape.integers, FLOAT), kernel.moved(-1, -2)
+    slides = _slides(node, result.shape, kernel.shape[:-2])
+    require(gradient.shape == (result.shape[0], *(each.outputs for each in slides), kernel.shape[-2]))
+    require(result.shape[-1] == kernel.shape[-1])
 
     def gather(part: Tensor, taps: Taps, windows: Tensor) -> None:
-        products.multiply(builder, [Term(windows, kernel[taps].moved(-1, -2), 0, part.rank - 1)], part)
+        products.multiply(builder, [Term(windows, kernel[taps], 0, part.rank - 1)], part)
 
-    return _backwards(builder, result, _slides(node, result.shape, kernel.shape[:-2]), [gradient], gather)
+    if (method := _method(builder, node, slides, result.shape[0], *kernel.shape[-2:])) == _BY_WINDOWS:
+        return _backwards(builder, result, slides, [gradient], gather)
+    if method != _BY_TAPS:
+        before = [2 - each.before for each in slides]
+        return winograd.convolve(builder, gradient, kernel[::-1, ::-1], before, result.shape[1:3], method)
+    builder.write(result, 0)
+    gradient = builder.staged(gradient)
+    for tap, inputs, own in (each for each in _taps(slides) if gradient[each[2]].size):
+        products.multiply(builder, [Term(gradient[own], kernel[tap], 0, result.rank - 1)], result[inputs], adds=True)
+    return result
 
 
 @rule("Conv2DBackpropFilter Conv3DBackpropFilterV2")
 def _kernel_gradient(builder: Builder, node: Node, x: Tensor, shape: Tensor, gradient: Tensor) -> Tensor:
-    *window, channels, filters = shape.integers
-    require((channels, filters) == (x.shape[-1], gradient.shape[-1]))
-    windows, count = _windows(builder, x, _slides(node, x.shape, window)), x.rank - 1
-    by_tap = windows.transposed([*range(count, 2 * count), *range(count)])
-    return products.multiply(builder, [Term(by_tap, gradient, 0, count)])
+    (*window, channels, filters), count = shape.integers, x.rank - 1
+    slides = _slides(node, x.shape, window)
+    require(channels == x.shape[-1] and gradient.shape == (x.shape[0], *(each.outputs for each in slides), filters))
+    if (method := _method(builder, node, slides, x.shape[0], channels, filters)) == _BY_WINDOWS:
+        by_tap = _windows(builder, x, slides).transposed([*range(count, 2 * count), *range(count)])
+        return products.multiply(builder, [Term(by_tap, gradient, 0, count)])
+    if method != _BY_TAPS:
+        return winograd.kernel_gradient(builder, x, gradient, [each.before for each in slides], method)
+    result, x, gradient = tensors.empty(shape.integers, FLOAT), builder.staged(x), builder.staged(gradient)
+    for tap, inputs, own in _taps(slides):
+        if gradient[own].size:
+            products.multiply(builder, [Term(x[inputs].moved(-1, 0), gradient[own])], result[tap])
+        else:
+            builder.write(result[tap], 0)
+    return result
 
 
 @rule("DepthwiseConv2dNative")

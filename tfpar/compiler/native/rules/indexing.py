@@ -6,7 +6,7 @@ from tfpar.compiler.ir.graph import Node
 from tfpar.compiler.native import tensors
 from tfpar.compiler.native.builder import Builder
 from tfpar.compiler.native.machine import functions
-from tfpar.compiler.native.machine.assembly import BOOL, FLOAT, LONG, ULONG, Register
+from tfpar.compiler.native.machine.assembly import BOOL, FLOAT, INT, LONG, ULONG, Register
 from tfpar.compiler.native.rules.base import numpy_type, require, rule
 from tfpar.compiler.native.statements import Loop, Store
 from tfpar.compiler.native.tensors import Tensor, apply, where
@@ -34,7 +34,7 @@ def gather(builder: Builder, node: Node, table: Tensor, indices: Tensor, axis: T
     limit, own = table.shape[place], indices.rank - shared
     valid = checked(builder, node, indices, limit, f"One of the indices is not in [0, {limit}).")
     valid = valid[(*[slice(None)] * shared, *[None] * (place - shared), ..., *[None] * (table.rank - place - 1))]
-    return tensors.gathered(builder.staged(table)[(*[slice(None)] * (place + 1), *[None] * own)], place, valid)
+    return builder.store(tensors.gathered(builder.staged(table)[(*[slice(None)] * (place + 1), *[None] * own)], place, valid))
 
 
 @rule("UnsortedSegmentSum")
@@ -45,8 +45,17 @@ def _segment_sum(builder: Builder, node: Node, rows: Tensor, segments: Tensor, c
     is_left_out = builder.store(segments) < 0
     valid = checked(builder, node, where(is_left_out, 0, segments), limit, f"A segment id is out of range [0, {limit}).")
     builder.write(sums := tensors.empty([limit, *rows.shape[segments.rank :]], rows.dtype), 0)
-    builder.scatter_add(sums, valid[widened], where(is_left_out[widened], 0, rows))
+    builder.scatter(sums, valid[widened], where(is_left_out[widened], 0, rows), adds=True)
     return sums
+
+
+@rule("TouchedRows")
+def _touched_rows(builder: Builder, node: Node, indices: Tensor) -> list[Tensor]:
+    """A row's number is the last place at which it occurs."""
+    limit = node.attr("rows")
+    touched = checked(builder, node, where(indices < 0, 0, indices), limit, f"An index is not in [0, {limit}).")
+    builder.scatter(places := tensors.empty([limit], INT), touched, tensors.iota(indices.size).cast(INT), adds=False)
+    return [touched.cast(indices.dtype), builder.store(tensors.gathered(places, 0, touched))]
 
 
 @rule("OneHot")

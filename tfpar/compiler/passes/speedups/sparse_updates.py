@@ -100,8 +100,8 @@ def _connected(start: Node, nodes: list[Node]) -> list[Node]:
 
 def _split(update: list[Node]) -> list[Node]:
     total = next(node for node in update if node.type == "UnsortedSegmentSum")
-    indices, new = total.inputs[1], NewOps(total.origin)
-    touched, places = new.node("TouchedRows", [indices], [indices.like(), indices.like()]).outputs
+    indices, rows, new = total.inputs[1], total.output.shape[0], NewOps(total.origin)
+    touched, places = new.node("TouchedRows", [indices], [indices.like(), indices.like()], rows=rows).outputs
     places.dtype = tf.int32
     writes = _on_rows(new, update, touched, places)
     # A variable that is still being read would be copied before it is changed.
