@@ -22,6 +22,7 @@ INPUT_ADVICE = (
 )
 _LEAST_SECONDS, _LEAST_STEPS, _LEAST_FRACTION = 1.0, 5, 0.5
 _CALLS_BETWEEN_LOOKS = 32
+_EXPECTED_CALLS = (0, 20, 1000)
 
 
 class Observer:
@@ -73,6 +74,7 @@ class Driver:
         self.runner = runner = Runner(job, current_step)
         self._tuner = Autotuner(job, runner.step_spec)
         self._balancer = Balancer(job, runner.step_spec.options.shares)
+        self._calls = 0
         self._monitors = self._balancer, _DriftCheck(), StarvationWatch(job, runner.stopwatch)
 
     @property
@@ -86,6 +88,11 @@ class Driver:
         if self._balancer.ratios:
             source.set_ratios(self._balancer.ratios)
         self.runner.prepare(source, needs_variables)
+
+    def expected_calls(self) -> int:
+        """Counts a call of `evaluate` or `predict`, and guesses how many more follow. Repeated ones are a service's."""
+        self._calls += 1
+        return _EXPECTED_CALLS[min(self._calls, len(_EXPECTED_CALLS)) - 1]
 
     def run(self, stream: Stream, observer: Observer, planned: int | None, resumed: Totals | None = None) -> Totals:
         """One epoch, which `planned` more may follow. `resumed` continues one that a checkpoint has restored."""

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from tfpar import _private
 from tfpar.backends import devices
+from tfpar.compiler.analysis import costs
 from tfpar.compiler.ir.graph import Graph
 from tfpar.compiler.lowering import device_placement
 from tfpar.data.adapters.datasets import DatasetReader
@@ -191,6 +192,7 @@ class NativeProgram(Program):
         self.patience, self.build_seconds, self._plain = 0.0, plain.build_seconds, plain
         self._functions: dict[Rows, Callable[[BatchShards], tf.Tensor]] = {}
         self._steps: collections.Counter[Rows] = collections.Counter()
+        self.has_few_other_ops = False
         self._latest: Rows = ()
         self._looped: Rows = ()  # the size that the loop takes: the latest that came twice in a row
 
@@ -222,12 +224,14 @@ class NativeProgram(Program):
     def _graphs(self, rows: Rows) -> Sequence[Graph]:
         """A worker that cannot compile kernels still makes the same collectives as the others."""
         try:
-            return self.step.native_graphs(np.array(rows, np.int32))
+            graphs = self.step.native_graphs(np.array(rows, np.int32))
         except Exception as error:
             if os.environ.get("TFPAR_VERIFY_PASSES"):
                 raise
             _logger.warning("The step runs without native kernels, which could not be compiled: %r", error)
             return [self.step.graphs.lowered("off", allows_empty_shards=False)]
+        self.has_few_other_ops = costs.computing_ops(graphs[0]) * 50 <= costs.computing_ops(self.step.graphs.step)
+        return graphs
 
 
 def _copied(value: object, homes: list[str]) -> object:

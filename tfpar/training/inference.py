@@ -62,7 +62,7 @@ def evaluate(
         evaluation = Evaluation(job, model, source, steps, Options(run_eagerly=run_eagerly, xla=xla))
         evaluation.prepare()
         length = evaluation.stream.epoch_length
-        logs = evaluation.run(Callbacks(job, model, callbacks, verbose=verbose, epochs=1, steps=length), planned=0)
+        logs = evaluation.run(Callbacks(job, model, callbacks, verbose=verbose, epochs=1, steps=length), planned=None)
     return logs if return_dict else _private.logs_as_list(model, logs)
 
 
@@ -101,7 +101,7 @@ def predict(
         model.stop_predicting = False
         hooks.list.on_predict_begin()
         with contextlib.closing(stream):
-            batches = driver.run(stream, BatchHooks(hooks, driver.runner, model, "predict"), planned=0).outputs
+            batches = driver.run(stream, BatchHooks(hooks, driver.runner, model, "predict"), driver.expected_calls()).outputs
         hooks.list.on_predict_end()
         if not batches:
             raise ValueError(NO_BATCHES)
@@ -125,8 +125,10 @@ class Evaluation:
             self.stream.position.seed = self.stream.position.seed or models.agreed_seed(self._job, self._model, "test")
         self._is_prepared = True
 
-    def run(self, callbacks: Callbacks, planned: int, observer: Observer | None = None) -> Logs:
+    def run(self, callbacks: Callbacks, planned: int | None, observer: Observer | None = None) -> Logs:
+        """`planned` is the number of evaluations that follow, if that is known."""
         model, runner = self._model, self._driver.runner
+        planned = self._driver.expected_calls() if planned is None else planned
         self.prepare()
         self.stream.source.restart()
         model.stop_evaluating = False
@@ -154,7 +156,7 @@ class Validation(Evaluation):
         source = as_source(job, data, arguments["batch_size"], arguments["steps"], shuffle=False)
         super().__init__(job, model, source, arguments["steps"], options)
 
-    def run(self, callbacks: Callbacks, planned: int, observer: Observer | None = None) -> Logs:
+    def run(self, callbacks: Callbacks, planned: int | None, observer: Observer | None = None) -> Logs:
         model, run = self._model, super().run
         if not overrides.is_overridden(model, "evaluate"):
             return run(callbacks, planned, observer)

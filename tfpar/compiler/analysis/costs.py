@@ -81,6 +81,12 @@ def avoidable_seconds(graph: Graph) -> float:
     return len(nodes) * _SECONDS_PER_OP + written * _SECONDS_PER_BYTE
 
 
+def computing_ops(graph: Graph) -> int:
+    """How many of TensorFlow's ops do work of their own."""
+    idle = {"Captured", "Const", "ReadVariableOp", "Reshape", "Kernels", *COLLECTIVES}
+    return sum(node.type not in idle for node in graph.walk())
+
+
 def has_lasting_effects(graph: Graph) -> bool:
     """Whether running it changes anything but variables."""
     effective = (node for node in graph.walk() if node.effect in (Effect.WRITE, Effect.ONCE))

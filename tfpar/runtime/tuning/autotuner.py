@@ -26,7 +26,7 @@ from tfpar.compiler.passes import reconcile
 from tfpar.data.batch_shards import BatchShards
 from tfpar.errors import SetupError, WorkerError
 from tfpar.runtime import memory
-from tfpar.runtime.program import CompileConfig, Program
+from tfpar.runtime.program import CompileConfig, NativeProgram, Program
 from tfpar.runtime.runner import Epoch, Monitor
 from tfpar.runtime.step import DistributedStep, MicroBatchSize
 from tfpar.runtime.tracing.trace import StepSpec
@@ -41,7 +41,8 @@ _ASSUMED_EPOCHS = (10, 100)
 _COMPILE_SECONDS = 0.6
 _TRIAL_SECONDS = 0.04
 _MARGIN = 0.97  # a candidate must beat noise
-_HOPELESS = 1.5
+_HOPELESS = 1.5  # for the slower of two
+_NATIVE_SAVING = 0.3  # the least fraction of a step that is expected of native kernels
 _MOST_SHARDED_BYTES = 64 << 20  # on one replica
 _MOST_DIGESTS = 256  # in a record
 _NATIVE = CompileConfig(is_native=True)
@@ -109,6 +110,7 @@ class Autotuner(Monitor):
         self._cold = True  # the next call includes tracing or compiling
         self._record: Record | None = None
         self._winner = Winner(self.config, 0.0, 0.0, [])
+        self._may_try_native = False
         self._wants_micro_batch_size = options.sizes_micro_batches
         self.micro_batch_rows: int | None = None
 
@@ -130,7 +132,8 @@ class Autotuner(Monitor):
         if self._wants_micro_batch_size and (size := runner.programs.micro_batch_size):
             self._size_micro_batches(runner.program_for(cursor, self), size, runner.state, cursor.peek())
             runner.book_collectives()
-        while self.wants_trial():
+        # Kernels are compiled for the batch of their trial, and the last of an epoch is often smaller than the others.
+        while self._wants_comparison or (self.wants_trial() and (left != 1 or epoch.stream.epoch_length == 1)):
             runner.programs.adopt(self._try_next(runner.program_for(cursor, self), runner.state, cursor.peek()))
             runner.book_collectives()
 
@@ -161,9 +164,11 @@ class Autotuner(Monitor):
         if not self.settled and self._record is None:
             described = reconcile.structure(step.graphs.step), step.example_rows, self._job.name, self._job.num_replicas
             self._record = Record(described, self._job.backend.devices)
-            winner = self._job.broadcast(self._record.read() if self._job.is_chief else None)
-            if winner and winner.config in (CompileConfig(), *self._candidates(step, winner.config)):
+            own = (self._record.read(), _NATIVE in self._candidates(step)) if self._job.is_chief else None
+            winner, has_native = self._job.broadcast(own)
+            if winner and (has_native if winner.config.is_native else winner.config in (CompileConfig(), *self._candidates(step))):
                 self._winner = winner
+            self._may_try_native = has_native and _NATIVE not in self._winner.tried
         winner = self._winner
         if not self.settled and self.config != winner.config and self._steps_to_come * winner.saving > winner.start_up:
             self.config = winner.config
@@ -176,6 +181,7 @@ class Autotuner(Monitor):
 
     def note_new(self, program: Program) -> None:
         self._cold = True
+        self._set_patience(program)
         trial_cost = _COMPILE_SECONDS + 4 * program.build_seconds
         self._own_estimates = trial_cost, costs.avoidable_seconds(program.step.graphs.step)
 
@@ -193,12 +199,10 @@ class Autotuner(Monitor):
 
     def wants_trial(self) -> bool:
         """Whether what trials can be expected to save on the rest of the job exceeds their cost."""
-        if self._wants_comparison:
-            return True
         seconds = self._step_seconds
         if self.settled or seconds is None or self._spent < _TRIAL_SECONDS or self.config != self._winner.config:
             return False
-        least = 0.04 if self._job.backend.is_on_cpu else 0.2
+        least = _NATIVE_SAVING if self._may_try_native else 0.04 if self._job.backend.is_on_cpu else 0.2
         saving = self._steps_to_come * float(np.clip(self._overhead, least * seconds, seconds / 2))
         return saving > self._spent_on_trials + self._trial_cost + 8 * seconds
 
@@ -208,12 +212,13 @@ class Autotuner(Monitor):
             self._wants_comparison = False
             return best if self._may_run(best.step) else self._confirm(best, state, shards)
         winner, started = self._winner, time.perf_counter()
-        untried = [config for config in self._candidates(best.step, self.config) if config not in winner.tried]
+        untried = [config for config in self._candidates(best.step) if config not in winner.tried]
         config = self._job.broadcast(untried[0] if untried else None)
         if config is None:
             self.settled = True
             return best
         winner.tried.append(config)
+        self._may_try_native &= not config.is_native
         trial = self._trial(config, best, state, shards, is_timed=True)
         self._spent_on_trials += float(self._job.all_reduce(time.perf_counter() - started, "max"))
         if trial:
@@ -222,6 +227,8 @@ class Autotuner(Monitor):
             self._winner = Winner(config, winner.saving + (1 - ratio) * self._step_seconds, start_up, winner.tried)
             self._step_seconds *= ratio
             self._take(best)
+            if isinstance(best, NativeProgram) and best.has_few_other_ops and ratio < 1 - _NATIVE_SAVING / 2:
+                winner.tried.extend(untried[1:])  # XLA would have nothing left to gain
         self._remember()
         return best
 
@@ -242,8 +249,14 @@ class Autotuner(Monitor):
     def _take(self, program: Program) -> None:
         self.config, self._cold = program.config, True
         self._compared.add((program.step, program.config))
+        self._set_patience(program)
         if self._record and self._job.is_chief and (digest := _digest(program.step)):
             self._winner = dataclasses.replace(self._winner, compared=[digest, *self._winner.compared][:_MOST_DIGESTS])
+
+    def _set_patience(self, program: Program) -> None:
+        """Another size of batch gets kernels once it has lost as much time without them as they take to compile."""
+        if isinstance(program, NativeProgram) and self._winner.saving > 0:
+            program.patience = self._winner.start_up / self._winner.saving
 
     def _remember(self) -> None:
         if self._record and self._job.is_chief:
@@ -286,7 +299,7 @@ class Autotuner(Monitor):
 
         best.wait_for(shards)
         ratios: list[float] = []
-        while len(ratios) < 2 or (len(ratios) < 5 and min(ratios) < _HOPELESS):
+        while len(ratios) < 2 or (len(ratios) < 5 and min(ratios) < _HOPELESS and max(ratios) > 1 / _HOPELESS):
             ratios.append(float(np.divide(*self._job.all_reduce(np.array([seconds(candidate), seconds(best)]), "max"))))
         return float(np.median(ratios))
 
@@ -298,7 +311,7 @@ class Autotuner(Monitor):
         # Undoing a trial takes a copy of every variable.
         return step.compilation.sharded_bytes <= _MOST_SHARDED_BYTES * self._job.num_replicas
 
-    def _candidates(self, step: DistributedStep, best: CompileConfig) -> list[CompileConfig]:
+    def _candidates(self, step: DistributedStep) -> list[CompileConfig]:
         """The likeliest first."""
         graph, backend = step.graphs.step, self._job.backend
         if not self._allows_trials(step):
