@@ -16,6 +16,7 @@ from tfpar.compiler.ir import ordering
 from tfpar.compiler.ir.graph import communicates
 from tfpar.compiler.ir.op_types import COLLECTIVES
 from tfpar.compiler.lowering import emit
+from tfpar.compiler.native.lowering import Replica
 from tfpar.compiler.pipeline import PartitionedStep
 from tfpar.compiler.unit import Input, Result, Target, TracedStep
 from tfpar.compiler.weight_sharding.plan import ShardingSpec, Strategy
@@ -34,12 +35,13 @@ class Simulation:
 
     `shapes` replaces their static shapes. `settings` are fields of `Target`, `Options` or `TracedStep`. With
     `strategy`, every trainable variable is sharded, along `axis` unless the strategy decides it, and so is its state.
+    With `native`, a dict of fields of `Replica`, the step has native kernels.
     """
 
     def __init__(
         self, function, arrays, replicas=3, rows=None, shapes=None, xla="off", micro_batch_rows=None, **settings
     ):
-        autograph = settings.pop("autograph", True)
+        autograph, self._native = settings.pop("autograph", True), settings.pop("native", None)
         self._rows = range(len(arrays)) if rows is None else rows
         shapes = shapes or [[None, *a.shape[1:]] if i in self._rows else a.shape for i, a in enumerate(arrays)]
         specs = [tf.TensorSpec(shape, tf.constant(each).dtype) for each, shape in zip(arrays, shapes, strict=True)]
@@ -96,7 +98,10 @@ class Simulation:
             + [np.int32([counts])]
             for r in range(len(counts))
         ]
-        results = self._run(tf.nest.map_structure(tf.constant, shards))
+        if self._native is not None:
+            self.native_graphs = [self._native_graph(rank, shard) for rank, shard in enumerate(shards)]
+        run = self._run if self._native is None else self._traced(self.native_graphs)
+        results = run(tf.nest.map_structure(tf.constant, shards))
 
         def final(key, rank):
             if key in self.partitioned.axes:
@@ -137,9 +142,18 @@ class Simulation:
         axis = self.partitioned.axes.get(id(variable.handle))
         return variable.numpy() if axis is None else np.array_split(variable.numpy(), len(self._devices), axis)[rank]
 
+    def _native_graph(self, rank, shard):
+        variables = {key: tf.TensorSpec(own[rank].shape, own[rank].dtype) for key, own in self._copies.items()}
+        arguments = [*(tf.TensorShape(each.shape) for each in shard[:-1]), shard[-1]]
+        replica = Replica(rank, arguments, variables, **{"threads": 2, "team": rank} | self._native)
+        return self.partitioned.lowered("off", allows_empty_shards=False, native=replica)
+
     @functools.cached_property
     def _run(self):
-        graph, copies = self.partitioned.lowered(self._xla), self._copies
+        return self._traced([self.partitioned.lowered(self._xla)] * len(self._devices))
+
+    def _traced(self, graphs):
+        copies = self._copies
 
         def on_replica(rank, peers, shard):
             own = {key: each[rank].handle for key, each in copies.items()}
@@ -147,7 +161,7 @@ class Simulation:
             apart = _private.independent_of_other_replicas() if rank else contextlib.nullcontext()
             with tf.device(self._devices[rank]), apart:
                 found = {
-                    Result.STEP: iter(emit.emit(graph, shard, replica, "step")),
+                    Result.STEP: iter(emit.emit(graphs[rank], shard, replica, "step")),
                     Result.READING: iter(emit.emit(self.partitioned.readings, shard[-1:], replica, "read")),
                 }
             return [next(found[kind]) for kind in self.partitioned.results if kind in found]
@@ -155,8 +169,8 @@ class Simulation:
         def on_replicas(shards):
             return list(map(on_replica, itertools.count(), local_collectives(self._devices), shards))
 
-        shards = [tf.TensorSpec(value.shape, value.dtype) for value in graph.params]
-        return tf.function(on_replicas, autograph=False).get_concrete_function([shards] * len(self._devices))
+        shards = [[tf.TensorSpec(value.shape, value.dtype) for value in graph.params] for graph in graphs]
+        return tf.function(on_replicas, autograph=False).get_concrete_function(shards)
 
 
 def _sharding_spec(variable, strategy, axis):

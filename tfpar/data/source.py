@@ -1,6 +1,7 @@
 """The interface between any kind of input and the compiled loop."""
 
 import abc
+import dataclasses
 from collections.abc import Hashable
 from typing import Any, Protocol, TypeVar
 
@@ -66,6 +67,28 @@ class Cursor(abc.ABC):
 
     def close(self) -> None:  # noqa: B027
         """Stops any reading ahead."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _RepeatingReader:
+    def ready(self, fixed: BatchShards, carry: tf.Tensor) -> tf.Tensor:
+        return tf.constant(True)
+
+    def read(self, fixed: BatchShards, carry: tf.Tensor) -> BatchShards:
+        return fixed
+
+    def advance(self, fixed: BatchShards, carry: tf.Tensor) -> tf.Tensor:
+        return carry
+
+
+class Repeated(Cursor):
+    """One batch, again and again."""
+
+    def __init__(self, shards: BatchShards, spec: BatchShards) -> None:
+        self.reader, self.fixed, self.carry, self.specs = _RepeatingReader(), shards, first_index(), (spec, INDEX_SPEC)
+
+    def fill(self) -> bool:
+        return True
 
 
 class Source(abc.ABC):

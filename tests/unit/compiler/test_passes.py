@@ -135,13 +135,13 @@ def test_a_pass_in_the_wrong_place_is_refused_also_without_the_verifier(monkeypa
         {"returns": "logs"},
         {"micro_batch_rows": 1},
         {"recompute": True, "xla": "elementwise"},
-        {"replicas": 1, "thread_shards": 2, "generator": None},
+        {"native": {}},
     ],
     ids=str,
 )
 def test_no_pass_leaves_a_dangling_control_input(settings, caplog):
     simulation = Simulation(make_step(), [ROWS], autograph=False, **settings)
-    simulation.check([ROWS], [6] if "replicas" in settings else [3, 2, 1])
+    simulation.check([ROWS], [3, 2, 1])
     assert not [record for record in caplog.records if record.name.startswith("tfpar")]
 
 

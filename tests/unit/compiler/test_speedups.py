@@ -10,7 +10,6 @@ from keras import layers, optimizers
 from keras_cases import CASES, ROWS, Step
 from simulated import Simulation
 
-from tfpar.compiler.passes import thread_shards
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 ALONE = {"replicas": 1, "shares_process": False}
@@ -236,38 +235,6 @@ def test_small_gathers_travel_with_a_sum_and_keep_every_bit():
     simulation = check(function, x, [2, 0, 3])
     assert simulation.collectives == ["AllReduce"] and len(simulation.gathers) == 3
     np.testing.assert_array_equal(np.signbit(simulation([x], [2, 0, 3])[0][2]), x > 0)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "xla"),
-    [
-        ("layers/GRU", "model"),
-        ("layers/MultiHeadAttention, masked, any length", "off"),
-        ("layers/Dropout", "model"),
-        ("layers/BatchNormalization", "off"),
-        ("metrics/AUC, masked", "off"),
-    ],
-)
-def test_thread_shards_give_the_result_of_one(name, xla):
-    step = CASES[name]()
-    simulation = step.partitioned(xla=xla, thread_shards=3, **ALONE)
-    assert simulation.collectives == [] and "JoinThreads" in simulation.op_types
-    simulation.check(step.arrays, [ROWS], 1e-4)
-
-
-def test_thread_shards_communicate_for_anything_but_not_in_a_loop():
-    def similarities(x, weight):
-        return tf.matmul(x @ weight, x, transpose_b=True) - tf.reduce_max(x, 0)[0] * tf.cumsum(x)[:, :1]
-
-    def centred(x):
-        return tf.while_loop(lambda i, _: i < 2, lambda i, x: (i + 1, x - tf.reduce_mean(x**2)), (0, x))
-
-    check(
-        with_gradients(similarities, numbers(200, 200) / 200), numbers(101, 200), thread_shards=2, shares_process=False
-    )
-    with pytest.raises(thread_shards.Unfoldable):
-        check(centred, numbers(5, 4), thread_shards=2)
 
 
 def test_elementwise_leaves_convolutions_and_large_products_to_their_libraries():

@@ -24,9 +24,11 @@ from tfpar.compiler.analysis import costs, digests
 from tfpar.compiler.lowering import xla_selection
 from tfpar.compiler.passes import reconcile
 from tfpar.data.batch_shards import BatchShards
+from tfpar.data.source import Repeated
 from tfpar.errors import SetupError, WorkerError
 from tfpar.runtime import memory
 from tfpar.runtime.program import CompileConfig, NativeProgram, Program
+from tfpar.runtime.results import Totals
 from tfpar.runtime.runner import Epoch, Monitor
 from tfpar.runtime.step import DistributedStep, MicroBatchSize
 from tfpar.runtime.tracing.trace import StepSpec
@@ -40,6 +42,7 @@ _UNTIMED_STEPS_PER_CALL = 32
 _ASSUMED_EPOCHS = (10, 100)
 _COMPILE_SECONDS = 0.6
 _TRIAL_SECONDS = 0.04
+_FEWEST_LOOPED = 16  # steps in a trial
 _MARGIN = 0.97  # a candidate must beat noise
 _HOPELESS = 1.5  # for the slower of two
 _NATIVE_SAVING = 0.3  # the least fraction of a step that is expected of native kernels
@@ -289,15 +292,21 @@ class Autotuner(Monitor):
     def _compare(self, candidate: Program, best: Program, shards: BatchShards) -> float:
         """The candidate's time over the best one's, interleaved, on the slowest worker."""
         assert self._step_seconds is not None
-        repeats = int(np.clip(_TRIAL_SECONDS / self._step_seconds, 1, 50))
+        repeats = int(np.clip(_TRIAL_SECONDS / self._step_seconds, 1, 200))
+        # For a short step, calls from Python would hide what differs.
+        is_looped = all(self._job.exchange("a trial", repeats >= _FEWEST_LOOPED and best.has_loop and candidate.has_loop))
+        cursor = Repeated(shards, best.spec)
 
-        def seconds(program: Program) -> float:
-            started = time.perf_counter()
-            for _ in range(repeats):
+        def seconds(program: Program, count: int = repeats) -> float:
+            started, totals = time.perf_counter(), Totals()
+            if is_looped:
+                program.advance(cursor, count, totals)
+            for _ in range(count - totals.steps):
                 program.wait_for(shards)
             return time.perf_counter() - started
 
-        best.wait_for(shards)
+        for program in (best, candidate) if is_looped else (best,):
+            seconds(program, 1)
         ratios: list[float] = []
         while len(ratios) < 2 or (len(ratios) < 5 and min(ratios) < _HOPELESS and max(ratios) > 1 / _HOPELESS):
             ratios.append(float(np.divide(*self._job.all_reduce(np.array([seconds(candidate), seconds(best)]), "max"))))
