@@ -94,6 +94,7 @@ nav:
       - contributing/rules.md
       - contributing/debugging.md
       - contributing/rewrites.md
+      - contributing/kernels.md
       - contributing/gpu-ops.md
       - contributing/stand-in-gpu.md
       - contributing/gpu-replay.md

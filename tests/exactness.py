@@ -63,7 +63,8 @@ class Job:
 
     def check(self, name):
         """A case must equal one device. Any other name is that of a check, which has raised if it failed."""
-        for actual in self.outcomes(name):
+        outcomes, name = self.outcomes(name), name.removesuffix(stand_in.NATIVE)
+        for actual in outcomes:
             if name.removesuffix(stand_in.COMPILED) not in CASES:
                 assert actual is None
                 continue

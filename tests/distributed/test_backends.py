@@ -1,6 +1,7 @@
 """Every backend gives the result of one device. Each job is launched once, and runs many cases.
 
-The jobs divide the cases among them, and every third also runs compiled. With FULL=1 all run all, in both ways.
+The jobs divide the cases among them, and some also run with XLA or native kernels. With FULL=1 all run all, in
+every way.
 """
 
 import concurrent.futures
@@ -10,6 +11,7 @@ import sys
 
 import methods
 import pytest
+import stand_in
 from exactness import CASES, JOB_SECONDS, Job, compiled, each_name, on_one_device
 from processes import launch
 from promises import every
@@ -51,6 +53,10 @@ deal(CASES, ["mirrored", "multiworker", "mirrored", "horovod"])
 deal(
     compiled(CASES)[:: 1 if os.environ.get("FULL") else 3],
     ["single", "mirrored", "single", "multiworker", "single", "horovod", "single"],
+)
+deal(
+    [name + stand_in.NATIVE for name in CASES][:: 1 if os.environ.get("FULL") else 6],
+    ["single", "multiworker", "mirrored", "horovod"],
 )
 deal([name for name in every.ALL if name != TIMED], ["multiworker", "mirrored", "horovod", "multiworker", "single"])
 

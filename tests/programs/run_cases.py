@@ -33,13 +33,14 @@ cases |= {name: partial(loops.outcome, name, distributed=True) for name in loops
 cases |= {name: partial(function, job) for name, (function, *_) in every.ALL.items()}
 cases |= {name: partial(function, job) for name, function in gpus.CHECKS.items()}
 outcomes = {"job": (job.name, job.num_replicas), "keras": keras.__version__}
-started = time.monotonic()
+started, native = time.monotonic(), os.environ.get("TFPAR_NATIVE", "auto")
 for name in sys.argv[1:]:
     print(f"{time.monotonic() - started:.1f} s: {name}", flush=True)  # a job that times out shows where
     faulthandler.dump_traceback_later(300)
+    os.environ["TFPAR_NATIVE"] = "always" if name.endswith(stand_in.NATIVE) else native
     try:
         with stand_in.compiling_by_default(name.endswith(stand_in.COMPILED)):
-            outcomes[name] = cases[name.removesuffix(stand_in.COMPILED)]()
+            outcomes[name] = cases[name.removesuffix(stand_in.COMPILED).removesuffix(stand_in.NATIVE)]()
     except BaseException:
         outcomes[name] = traceback.format_exc()
         print(name, outcomes[name])

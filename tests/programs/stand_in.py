@@ -16,6 +16,7 @@ import tensorflow as tf
 
 HOST = 8  # its place in `traffic`
 COMPILED = ":compiled"  # ends the name of a case that runs with `compiling_by_default`
+NATIVE = ":native"  # and of one that runs with native kernels
 _SOURCES = Path(__file__).with_name("stand_in_gpu")
 _PLUGIN = "TF_PLUGGABLE_DEVICE_LIBRARY_PATH"
 

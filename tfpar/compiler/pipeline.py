@@ -220,7 +220,9 @@ class PartitionedStep:
         """The step's graph, ready for `emit`. With `native`, it has kernels for just that replica and batch size."""
         step = dataclasses.replace(self._traced, name=f"{self._traced.name}, {'native' if native else f'xla {xla}'}")
         options = dataclasses.replace(self.options, xla=xla)
-        unit = Unit(step, options, self.target, self.step.copy(), allows_empty_shards=allows_empty_shards, native=native)
+        unit = Unit(
+            step, options, self.target, self.step.copy(), allows_empty_shards=allows_empty_shards, native=native
+        )
         pass_manager.run(PASSES[_LOWERING:], unit, BUCKETED)
         return unit.graph
 

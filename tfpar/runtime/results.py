@@ -66,7 +66,9 @@ class Outputs:
     def suits(step: tf.types.experimental.ConcreteFunction) -> bool:
         """Joining copies them, which for wide rows costs more than a call for each step."""
         leaves = tf.nest.flatten(step.structured_outputs)
-        widths = [each.shape[1:].num_elements() if isinstance(each, tf.Tensor) and each.shape.rank else 0 for each in leaves]
+        widths = [
+            each.shape[1:].num_elements() if isinstance(each, tf.Tensor) and each.shape.rank else 0 for each in leaves
+        ]
         return bool(widths) and all(widths) and sum(widths) <= _WIDEST_JOINED
 
     def given(self, totals: Totals) -> tf.Tensor:

@@ -147,7 +147,7 @@ class DistributedStep:
             self._warn()
 
     def __call__(self, shards: BatchShards, graphs: Sequence[Graph]) -> object:
-        """The step's scalars as a vector, or else its outputs. There is one graph for each local replica, or for all."""
+        """The step's scalars as a vector, or else its outputs. Each local replica has a graph, or all have one."""
         rows, gpus = shards.leaf_rows, self._replicas.gpus or itertools.repeat(None)
         with tf.device(devices.CPU):
             arguments = [

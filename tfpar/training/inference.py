@@ -101,7 +101,9 @@ def predict(
         model.stop_predicting = False
         hooks.list.on_predict_begin()
         with contextlib.closing(stream):
-            batches = driver.run(stream, BatchHooks(hooks, driver.runner, model, "predict"), driver.expected_calls()).outputs
+            batches = driver.run(
+                stream, BatchHooks(hooks, driver.runner, model, "predict"), driver.expected_calls()
+            ).outputs
         hooks.list.on_predict_end()
         if not batches:
             raise ValueError(NO_BATCHES)

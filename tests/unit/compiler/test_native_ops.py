@@ -11,10 +11,10 @@ import random_graphs
 import rule_cases
 import tensorflow as tf
 import xla_cases
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from keras_cases import CASES, ROWS
-from rule_cases import Batch, call, gradient
+from rule_cases import Batch, call
 from simulated import Simulation
 
 from tfpar.compiler.analysis import costs
@@ -25,7 +25,7 @@ from tfpar.compiler.native.rules import convolutions
 FULL = bool(os.environ.get("FULL"))
 # LLVM splits vectors that are wider than this processor's, so the code for AVX-512 runs anywhere.
 MACHINES = st.fixed_dictionaries({"threads": st.sampled_from([1, 2, 3, 64]), "lanes": st.sampled_from([8, 16])})
-examples = settings(max_examples=200 if FULL else 15)
+examples = settings(max_examples=200 if FULL else 12, phases=[Phase.generate])  # shrinking would compile for minutes
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
@@ -40,6 +40,13 @@ def without_large_teams():
 
 def numbers(*shape):
     return np.random.RandomState(sum(shape)).randn(*shape).astype("float32")
+
+
+def gradient(function, *sources):
+    with tf.GradientTape() as tape:
+        tape.watch(sources)
+        total = tf.tanh(function(*sources) / 2)
+    return [tf.convert_to_tensor(each) for each in tape.gradient(total, sources)]
 
 
 def alone(function, arrays, native=None):
@@ -95,6 +102,10 @@ def _with_lists(b):
 
 
 MORE = {
+    "Depthwise": lambda b: gradient(
+        lambda *x: tf.nn.depthwise_conv2d(*x, [1] * 4, "SAME"), b.image, b.m[:2, :2, :3, None]
+    ),
+    "Measures": lambda b: [call("Shape", b.x), call("ShapeN", [b.x, b.m]), call("Rank", b.m)],
     "BatchNorm": _batch_norm,
     "Random": _random,
     "Lists": _with_lists,
@@ -189,7 +200,9 @@ def test_reductions_of_any_view(shape, random, native):
         sums = [reduce(view * view, axes, keepdims=True) for reduce in (tf.reduce_mean, tf.reduce_max)]
         return view - sums[0], sums[1], tf.reduce_any(view > 2, axes), tf.argmin(view, -1), tf.reshape(view, [-1])
 
-    check(function, [numbers(*shape[: 4 if math.prod(shape) < 1e6 else 2], *[1] * 2 * (math.prod(shape) >= 1e6))], native)
+    check(
+        function, [numbers(*shape[: 4 if math.prod(shape) < 1e6 else 2], *[1] * 2 * (math.prod(shape) >= 1e6))], native
+    )
 
 
 SIDES, WINDOWS = st.tuples(*[st.integers(1, 11)] * 2), st.tuples(*[st.integers(1, 4)] * 2)
@@ -240,7 +253,10 @@ def test_a_background_of_zeros_passes_no_gradient_through_a_relu():
 @given(SIDES, WINDOWS, st.integers(1, 3), PADDINGS, LENGTHS.filter(lambda n: n < 100), MACHINES)
 def test_depthwise_convolutions_and_pooling(sides, window, stride, padding, channels, native):
     def function(x, kernel):
-        pools = (functools.partial(f, ksize=window, strides=stride, padding=padding) for f in (tf.nn.max_pool2d, tf.nn.avg_pool2d))
+        pools = (
+            functools.partial(f, ksize=window, strides=stride, padding=padding)
+            for f in (tf.nn.max_pool2d, tf.nn.avg_pool2d)
+        )
         depthwise = functools.partial(tf.nn.depthwise_conv2d, strides=[1, stride, stride, 1], padding=padding)
         return [with_gradients(depthwise)(x, kernel), *(with_gradients(pool)(tf.round(x)) for pool in pools)]
 

@@ -7,9 +7,8 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import layers, optimizers
-from keras_cases import CASES, ROWS, Step
+from keras_cases import ROWS, Step
 from simulated import Simulation
-
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 ALONE = {"replicas": 1, "shares_process": False}

@@ -272,3 +272,9 @@ def test_a_model_is_loaded_in_two_halves_and_its_arrays_by_rows(tmp_path):
         loaded.layers[0].load_own_variables = lambda store: seen.append(_private.stored_dataset(store, "0")[1])
         _private.load_weights(loaded, archive, None)
     np.testing.assert_equal([*loaded.get_weights(), *seen], [[[0] * 3, [7] * 3], np.ones(3), [7] * 3])
+
+
+def test_ops_on_constants_are_evaluated_while_tracing():
+    with tf.Graph().as_default():
+        assert _private.evaluated(tf.cumsum(tf.constant([1, 2]))).tolist() == [1, 3]
+        assert _private.evaluated(tf.compat.v1.placeholder(tf.int32) + 1) is None

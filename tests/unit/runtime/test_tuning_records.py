@@ -5,7 +5,7 @@ import pytest
 from tfpar.runtime.program import CompileConfig
 from tfpar.runtime.tuning.autotuner import Record, Winner
 
-WINNER = Winner(CompileConfig("model", 2), 0.01, 3.0, [CompileConfig("model"), CompileConfig("model", 2)])
+WINNER = Winner(CompileConfig(is_native=True), 0.01, 3.0, [CompileConfig(is_native=True), CompileConfig("model")])
 
 
 def test_a_winner_is_found_only_for_its_step_and_devices():

@@ -1,5 +1,6 @@
 """Turns lazy tensors into loops: stores, reductions and assignments. Neighbours with one shape become one loop."""
 
+import functools
 import itertools
 import math
 from collections.abc import Collection, Sequence
@@ -165,11 +166,14 @@ class Builder:
             return None
         loop = Loop(shape, kinds, stores)
         if any(each.view and each.view.version != each.view.buffer.version for each in loop.expressions):
-            fresh = [[each and tensors.with_views(each, self.current) for each in (s.value, s.shift)] for s in stores]
-            loop = Loop(shape, kinds, [s._replace(value=v, shift=i) for s, (v, i) in zip(stores, fresh, strict=True)])
+            fresh = functools.partial(tensors.with_views, change=self.current)
+            stores = [each._replace(value=fresh(each.value), shift=each.shift and fresh(each.shift)) for each in stores]
+            loop = Loop(shape, kinds, stores)
         self.statements.append(loop)
         while earlier := self._partner(loop):
-            self.statements[-2 * _LOOK_BACK :] = (each for each in self.statements[-2 * _LOOK_BACK :] if each is not loop)
+            self.statements[-2 * _LOOK_BACK :] = (
+                each for each in self.statements[-2 * _LOOK_BACK :] if each is not loop
+            )
             earlier.absorb(loop)
             for view in (store.view for store in loop.stores if store.view.buffer.is_variable):
                 self._overwrites[view.buffer, view.version - 1] = earlier
@@ -196,10 +200,16 @@ def _view_of(tensor: Tensor) -> View:
 
 def _memory_order(tensor: Tensor) -> list[int]:
     """Its axes, from the outermost in the largest of its views."""
-    largest = max(tensor.views, key=lambda view: (sum(map(bool, view.strides)), view.buffer is not tensors.INDEX), default=None)
-    if not largest or any(not stride and length > 1 for stride, length in zip(largest.strides, tensor.shape, strict=True)):
+    largest = max(
+        tensor.views, key=lambda view: (sum(map(bool, view.strides)), view.buffer is not tensors.INDEX), default=None
+    )
+    if not largest or any(
+        not stride and length > 1 for stride, length in zip(largest.strides, tensor.shape, strict=True)
+    ):
         return list(range(tensor.rank))
-    return sorted(range(tensor.rank), key=lambda axis: -abs(largest.strides[axis]) if tensor.shape[axis] > 1 else -math.inf)
+    return sorted(
+        range(tensor.rank), key=lambda axis: -abs(largest.strides[axis]) if tensor.shape[axis] > 1 else -math.inf
+    )
 
 
 def _conflicts(first: Loop, second: Loop) -> list[tuple[View, View]]:

@@ -69,7 +69,9 @@ class Lowering:
         arguments: list[Held] = []
         for param, given in zip(source.params, replica.arguments, strict=True):
             self.graph.params.append(Value(param.dtype, given.shape if isinstance(given, np.ndarray) else given))
-            arguments.append(tensors.constant(given) if isinstance(given, np.ndarray) else self._take(self.graph.params[-1]))
+            arguments.append(
+                tensors.constant(given) if isinstance(given, np.ndarray) else self._take(self.graph.params[-1])
+            )
         self._count_users(source)
         self.graph.results = [self._export(each) for each in self._run(source, arguments)]
 
@@ -127,7 +129,9 @@ class Lowering:
     def _as_kernels(self, node: Node, inputs: list[Held]) -> Sequence[Held]:
         rule = None if node.function else RULES.get(node.type)
         if rule and rule.takes_variables:
-            given = [self._variables.get(each, each) if isinstance(each, Value) else self._computed(each) for each in inputs]
+            given = [
+                self._variables.get(each, each) if isinstance(each, Value) else self._computed(each) for each in inputs
+            ]
             require(not any(isinstance(each, Value) for each in given))
             outputs = rule.function(self.builder, node, *given)
             return [outputs] if isinstance(outputs, Item) else outputs
@@ -153,7 +157,7 @@ class Lowering:
             with tf.Graph().as_default():
                 values = list(map(_private.evaluated, ops.run_op(node, list(map(tf.constant, arrays)))))
             require(all(each is not None for each in values))
-            self._known[key] = found = list(map(tensors.constant, values))
+            self._known[key] = found = [tensors.constant(each) for each in values if each is not None]
         return found
 
     def _expanded(self, node: Node, inputs: list[Held]) -> Sequence[Held]:

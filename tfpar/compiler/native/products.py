@@ -82,7 +82,9 @@ def _split_kind(term: Term, builder: Builder, may_split_sum: bool, shares_b: boo
     if batch > 1:
         return "m" if shares_b and not (has_few_rows and batch * terms * columns >= _LARGE) else "bm"
     is_wide = columns >= builder.threads * gemm.panel_width(builder.lanes)
-    return "n" if is_wide and (rows < gemm.ROWS * builder.threads or (has_few_rows and terms * columns >= _LARGE)) else "m"
+    return (
+        "n" if is_wide and (rows < gemm.ROWS * builder.threads or (has_few_rows and terms * columns >= _LARGE)) else "m"
+    )
 
 
 def _sums_over_batch(term: Term) -> bool:
@@ -108,7 +110,11 @@ def _panels(builder: Builder, term: Term, split: str) -> Iterator[tuple[int, Ten
             axes += [((end - start) // columns, {b.rank - 1: columns}), (columns, {b.rank - 1: 1})]
             panels = b[..., start:end].indexed(axes)
             padded = math.ceil(columns / builder.lanes) * builder.lanes
-            yield (start, _packed(builder, panels, term.batch, padded), padded - 1) if packs else (start, panels, columns - 1)
+            yield (
+                (start, _packed(builder, panels, term.batch, padded), padded - 1)
+                if packs
+                else (start, panels, columns - 1)
+            )
 
 
 def _packed(builder: Builder, panels: Tensor, batch: int, padded: int) -> Tensor:

@@ -51,7 +51,10 @@ def _allocate(lifetimes: Iterable[tuple[Buffer, int, int, int]]) -> tuple[dict[B
     taken: list[tuple[int, int, int]] = []  # start, end and last time, in the order of their starts
     for buffer, size, first, last in sorted(lifetimes, key=lambda each: (each[2], -each[1])):
         taken = [each for each in taken if each[2] >= first]
-        size, start = -(-size // 64) * 64 + 192 * (size >= 4096), 0  # equal sizes must not map to equal sets of the cache
+        size, start = (
+            -(-size // 64) * 64 + 192 * (size >= 4096),
+            0,
+        )  # equal sizes must not map to equal sets of the cache
         for others_start, others_end, _ in taken:
             if start + size <= others_start:
                 break
@@ -61,7 +64,9 @@ def _allocate(lifetimes: Iterable[tuple[Buffer, int, int, int]]) -> tuple[dict[B
     return offsets, total
 
 
-def _lifetimes(groups: Iterable[tuple[int, Iterable[Kernel]]], size_of: Callable[[Buffer], int]) -> list[tuple[Buffer, int, int, int]]:
+def _lifetimes(
+    groups: Iterable[tuple[int, Iterable[Kernel]]], size_of: Callable[[Buffer], int]
+) -> list[tuple[Buffer, int, int, int]]:
     """Of the buffers that have a size, given the kernels that run at each time."""
     times: dict[Buffer, list[int]] = {}
     for time, kernels in groups:
@@ -82,7 +87,7 @@ class _Linker:
         self._previous: tuple[Node, ...] = ()
         everything = [stage for run in runs for stage in run]
         users: dict[Buffer, list[tuple[Stage, Kernel, View]]] = {}
-        for stage, kernel in ((stage, kernel) for stage in everything for kernel in stage.kernels):
+        for stage, kernel in ((each, kernel) for each in everything for kernel in each.kernels):
             for view, _ in kernel.accesses:
                 users.setdefault(view.buffer, []).append((stage, kernel, view))
         own = {b: u for b, u in users.items() if b.data is None and not b.source and b not in exports}
@@ -102,7 +107,9 @@ class _Linker:
             return copies * buffer.size * buffer.dtype.itemsize
 
         times = itertools.accumulate(stage.waits or stage is run[0] for run in runs for stage in run)
-        offsets, total = _allocate(_lifetimes(zip(times, (each.kernels for each in everything), strict=True), lasting_bytes))
+        offsets, total = _allocate(
+            _lifetimes(zip(times, (each.kernels for each in everything), strict=True), lasting_bytes)
+        )
         self._offsets |= offsets
         self._scratch_start = -(-runtime.counter_bytes(max(map(len, runs)), replica.threads) // 64) * 64
         self._scratch_step = gemm.SCRATCH_BYTES + scratch
@@ -162,13 +169,18 @@ class _Linker:
         self._previous = (node,)
         return new.nodes
 
-    def _table(self, run: list[Stage], slots: list[Buffer | None], counts: tuple[int, int], outputs: list[Value]) -> np.ndarray:
+    def _table(
+        self, run: list[Stage], slots: list[Buffer | None], counts: tuple[int, int], outputs: list[Value]
+    ) -> np.ndarray:
         replica, table = self._replica, _Table({buffer: runtime.FIRST_SLOT + n for n, buffer in enumerate(slots)})
         rows, tasks, needs = [], 0, 0
         for stage in run:
             needs = tasks if stage.waits else needs
             own = replica.threads if self._fills[stage] else stage.blocks
-            lists = [self._calls(table, stage, self._fills[stage], 1), *(self._calls(table, stage, stage.kernels, size) for size in _sizes(stage))]
+            lists = [
+                self._calls(table, stage, self._fills[stage], 1),
+                *(self._calls(table, stage, stage.kernels, size) for size in _sizes(stage)),
+            ]
             rows += [needs, own, stage.blocks, *lists[:2], lists[-1]]
             tasks += own
         sizes = [self._arena_bytes if each is None else each.size * each.dtype.itemsize for each in slots]
@@ -196,7 +208,10 @@ class _Linker:
             if isinstance(kernel, Product):
                 plan = table.add(gemm.plan(kernel, units, self._replica.lanes, self._tiles))
                 function, views = self._driver, [kernel.a, kernel.b, kernel.c]
-                more = [(runtime.PROGRAM_SLOT, plan, 0, 0, 0), (table.slots[None], self._scratch_start, 0, 0, self._scratch_step)]
+                more = [
+                    (runtime.PROGRAM_SLOT, plan, 0, 0, 0),
+                    (table.slots[None], self._scratch_start, 0, 0, self._scratch_step),
+                ]
             else:
                 assert isinstance(kernel, Loop)
                 function, views, more = self._loops[kernel, units], loops.bases(kernel), []

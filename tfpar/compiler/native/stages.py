@@ -88,7 +88,7 @@ def _dependencies(statements: Sequence[Statement]) -> dict[Statement, Edges]:
     earlier: dict[tuple[Buffer, bool], list[tuple[Statement, View, int, int]]] = {}
     checks: list[Statement] = []
     for each in statements:
-        found[each] = edges = {}
+        found[each] = edges = Edges()
         spans = [(view, writes, *view.span(getattr(each, "shape", ()))) for view, writes in each.accesses]
         for view, writes, low, high in spans:
             assert low >= 0 and (high < view.buffer.size or view.buffer.is_partial), "an access is out of bounds"
@@ -134,7 +134,11 @@ def _cycles(kernel: Kernel, threads: int) -> np.ndarray:
     fixed = sum(size * (1 + buffer.is_partial) for (buffer, moves), size in sizes.items() if not moves)
     moving, blocks = sum(size for (_, moves), size in sizes.items() if moves), _BLOCKS * threads
     misses = np.clip(np.log2(np.maximum(moving / blocks, 1) / np.array([[_OWN_CACHE], [_SHARED_CACHE]])) + 1, 0, 2) / 2
-    return kernel.cycles + blocks * (_CALL + fixed * _FROM_SHARED_CACHE) + moving * ([_FROM_SHARED_CACHE, _FROM_MEMORY] @ misses)
+    return (
+        kernel.cycles
+        + blocks * (_CALL + fixed * _FROM_SHARED_CACHE)
+        + moving * ([_FROM_SHARED_CACHE, _FROM_MEMORY] @ misses)
+    )
 
 
 def _time(units: int, cycles: np.ndarray, threads: int) -> tuple[float, int]:
@@ -156,7 +160,9 @@ def _stages(kernels: list[Kernel], edges: dict[Statement, Edges], threads: int) 
                 merged, gone = _merge(first, second)
                 stage_of.update(dict.fromkeys(gone.kernels, merged))
     position = {kernel: number for number, kernel in enumerate(kernels)}
-    found = list(_in_order(sorted(set(stage_of.values()), key=lambda each: min(map(position.__getitem__, each.kernels)))))
+    found = list(
+        _in_order(sorted(set(stage_of.values()), key=lambda each: min(map(position.__getitem__, each.kernels))))
+    )
     together: set[Stage] = set()
     for stage in found:
         stage.kernels.sort(key=position.__getitem__)
@@ -245,5 +251,3 @@ def _block(stage: Stage, threads: int) -> int:
 
     count = min(range(max(1, best - min(best // 2, 32)), best + min(best, 32) + 1), key=cost)
     return math.ceil(stage.units / (count * threads))
-
-

@@ -5,6 +5,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from types import EllipsisType
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,6 +16,7 @@ from tfpar.compiler.native.machine import assembly
 from tfpar.compiler.native.machine.assembly import BOOL, LONG, Register
 
 Shape: TypeAlias = tuple[int, ...]
+Index: TypeAlias = int | slice | EllipsisType | None
 Operand: TypeAlias = "Tensor | float"
 Function: TypeAlias = Callable[..., Register]
 
@@ -197,9 +199,11 @@ class Tensor:
         if np.broadcast_shapes(shape, self.shape) != tuple(shape):
             raise Unsupported("the shapes do not fit")
         old = range(self.rank - len(shape), self.rank)
-        return self.indexed([(n, {i: 1} if i >= 0 and self.shape[i] > 1 else {}) for i, n in zip(old, shape, strict=True)])
+        return self.indexed(
+            [(n, {i: 1} if i >= 0 and self.shape[i] > 1 else {}) for i, n in zip(old, shape, strict=True)]
+        )
 
-    def __getitem__(self, key: object) -> "Tensor":
+    def __getitem__(self, key: "Index | tuple[Index, ...]") -> "Tensor":
         """NumPy's basic indexing."""
         items = list(key) if isinstance(key, tuple) else [key]
         place = items.index(...) if ... in items else len(items)
@@ -210,7 +214,8 @@ class Tensor:
             if each is None:
                 axes.append((1, {}))
                 continue
-            if len(start) == self.rank or (isinstance(each, int) and not 0 <= max(each, ~each) < self.shape[len(start)]):
+            assert each is not ...
+            if len(start) == self.rank or (isinstance(each, int) and max(each, ~each) >= self.shape[len(start)]):
                 raise Unsupported("an index is out of range")
             chosen = range(self.shape[len(start)])[each]
             axes += [(len(chosen), {len(start): chosen.step})] if isinstance(chosen, range) else []
@@ -228,16 +233,17 @@ class Tensor:
             raise Unsupported("the sizes differ")
         if tuple(shape) == self.shape or not self.size:
             return self if self.size else full(shape, 0, self.dtype)
-        old, views = merged_axes(self.shape, [each.strides for each in self.views]), []
+        old = [(length, axis, 1) for length, axis in merged_axes(self.shape, [each.strides for each in self.views])]
+        views: list[tuple[int, dict[int, int]]] = []
         for length in reversed(shape):
             if length > 1 and old[-1][0] % length:
                 return None
             if length == 1:
                 views.append((1, {}))
                 continue
-            left, axis, step = (*old.pop(), 1)[:3]
+            left, axis, step = old.pop()
             views.append((length, {axis: step}))
-            old += [(left // length, axis, step * length)] * (left > length)  # type: ignore[list-item]
+            old += [(left // length, axis, step * length)] * (left > length)
         return self.indexed(views[::-1])
 
 
@@ -303,7 +309,9 @@ def gathered(table: Tensor, axis: int, indices: Tensor) -> Tensor:
     if (stride := table.view.strides[axis]) < 0:
         raise Unsupported("the table is reversed")
     view = first.view._replace(reach=stride * (table.shape[axis] - 1))
-    return Tensor(shape, Expression(table.dtype, None, ((indices.cast(LONG) * stride).broadcast(shape).expression,), view))
+    return Tensor(
+        shape, Expression(table.dtype, None, ((indices.cast(LONG) * stride).broadcast(shape).expression,), view)
+    )
 
 
 @functools.cache

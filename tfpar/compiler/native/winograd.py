@@ -17,11 +17,13 @@ from tfpar.compiler.native.machine.assembly import FLOAT, Register
 from tfpar.compiler.native.products import Term
 from tfpar.compiler.native.tensors import Tensor
 
-_POINTS = {2: [0, 1, -1], 4: [0, 1, -1, 0.5, -2]}  # and infinity
+_POINTS: dict[int, list[float]] = {2: [0, 1, -1], 4: [0, 1, -1, 0.5, -2]}  # and infinity
 Grid = list[list[Tensor]]
 
 
-def convolve(builder: Builder, x: Tensor, kernel: Tensor, before: Sequence[int], outputs: Sequence[int], tile: int) -> Tensor:
+def convolve(
+    builder: Builder, x: Tensor, kernel: Tensor, before: Sequence[int], outputs: Sequence[int], tile: int
+) -> Tensor:
     """`before` is the padding above and to the left, and `outputs` the height and the width of the result."""
     (a, g, _), inputs = _matrices(tile), _transformed_inputs(builder, x, before, outputs, tile)
     weights = _along(builder.copy(_along(builder.copy(kernel), g, 0)), g, 1)
@@ -55,7 +57,9 @@ def _matrices(tile: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return evaluation(tile).T, evaluation(3) * scales, np.round(b / scales, 9)
 
 
-def _transformed_inputs(builder: Builder, x: Tensor, before: Sequence[int], outputs: Sequence[int], tile: int) -> Tensor:
+def _transformed_inputs(
+    builder: Builder, x: Tensor, before: Sequence[int], outputs: Sequence[int], tile: int
+) -> Tensor:
     """[example, row of tiles, column of tiles, point, point, channel]"""
     sides = zip(x.shape[1:3], before, outputs, strict=True)
     widths = [(first, math.ceil(count / tile) * tile + 2 - first - length) for length, first, count in sides]
@@ -86,10 +90,14 @@ def _write(builder: Builder, tiles: Tensor, grid: Grid) -> None:
 
 
 def _combination(weights: np.ndarray, items: Sequence[Tensor]) -> Tensor:
-    (weight, total), *others = sorted(((w, x) for w, x in zip(weights, items, strict=True) if w), key=lambda e: e[0] != 1)
+    (weight, total), *others = sorted(
+        ((w, x) for w, x in zip(weights, items, strict=True) if w), key=lambda e: e[0] != 1
+    )
     total = total if weight == 1 else total * weight
     for weight, item in others:
-        total = total + item if weight == 1 else total - item if weight == -1 else tensors.apply(_fma, item, weight, total)
+        total = (
+            total + item if weight == 1 else total - item if weight == -1 else tensors.apply(_fma, item, weight, total)
+        )
     return total
 
 

@@ -67,7 +67,7 @@ class Record:
         names = [tf.config.experimental.get_device_details(each) for each in tf.config.get_visible_devices("GPU")]
         settings = [os.environ.get(name) for name in cores.settings(os.cpu_count() or 1)]
         machine = (_processor(), cores.available(), devices, names, settings, tf.__version__, __version__)
-        self._path = cache.folder("tuning") / f"{hashed((step, machine))}.json"
+        self._path = cache.folder("tuning") / f"{hashed((step, machine, CompileConfig._fields))}.json"
 
     def read(self) -> Winner | None:
         try:
@@ -167,9 +167,10 @@ class Autotuner(Monitor):
         if not self.settled and self._record is None:
             described = reconcile.structure(step.graphs.step), step.example_rows, self._job.name, self._job.num_replicas
             self._record = Record(described, self._job.backend.devices)
-            own = (self._record.read(), _NATIVE in self._candidates(step)) if self._job.is_chief else None
+            own = (self._record.read(), _NATIVE in self._candidates(step)) if self._job.is_chief else (None, False)
             winner, has_native = self._job.broadcast(own)
-            if winner and (has_native if winner.config.is_native else winner.config in (CompileConfig(), *self._candidates(step))):
+            allowed = {CompileConfig(), *self._candidates(step)} - {_NATIVE} | ({_NATIVE} if has_native else set())
+            if winner and winner.config in allowed:
                 self._winner = winner
             self._may_try_native = has_native and _NATIVE not in self._winner.tried
         winner = self._winner
@@ -294,7 +295,9 @@ class Autotuner(Monitor):
         assert self._step_seconds is not None
         repeats = int(np.clip(_TRIAL_SECONDS / self._step_seconds, 1, 200))
         # For a short step, calls from Python would hide what differs.
-        is_looped = all(self._job.exchange("a trial", repeats >= _FEWEST_LOOPED and best.has_loop and candidate.has_loop))
+        is_looped = all(
+            self._job.exchange("a trial", repeats >= _FEWEST_LOOPED and best.has_loop and candidate.has_loop)
+        )
         cursor = Repeated(shards, best.spec)
 
         def seconds(program: Program, count: int = repeats) -> float:

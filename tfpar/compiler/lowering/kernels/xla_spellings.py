@@ -15,10 +15,9 @@ import tensorflow as tf
 
 from tfpar.compiler.ir import ops
 from tfpar.compiler.ir.graph import FRACTION_BITS, Node
-from tfpar.compiler.spmd.rules.random import CHOSEN_BY_DEVICE, PHILOX, RandomShard
+from tfpar.compiler.spmd.rules.random import CHOSEN_BY_DEVICE, PHILOX, SCRAMBLING_KEY, RandomShard
 
 _KEY_AND_COUNTER = "StatelessRandomGetKeyCounter"
-_SCRAMBLING_KEY = 0x02461E29_3EC8F720
 _LEAST_UNIFORM = 1e-7  # of which Box and Muller's method takes the logarithm
 
 Words = Callable[[tf.Tensor], tf.Tensor]  # gives the first so many 32-bit words of a random op
@@ -107,7 +106,7 @@ _OF_FLOATS: dict[str, Callable[..., Outputs]] = {
 def _key_and_counter(seed: tf.Tensor) -> list[tf.Tensor]:
     """One round of Philox on the seed, which thus never leaves a GPU."""
     counter = tf.bitcast(tf.cast(seed, tf.int64), tf.uint64)
-    mixed = _joined(_words(tf.constant([_SCRAMBLING_KEY], tf.uint64), counter, tf.constant(4)))
+    mixed = _joined(_words(tf.constant([SCRAMBLING_KEY], tf.uint64), counter, tf.constant(4)))
     return [mixed[:1], tf.concat([tf.zeros([1], tf.uint64), mixed[1:]], 0)]
 
 

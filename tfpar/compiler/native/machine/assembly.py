@@ -192,7 +192,9 @@ class Code:
         else:
             self.line(f"call void @llvm.masked.store({value}, ptr {pointer}, i32 1, {mask})")
 
-    def load_masked(self, dtype: np.dtype, address: Register, index: Operand, mask: Register | None, lanes: int) -> Register:
+    def load_masked(
+        self, dtype: np.dtype, address: Register, index: Operand, mask: Register | None, lanes: int
+    ) -> Register:
         if mask is None:
             return self.load(dtype, address, index, lanes)
         kind, pointer = _type(dtype, mask.lanes), self._pointer(dtype, address, index)

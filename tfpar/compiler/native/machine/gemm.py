@@ -100,7 +100,9 @@ def _driver(lanes: int) -> Code:
                         row, rows, function = (code.load(LONG, entry, n) for n in range(3))
                         of_a = _rows_of_a(of, a, (row, rows), (term, terms), scratch + _BLOCK_BYTES)
                         of_c = c + panel * of[_Field.C_PANEL], of[_Field.C_ROWS] + row, of[_Field.C_PANEL]
-                        code.call(function, *of_a, *of_b, *of_c, terms, panels, of[_Field.COLUMNS], of[_Field.ADDS] | term)
+                        code.call(
+                            function, *of_a, *of_b, *of_c, terms, panels, of[_Field.COLUMNS], of[_Field.ADDS] | term
+                        )
     return code
 
 
@@ -130,7 +132,9 @@ def _block_of_b(of: Plan, b: Register, panels: Register, terms: Span, copy: Regi
                     target = copy + 4 * (panel * terms[1] + first + k) * width
                     for vector in [0] if is_full else code.range(width / lanes):
                         mask = None if is_full else _first(columns - vector * lanes, lanes)
-                        code.store(code.load_masked(FLOAT, source, vector * lanes, mask, widest), target, vector * lanes)
+                        code.store(
+                            code.load_masked(FLOAT, source, vector * lanes, mask, widest), target, vector * lanes
+                        )
     given = b + terms[0] * of[_Field.B_TERM], of[_Field.B_PANEL], of[_Field.B_TERM]
     return [where(copies, *pair) for pair in zip((copy, 4 * terms[1] * width, 4 * width), given, strict=True)]
 
@@ -170,6 +174,10 @@ def _tile(rows: int, vectors: int, lanes: int) -> Code:
                     target = c + panel * c_panel + code.load(LONG, c_rows, row)
                     for n, total in enumerate(own):
                         mask = None if is_whole or n < vectors - 1 else _first(rest, lanes)
-                        value = total.value + code.load_masked(FLOAT, target, n * lanes, mask, lanes) if is_added else total.value
+                        value = (
+                            total.value + code.load_masked(FLOAT, target, n * lanes, mask, lanes)
+                            if is_added
+                            else total.value
+                        )
                         code.store(value, target, n * lanes, mask)
     return code

@@ -104,7 +104,7 @@ class _Writer:
         found: Axes = []
         views, kinds = [each.view for each in self._loop.accesses], self._loop.kinds
         for length, axis in axes:
-            outer, previous = found[-1] if found else (1, axis)
+            previous = found[-1][1] if found else axis
             is_even = all(view.strides[previous] == view.strides[axis] * length for view in views)
             if found and is_even and kinds[previous] == kinds[axis]:
                 length *= found.pop()[0]
@@ -115,7 +115,9 @@ class _Writer:
         """Less the cycles for each element, if this axis is the vectors'."""
         length, axis = candidate
         lanes, loop = min(length, 8), self._loop
-        scattered = sum(1 + each.writes for each in loop.accesses if each.view.strides[axis] not in (0, 1, each.view.reach + 1))
+        scattered = sum(
+            1 + each.writes for each in loop.accesses if each.view.strides[axis] not in (0, 1, each.view.reach + 1)
+        )
         return -((len(loop.expressions) + 2) / lanes / 2 + scattered * (lanes > 1))
 
     def _write(self) -> None:

@@ -29,7 +29,9 @@ _FUTEX, _WAIT, _WAKE, _HUGE_PAGES = 202, 128, 129, 14  # Linux's numbers
 class Program(enum.IntEnum):
     """The first words of a program. Its lists are given by their distance from its start, in bytes."""
 
-    TEAM, THREADS, INPUTS, VARIABLES, OUTPUTS, STAGES, TASKS, ARENA, BAD_SIZE, SIZE_LIST, OUTPUT_LIST, STAGE_LIST = range(12)
+    TEAM, THREADS, INPUTS, VARIABLES, OUTPUTS, STAGES, TASKS, ARENA, BAD_SIZE, SIZE_LIST, OUTPUT_LIST, STAGE_LIST = (
+        range(12)
+    )
 
 
 class Stage(enum.IntEnum):
@@ -72,7 +74,9 @@ def counter_bytes(stages: int, threads: int) -> int:
 def _kernels(node: Node, *inputs: tf.Tensor) -> Sequence[tf.Tensor]:
     types, count = [value.dtype for value in node.outputs], sum(each.dtype == tf.resource for each in inputs)
     attrs = {
-        "Inputs": ops.attribute(list={"type": [each.dtype.as_datatype_enum for each in inputs[1 : len(inputs) - count]]}),
+        "Inputs": ops.attribute(
+            list={"type": [each.dtype.as_datatype_enum for each in inputs[1 : len(inputs) - count]]}
+        ),
         "Outputs": ops.attribute(list={"type": [each.as_datatype_enum for each in types]}),
         "N": ops.attribute(i=count),
     }
@@ -145,7 +149,9 @@ def _work() -> Code:
 
     def run(calls: Register, block: Register, task: Register) -> None:
         call = Variable(program + calls)
-        with code.while_(lambda: _word(call.value, Call.FUNCTION).differs(0) & _word(job, _Job.FAULT, "atomic").equals(0)):
+        with code.while_(
+            lambda: _word(call.value, Call.FUNCTION).differs(0) & _word(job, _Job.FAULT, "atomic").equals(0)
+        ):
             count = _word(call.value, Call.ARGUMENTS)
             for index in code.range(count):
                 slot, offset, *steps = (_word(call.value, len(Call) + index * len(Argument) + int(n)) for n in Argument)
@@ -232,11 +238,17 @@ def _compute() -> Code:
     program = code.call("TF_TensorData", _word(held, 0))
     inputs, variables, outputs = (_word(program, each) for each in (Program.INPUTS, Program.VARIABLES, Program.OUTPUTS))
     total = inputs + variables + outputs
-    tensors, slots, job = code.local_array(total), code.local_array(total + FIRST_SLOT), code.local_array(int(_Job.SIZE))
+    tensors, slots, job = (
+        code.local_array(total),
+        code.local_array(total + FIRST_SLOT),
+        code.local_array(int(_Job.SIZE)),
+    )
     code.call("memset", tensors, 0, 8 * total)
     code.call("memset", job, 0, 8 * _Job.SIZE)
-    for address, index, value in (slots, NO_SLOT, 0), (slots, PROGRAM_SLOT, program), (job, 0, program), (job, 1, slots):
-        code.store(code.alike(value)[0], address, index)
+    code.store(code.constant(0), slots, NO_SLOT)
+    code.store(program, slots, PROGRAM_SLOT)
+    code.store(program, job, int(_Job.PROGRAM))
+    code.store(slots, job, int(_Job.SLOTS))
 
     def is_well() -> Register:
         return code.call("TF_GetCode", status).cast(INT).equals(0)
@@ -251,7 +263,9 @@ def _compute() -> Code:
             code.call("TF_GetInputTensorFromVariable", context, index + 1, 0, 0, 0, copy, place, status)
         with code.when(is_well() & (index >= inputs + variables)):
             kind, rank, number = _word(output.value, 0), _word(output.value, 1), index - inputs - variables
-            code.store(code.call("TF_AllocateOutput", context, number, kind, output.value + 16, rank, size, status), place)
+            code.store(
+                code.call("TF_AllocateOutput", context, number, kind, output.value + 16, rank, size, status), place
+            )
             output.value += 8 * (2 + rank)
         with code.when(is_well() & _word(place, 0).differs(0)):
             code.store(code.call("TF_TensorData", _word(place, 0)), slots, index + FIRST_SLOT)

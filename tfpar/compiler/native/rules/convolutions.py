@@ -44,7 +44,9 @@ class Slide(NamedTuple):
 def _slides(node: Node, shape: Sequence[int], window: Sequence[int]) -> list[Slide]:
     strides, dilations = node.attr("strides"), node.attr("dilations") or [1] * len(shape)
     explicit, found = node.attr("explicit_paddings") or [0] * (2 * len(shape)), []
-    require(node.attr("data_format", "NHWC")[-1] == "C" and len(shape) == len(strides) == len(window) + 2 and all(shape))
+    require(
+        node.attr("data_format", "NHWC")[-1] == "C" and len(shape) == len(strides) == len(window) + 2 and all(shape)
+    )
     require({strides[0], strides[-1], dilations[0], dilations[-1]} == {1} and node.output.dtype == FLOAT)
     for axis, taps in enumerate(window, 1):
         length, stride, extent = shape[axis], strides[axis], (taps - 1) * dilations[axis] + 1
@@ -92,7 +94,10 @@ def _backwards(
         if not all(taps for _, taps, _ in chosen):
             builder.write(part, 0)
             continue
-        own = [s._replace(length=s.length + sum(w), before=s.before - w[0]) for (*_, s), w in zip(chosen, widths, strict=True)]
+        own = [
+            s._replace(length=s.length + sum(w), before=s.before - w[0])
+            for (*_, s), w in zip(chosen, widths, strict=True)
+        ]
         keys = tuple(slice(taps.start, taps.stop if taps.stop >= 0 else None, taps.step) for _, taps, _ in chosen)
         gather(part, keys, *(_windows(builder, each, own) for each in padded))
     return result
@@ -102,7 +107,9 @@ def _tap_axes(slides: Sequence[Slide]) -> list[int]:
     return list(range(len(slides) + 1, 2 * len(slides) + 1))
 
 
-def _over_taps(builder: Builder, windows: Tensor, slides: Sequence[Slide], combine: reductions.Combine = "sum") -> Tensor:
+def _over_taps(
+    builder: Builder, windows: Tensor, slides: Sequence[Slide], combine: reductions.Combine = "sum"
+) -> Tensor:
     return builder.reduce(windows, _tap_axes(slides), combine)[..., *[0] * len(slides), :]
 
 

@@ -10,9 +10,7 @@ from tfpar.compiler.native.machine.assembly import BOOL, FLOAT, INT, LONG, ULONG
 from tfpar.compiler.native.rules.base import numpy_type, require, rule
 from tfpar.compiler.native.statements import Loop, Store
 from tfpar.compiler.native.tensors import Tensor, apply, where
-from tfpar.compiler.spmd.rules.random import CHOSEN_BY_DEVICE, PHILOX
-
-SCRAMBLING_KEY = 0x02461E29_3EC8F720
+from tfpar.compiler.spmd.rules.random import CHOSEN_BY_DEVICE, PHILOX, SCRAMBLING_KEY
 
 
 def checked(builder: Builder, node: Node, indices: Tensor, limit: int, message: str) -> Tensor:
@@ -34,7 +32,9 @@ def gather(builder: Builder, node: Node, table: Tensor, indices: Tensor, axis: T
     limit, own = table.shape[place], indices.rank - shared
     valid = checked(builder, node, indices, limit, f"One of the indices is not in [0, {limit}).")
     valid = valid[(*[slice(None)] * shared, *[None] * (place - shared), ..., *[None] * (table.rank - place - 1))]
-    return builder.store(tensors.gathered(builder.staged(table)[(*[slice(None)] * (place + 1), *[None] * own)], place, valid))
+    return builder.store(
+        tensors.gathered(builder.staged(table)[(*[slice(None)] * (place + 1), *[None] * own)], place, valid)
+    )
 
 
 @rule("UnsortedSegmentSum")
@@ -43,7 +43,9 @@ def _segment_sum(builder: Builder, node: Node, rows: Tensor, segments: Tensor, c
     (limit,), widened = count.integers, (..., *[None] * (rows.rank - segments.rank))
     require(rows.shape[: segments.rank] == segments.shape and rows.dtype != BOOL)
     is_left_out = builder.store(segments) < 0
-    valid = checked(builder, node, where(is_left_out, 0, segments), limit, f"A segment id is out of range [0, {limit}).")
+    valid = checked(
+        builder, node, where(is_left_out, 0, segments), limit, f"A segment id is out of range [0, {limit})."
+    )
     builder.write(sums := tensors.empty([limit, *rows.shape[segments.rank :]], rows.dtype), 0)
     builder.scatter(sums, valid[widened], where(is_left_out[widened], 0, rows), adds=True)
     return sums

@@ -21,7 +21,9 @@ def _product(builder: Builder, node: Node, a: Tensor, b: Tensor) -> Sum:
     if b.rank == 2:
         return Sum((Term(a, b, 0, a.rank - 1),))
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    a, b = (each if each.shape[:-2] == batch else builder.staged(each).broadcast(batch + each.shape[-2:]) for each in (a, b))
+    a, b = (
+        each if each.shape[:-2] == batch else builder.staged(each).broadcast(batch + each.shape[-2:]) for each in (a, b)
+    )
     return Sum((Term(a, b, len(batch)),))
 
 
@@ -29,15 +31,31 @@ def _product(builder: Builder, node: Node, a: Tensor, b: Tensor) -> Sum:
 def _einsum(builder: Builder, node: Node, *inputs: Tensor) -> Tensor:
     given, wanted = node.attr("equation").split("->")
     spare = [each for each in string.ascii_letters if each not in given]
-    names = [each.replace("...", "".join(spare[: x.rank + 3 - len(each)][::-1])) for each, x in zip(given.split(","), inputs, strict=True)]
+    names = [
+        each.replace("...", "".join(spare[: x.rank + 3 - len(each)][::-1]))
+        for each, x in zip(given.split(","), inputs, strict=True)
+    ]
     wanted = wanted.replace("...", "".join(each for each in spare[::-1] if each in "".join(names)))
-    lengths = {(name, length) for own, x in zip(names, inputs, strict=True) for name, length in zip(own, x.shape, strict=True)}
-    require(len(inputs) == 2 and len(lengths) == len(dict(lengths)) and all(len(set(e)) == len(e) for e in (*names, wanted)))
-    factors = sorted(zip(inputs, names, strict=True), key=lambda pair: wanted[-1:] in pair[1])  # the second has the columns
+    lengths = {
+        (name, length) for own, x in zip(names, inputs, strict=True) for name, length in zip(own, x.shape, strict=True)
+    }
+    require(
+        len(inputs) == 2 and len(lengths) == len(dict(lengths)) and all(len(set(e)) == len(e) for e in (*names, wanted))
+    )
+    factors = sorted(
+        zip(inputs, names, strict=True), key=lambda pair: wanted[-1:] in pair[1]
+    )  # the second has the columns
     (a, left), (b, right) = factors
     batch, rows, columns = ([n for n in wanted if (n in left, n in right) == kind] for kind in ((1, 1), (1, 0), (0, 1)))
     summed = [name for name in left if name in right and name not in wanted]
-    a, b = a.transposed([*map(left.index, batch + rows + summed)]), b.transposed([*map(right.index, batch + summed + columns)])
+    a, b = (
+        a.transposed([*map(left.index, batch + rows + summed)]),
+        b.transposed([*map(right.index, batch + summed + columns)]),
+    )
     kept, widths = b.shape[: b.rank - len(columns)], b.shape[b.rank - len(columns) :]
-    result = products.multiply(builder, [Term(a, builder.reshape(b, [*kept, math.prod(widths)]), len(batch), len(rows))])
-    return builder.reshape(result, [*result.shape[:-1], *widths]).transposed([*map((batch + rows + columns).index, wanted)])
+    result = products.multiply(
+        builder, [Term(a, builder.reshape(b, [*kept, math.prod(widths)]), len(batch), len(rows))]
+    )
+    return builder.reshape(result, [*result.shape[:-1], *widths]).transposed(
+        [*map((batch + rows + columns).index, wanted)]
+    )

@@ -213,7 +213,9 @@ def is_costly(tensor: Tensor) -> bool:
         if each.view and each.view.buffer is not tensors.INDEX and _touched(each.view, tensor) * 2 > tensor.size
     }
     computed = [each.function for each in found if each.function]
-    return sum(large.values()) > 1.5 * tensor.dtype.itemsize or len(computed) > _CHEAP or not COSTLY.isdisjoint(computed)
+    return (
+        sum(large.values()) > 1.5 * tensor.dtype.itemsize or len(computed) > _CHEAP or not COSTLY.isdisjoint(computed)
+    )
 
 
 def _touched(view: tensors.View, tensor: Tensor) -> int:

@@ -38,7 +38,7 @@ def _l2_loss(builder: Builder, node: Node, x: Tensor) -> Tensor:
 @rule("ArgMax ArgMin")
 def _place_of_extreme(builder: Builder, node: Node, x: Tensor, axis: Tensor) -> Tensor:
     require(x.dtype.kind in "fi")
-    x, is_max = x.moved(*axis.integers, -1), node.type == "ArgMax"
+    x, is_max = x.moved(x.axis(*axis.integers), -1), node.type == "ArgMax"
     x = where(x.equals(x), x, -math.inf if is_max else math.inf) if x.dtype.kind == "f" else x
     return first_extreme(builder, x, [-1], "max" if is_max else "min")[..., 0].cast(numpy_type(node.output.dtype))
 
@@ -61,7 +61,11 @@ def _exponentials(builder: Builder, scores: Tensor) -> tuple[Tensor, Tensor, Ten
 @rule("Softmax LogSoftmax")
 def _softmax(builder: Builder, node: Node, scores: Tensor) -> Tensor:
     shifted, grown, total = _exponentials(builder, builder.staged(scores) if pointwise.is_costly(scores) else scores)
-    return grown * builder.store(1 / total) if node.type == "Softmax" else shifted - builder.store(apply(functions.log, total))
+    return (
+        grown * builder.store(1 / total)
+        if node.type == "Softmax"
+        else shifted - builder.store(apply(functions.log, total))
+    )
 
 
 @rule("SoftmaxCrossEntropyWithLogits")

@@ -8,7 +8,7 @@ from tfpar.compiler.ir.graph import Node
 from tfpar.compiler.native import tensors
 from tfpar.compiler.native.builder import Builder
 from tfpar.compiler.native.rules.base import Item, TensorList, numpy_type, require, rule
-from tfpar.compiler.native.tensors import Tensor
+from tfpar.compiler.native.tensors import Index, Tensor
 
 MEASURES = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"}
 
@@ -55,7 +55,9 @@ def _reshape(builder: Builder, node: Node, x: Tensor, shape: Tensor) -> Tensor:
 
 
 def _reshaped(builder: Builder, x: Tensor, shape: list[int]) -> Tensor:
-    return x.reshaped(shape) or (builder.reshape(x, shape) if x.array is None else tensors.constant(x.array.reshape(shape)))
+    return x.reshaped(shape) or (
+        builder.reshape(x, shape) if x.array is None else tensors.constant(x.array.reshape(shape))
+    )
 
 
 @rule("ExpandDims", computes=False)
@@ -94,10 +96,10 @@ def _slice(builder: Builder, node: Node, x: Tensor, begin: Tensor, size: Tensor)
     return x
 
 
-def _key(node: Node, *bounds: Tensor) -> tuple[object, ...]:
+def _key(node: Node, *bounds: Tensor) -> tuple[Index, ...]:
     """A strided slice as Python spells it."""
 
-    def item(index: int, begin: int, end: int, stride: int) -> object:
+    def item(index: int, begin: int, end: int, stride: int) -> Index:
         names = "ellipsis", "new_axis", "shrink_axis", "begin", "end"
         is_ellipsis, is_new, is_shrunk, no_begin, no_end = (node.attr(f"{n}_mask", 0) >> index & 1 for n in names)
         span = slice(None if no_begin else begin, None if no_end else end, stride)

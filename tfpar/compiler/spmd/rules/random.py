@@ -16,6 +16,7 @@ _RANDOM_OPS = """StatelessRandomUniformV2 StatelessRandomNormalV2 StatelessTrunc
     StatelessRandomUniformIntV2 StatelessRandomUniformFullIntV2"""
 RANDOM_OPS = frozenset(_RANDOM_OPS.split())
 PHILOX, CHOSEN_BY_DEVICE = 1, 3  # outside XLA, every device chooses Philox
+SCRAMBLING_KEY = 0x02461E29_3EC8F720  # with which Philox turns a seed into a key and a counter
 _MOST_RANGES = 16
 _BYTES_PER_COUNT = 16
 _COUNTS_PER_TRUNCATED = 64  # set aside for each number, since some are drawn again
