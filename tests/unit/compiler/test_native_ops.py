@@ -105,7 +105,6 @@ MORE = {
     "Depthwise": lambda b: gradient(
         lambda *x: tf.nn.depthwise_conv2d(*x, [1] * 4, "SAME"), b.image, b.m[:2, :2, :3, None]
     ),
-    "Measures": lambda b: [call("Shape", b.x), call("ShapeN", [b.x, b.m]), call("Rank", b.m)],
     "BatchNorm": _batch_norm,
     "Random": _random,
     "Lists": _with_lists,
@@ -118,7 +117,7 @@ MORE = {
     "Einsum": lambda b: [tf.einsum(each, b.m, b.m[::-1]) for each in ("bij,bkj->kbi", "...ij,...jk->...ik", "abc,dbc")],
 }
 # Only tfpar's own passes make these, and the Keras steps below have them.
-FROM_PASSES = {"TouchedRows", "ResourceApplyAdamDecay", "FlatBiasAddGrad"}
+FROM_PASSES = {"Shape", "ShapeN", "Rank", "TouchedRows", "ResourceApplyAdamDecay", "FlatBiasAddGrad"}
 
 
 @pytest.mark.slow
