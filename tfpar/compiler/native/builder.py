@@ -42,7 +42,7 @@ class Builder:
         """In memory for a kernel that follows. Much later users compute it again, rather than have it kept."""
         if tensor.view:
             return Tensor(tensor.shape, tensors.with_views(tensor.expression, self.current))
-        order = _memory_order(tensor)
+        order = memory_order(tensor)
         upright = tensor.transposed(order)
         when, copy = self._staged.get(key := tensors.identity_of(upright), (0, None))
         if copy is None or when < len(self.statements) - _STAGED_FOR:
@@ -198,7 +198,7 @@ def _view_of(tensor: Tensor) -> View:
     return tensor.view
 
 
-def _memory_order(tensor: Tensor) -> list[int]:
+def memory_order(tensor: Tensor) -> list[int]:
     """Its axes, from the outermost in the largest of its views."""
     largest = max(
         tensor.views, key=lambda view: (sum(map(bool, view.strides)), view.buffer is not tensors.INDEX), default=None

@@ -18,7 +18,8 @@ from tfpar.compiler.ir import effects, importer, op_types, ops
 from tfpar.compiler.ir.graph import Effect, Graph, Node, Origin, Value, communicates, copy_node
 from tfpar.compiler.native import products, tensors
 from tfpar.compiler.native.builder import Builder
-from tfpar.compiler.native.machine import jit
+from tfpar.compiler.native.machine import functions, jit
+from tfpar.compiler.native.machine.assembly import FLOAT, USHORT
 from tfpar.compiler.native.products import Sum
 from tfpar.compiler.native.rules import RULES, pointwise, views
 from tfpar.compiler.native.rules.base import TYPES, Item, TensorList, Variable, numpy_type, require
@@ -73,7 +74,7 @@ class Lowering:
                 tensors.constant(given) if isinstance(given, np.ndarray) else self._take(self.graph.params[-1])
             )
         self._count_users(source)
-        self.graph.results = [self._export(each) for each in self._run(source, arguments)]
+        self.graph.results = list(map(self._export, source.results, self._run(source, arguments)))
 
     def buffer_of(self, value: Value) -> Buffer | None:
         return self._buffers.get(value)
@@ -112,7 +113,7 @@ class Lowering:
         if node.type == "Replica":
             return [tensors.full((), self._replica.rank, np.dtype("int32"))]
         if node.type == "Const" and node.output.dtype in TYPES:
-            return [tensors.constant(tf.make_ndarray(node.attrs["value"].tensor))]
+            return [tensors.constant(tf.make_ndarray(node.attrs["value"].tensor).astype(TYPES[node.output.dtype]))]
         if node.type in ("Const", "Captured"):
             return [self._captured(node)]
         if node.bodies:
@@ -155,9 +156,13 @@ class Lowering:
         key = node, *((each.shape, each.tobytes()) for each in arrays)
         if not isinstance(found := self._known.get(key), list):
             with tf.Graph().as_default():
-                values = list(map(_private.evaluated, ops.run_op(node, list(map(tf.constant, arrays)))))
-            require(all(each is not None for each in values))
-            self._known[key] = found = [tensors.constant(each) for each in values if each is not None]
+                given = [
+                    tf.constant(a.astype(v.dtype.as_numpy_dtype)) for a, v in zip(arrays, node.inputs, strict=True)
+                ]
+                values = [(_private.evaluated(each), TYPES[each.dtype]) for each in ops.run_op(node, given)]
+            found = [tensors.constant(np.asarray(each, dtype)) for each, dtype in values if each is not None]
+            require(len(found) == len(values))
+            self._known[key] = found
         return found
 
     def _expanded(self, node: Node, inputs: list[Held]) -> Sequence[Held]:
@@ -167,7 +172,7 @@ class Lowering:
         key = node, *(each.shape for each in given)
         if not isinstance(graph := self._known.get(key), Graph):
             function = tf.function(lambda *arguments: ops.run_op(node, arguments), autograph=False)
-            specs = (tf.TensorSpec(each.shape, each.dtype) for each in given)
+            specs = (tf.TensorSpec(each.shape, value.dtype) for each, value in zip(given, node.inputs, strict=True))
             self._known[key] = graph = importer.read(function.get_concrete_function(*specs))
             for each in graph.walk():
                 each.origin = node.origin
@@ -200,7 +205,7 @@ class Lowering:
     def _captured(self, node: Node) -> Held:
         self.graph.nodes.append(copy := copy_node(node, {}))
         spec = self._replica.variables.get(id(node.attrs.get("tensor")))
-        if spec is None or spec.dtype not in TYPES or not spec.shape.num_elements():
+        if spec is None or spec.dtype not in TYPES or spec.dtype == tf.bfloat16 or not spec.shape.num_elements():
             return self._take(copy.output)
         variable = Buffer(numpy_type(spec.dtype), spec.shape.num_elements(), source=copy.output, is_variable=True)
         self._buffers[copy.output], self._variables[copy.output] = variable, Variable(variable, tuple(spec.shape))
@@ -211,10 +216,12 @@ class Lowering:
         if not (is_trusted and value.dtype in TYPES and value.shape.num_elements()):
             self._buffers[value] = Buffer(np.dtype("uint8"), 1, source=value)
             return value
-        self._buffers[value] = Buffer(numpy_type(value.dtype), value.shape.num_elements(), source=value)
-        return tensors.of_buffer(self._buffers[value], value.shape)
+        dtype = USHORT if value.dtype == tf.bfloat16 else TYPES[value.dtype]
+        self._buffers[value] = Buffer(dtype, value.shape.num_elements(), source=value)
+        stored = tensors.of_buffer(self._buffers[value], value.shape)
+        return tensors.apply(functions.from_bfloat16_bits, stored, dtype=FLOAT) if dtype == USHORT else stored
 
-    def _export(self, item: Held) -> Value:
+    def _export(self, old: Value, item: Held) -> Value:
         """The value in the new graph."""
         item = self._computed(item)
         if isinstance(item, TensorList):
@@ -222,14 +229,15 @@ class Lowering:
         if isinstance(item, Value):
             return item
         if item.array is not None and item.size <= _MOST_FOLDED:
-            self.graph.nodes.append(ops.constant(item.array, tf.as_dtype(item.dtype), Origin()))
+            self.graph.nodes.append(ops.constant(item.array, old.dtype, Origin()))
             return self.graph.nodes[-1].output
+        item = tensors.apply(functions.bfloat16_bits, item, dtype=USHORT) if old.dtype == tf.bfloat16 else item
         view = item.view
         is_whole = view and view == tensors.of_buffer(view.buffer, item.shape).view and view.buffer.size == item.size
         if not (view and is_whole and view.buffer.data is None and not view.buffer.is_partial):
             view = self.builder.copy(item).view
         assert view
-        buffer, like = view.buffer, Value(tf.as_dtype(item.dtype), item.shape)
+        buffer, like = view.buffer, Value(old.dtype, item.shape)
         if buffer.source is None and buffer not in self.exports:
             self.exports[buffer] = like.like()
             self._buffers[self.exports[buffer]] = buffer
@@ -244,8 +252,8 @@ class Lowering:
     def _external(self, node: Node, inputs: list[Held]) -> list[Held]:
         copies: dict[Value | Node, Value | Node] = {}
         for value, item in zip(node.inputs, inputs, strict=True):
-            copies[value] = copies.get(value) or self._export(item)
-        copies |= {value: self._export(self._held[value]) for value in node.operands() if value not in copies}
+            copies[value] = copies.get(value) or self._export(value, item)
+        copies |= {value: self._export(value, self._held[value]) for value in node.operands() if value not in copies}
         self._copies[node] = copy = copy_node(node, copies)
         copy.control_inputs = tuple(self._copies[each] for each in node.control_inputs if each in self._copies)
         for value, shape in zip(copy.outputs, _output_shapes(copy), strict=False):

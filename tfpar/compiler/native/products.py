@@ -6,14 +6,15 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tfpar.compiler.native import tensors
-from tfpar.compiler.native.builder import Builder
-from tfpar.compiler.native.machine import gemm
+from tfpar.compiler.native.builder import Builder, memory_order
+from tfpar.compiler.native.machine import functions, gemm, jit
 from tfpar.compiler.native.machine.assembly import FLOAT
 from tfpar.compiler.native.statements import Product
 from tfpar.compiler.native.tensors import Shape, Tensor, Unsupported, View
 
 _LARGE = 1 << 18  # elements of a right factor that no core's own cache holds
 _FEW_ROWS = 128
+_LEAST_TO_PAIR = 48  # rows and columns. With fewer, making the pairs costs what they save.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Term:
     b: Tensor
     batch: int = 0
     rows: int = 1
+    is_narrow: bool = False  # whether the factors are of bfloat16
 
     def __post_init__(self) -> None:
         fits = (*self.a.shape[: self.batch], *self.summed) == self.b.shape[:-1]
@@ -56,7 +58,8 @@ def multiply(
 
     With `shares_b`, the right factors are weights although they have batch axes, and threads split the rows.
     """
-    factors = [dataclasses.replace(each, a=builder.staged(each.a)) for each in terms]
+    factors = [_paired(builder, each) or dataclasses.replace(each, is_narrow=False) for each in terms]
+    factors = [dataclasses.replace(each, a=builder.staged(each.a)) for each in factors]
     split, shape = _split_kind(factors[0], builder, result is None, shares_b), terms[0].shape
     target = builder.partials(shape, FLOAT) if split == "k" else (result or tensors.empty(shape, FLOAT))[None]
     for index, term in enumerate(factors):
@@ -65,12 +68,29 @@ def multiply(
             c = builder.reshape(target[0][..., start : start + panels * columns], [*shape[:-1], panels, columns])
             kinds = "b" * term.batch + "m" * term.rows + "k" * len(term.summed) + "n"
             views = _spread(term.a, kinds, "n", 0), _spread(b, kinds, "m", reach), _spread(c, kinds, "k", columns - 1)
-            product = Product((*term.a.shape, panels), kinds, *views, columns, adds=adds or index > 0 or split == "k")
+            is_added = adds or index > 0 or split == "k"
+            product = Product((*term.a.shape, panels), kinds, *views, columns, is_added, term.is_narrow)
             product.split(builder.threads, split.__contains__)
             if product.units == 1:
                 product.split(builder.threads, "bmn".__contains__)
             builder.statements.append(product)
     return builder.combined(target) if split == "k" else target[0]
+
+
+def _paired(builder: Builder, term: Term) -> Term | None:
+    """The product with half the terms, each of two bfloat16s, if that is faster.
+
+    The two of a pair are neighbours, so that a block of the batch has both; but never within a vector.
+    """
+    length, rows = term.a.shape[-1], math.prod(term.shape[term.batch : -1])
+    is_fit = term.is_narrow and term.summed and length % 2 == 0 and min(rows, term.shape[-1]) >= _LEAST_TO_PAIR
+    if not (is_fit and builder.lanes == 16 and jit.multiplies_pairs()):
+        return None
+    is_along_vectors = memory_order(term.a)[-1] == term.a.rank - 1 or memory_order(term.b)[-1] == term.b.rank - 2
+    halves = [slice(length // 2), slice(length // 2, None)] if is_along_vectors else [slice(n, None, 2) for n in (0, 1)]
+    a = tensors.apply(functions.bfloat16_pair, *(term.a[..., each] for each in halves))
+    b = tensors.apply(functions.bfloat16_pair, *(term.b[..., each, :] for each in halves))
+    return dataclasses.replace(term, a=a, b=b if memory_order(b)[-1] == b.rank - 1 else builder.staged(b))
 
 
 def _split_kind(term: Term, builder: Builder, may_split_sum: bool, shares_b: bool) -> str:

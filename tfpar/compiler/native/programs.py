@@ -115,7 +115,6 @@ class _Linker:
         self._scratch_step = gemm.SCRATCH_BYTES + scratch
         self._lasting_start = self._scratch_start + replica.threads * self._scratch_step
         self._arena_bytes = self._lasting_start + total
-        self._driver, *self._tiles = _library(replica.lanes, replica.cache)
         self._fills = {stage: _fills(stage) for stage in everything}
         self._loops = self._compile([block for stage in everything for block in self._blocks_of_loops(stage)])
 
@@ -206,8 +205,11 @@ class _Linker:
         for kernel in kernels:
             units, message = max(1, size * (kernel.units // stage.units)), 0
             if isinstance(kernel, Product):
-                plan = table.add(gemm.plan(kernel, units, self._replica.lanes, self._tiles))
-                function, views = self._driver, [kernel.a, kernel.b, kernel.c]
+                function, *tiles = _library(self._replica.lanes, kernel.has_pairs, self._replica.cache)
+                plan, views = (
+                    table.add(gemm.plan(kernel, units, self._replica.lanes, tiles)),
+                    [kernel.a, kernel.b, kernel.c],
+                )
                 more = [
                     (runtime.PROGRAM_SLOT, plan, 0, 0, 0),
                     (table.slots[None], self._scratch_start, 0, 0, self._scratch_step),
@@ -276,5 +278,5 @@ def _fills(stage: Stage) -> list[Loop]:
 
 
 @functools.cache
-def _library(lanes: int, folder: Path | None) -> list[int]:
-    return jit.load(gemm.library(lanes), folder)
+def _library(lanes: int, has_pairs: bool, folder: Path | None) -> list[int]:
+    return jit.load(gemm.library(lanes, has_pairs), folder)

@@ -127,6 +127,7 @@ class Product(Kernel):
     c: View
     columns: int
     adds: bool
+    has_pairs: bool  # of bfloat16s, in each element of a and b
 
     @functools.cached_property
     def accesses(self) -> list[Access]:  # type: ignore[override]

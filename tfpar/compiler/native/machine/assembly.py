@@ -18,7 +18,7 @@ from typing import TypeAlias
 import numpy as np
 
 BOOL, INT, LONG, FLOAT, DOUBLE = map(np.dtype, ("bool", "int32", "int64", "float32", "float64"))
-UINT, ULONG = np.dtype("uint32"), np.dtype("uint64")
+USHORT, UINT, ULONG = map(np.dtype, ("uint16", "uint32", "uint64"))
 Operand: TypeAlias = "Register | int | float"
 NAME = "@KERNEL"  # the function's own, until it is compiled
 
@@ -78,6 +78,12 @@ class Register:
         arguments = ", ".join(map(str, [first, *rest]))
         text = f"call {_type(first.dtype, first.lanes)} @llvm.{intrinsic}({arguments})"
         return self.code.emit(first.dtype, first.lanes, text)
+
+    def plus_products_of_pairs(self, a: "Register", b: "Register") -> "Register":
+        """Each of the 16 lanes of `a` and `b` holds two bfloat16s."""
+        halves = (self.code.emit(FLOAT, 16, f"bitcast {each} to <32 x bfloat>").name for each in (a, b))
+        arguments = ", ".join(f"<32 x bfloat> {each}" for each in halves)
+        return self.code.emit(FLOAT, 16, f"call <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512({self}, {arguments})")
 
     def cast(self, dtype: np.dtype) -> "Register":
         kinds, grows = self.dtype.kind + dtype.kind, dtype.itemsize > self.dtype.itemsize or self.dtype == BOOL

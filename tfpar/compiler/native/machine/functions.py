@@ -1,4 +1,4 @@
-"""Elementary functions of float32 registers, within a few roundings, and Philox.
+"""Elementary functions of float32 registers, within a few roundings; bfloat16; and Philox.
 
 The polynomials are fitted here, to Python's own functions.
 """
@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tfpar.compiler.native.machine.assembly import FLOAT, INT, UINT, ULONG, Operand, Register, where
+from tfpar.compiler.native.machine.assembly import FLOAT, INT, UINT, ULONG, USHORT, Operand, Register, where
 
 _LN2_HIGH = 0.693359375  # so few bits that its products with exponents are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -75,6 +75,25 @@ def erfc(x: Register) -> Register:
 def erf(x: Register) -> Register:
     near_zero = x * _polynomial(x * x, _fitted(_erf_over_x, 0, 0.5, 5))
     return where(x * x < 0.5, near_zero, (1 - erfc(x.call("fabs"))).call("copysign", x))
+
+
+def bfloat16_bits(x: Register) -> Register:
+    return (to_bfloat16(x).bits_as(UINT) >> 16).cast(USHORT)
+
+
+def from_bfloat16_bits(bits: Register) -> Register:
+    return (bits.cast(UINT) << 16).bits_as(FLOAT)
+
+
+def to_bfloat16(x: Register) -> Register:
+    """The nearest one, and of two the even one, as a float32."""
+    bits = x.bits_as(UINT)
+    return where(x.equals(x), ((bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000).bits_as(FLOAT), math.nan)
+
+
+def bfloat16_pair(first: Register, second: Register) -> Register:
+    """Both in the bits of one float32."""
+    return ((to_bfloat16(first).bits_as(UINT) >> 16) | to_bfloat16(second).bits_as(UINT)).bits_as(FLOAT)
 
 
 def philox(key: Register, low: Register, high: Register) -> list[Register]:

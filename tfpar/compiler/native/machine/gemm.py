@@ -44,10 +44,10 @@ def panel_width(lanes: int) -> int:
     return lanes * (4 if lanes > 8 else 2)
 
 
-def library(lanes: int) -> list[Code]:
+def library(lanes: int, has_pairs: bool) -> list[Code]:
     """The driver, and then the function for each size of tile."""
     sizes = [(rows, count) for count in range(1, panel_width(lanes) // lanes + 1) for rows in range(1, ROWS + 1)]
-    return [_driver(lanes), *(_tile(rows, count, lanes) for rows, count in sizes)]
+    return [_driver(lanes), *(_tile(rows, count, lanes, has_pairs) for rows, count in sizes)]
 
 
 def plan(product: Product, units: int, lanes: int, tiles: Sequence[int]) -> np.ndarray:
@@ -148,7 +148,7 @@ def _first(count: Register, lanes: int) -> Register:
     return count.code.vector(range(lanes), INT) < count.cast(INT)
 
 
-def _tile(rows: int, vectors: int, lanes: int) -> Code:
+def _tile(rows: int, vectors: int, lanes: int, has_pairs: bool) -> Code:
     """Moves a tile along some panels."""
     code = Code(13)
     a, a_rows, a_terms, b, b_panel, b_term, c, c_rows, c_panel, terms, panels, columns, adds = code.arguments
@@ -166,7 +166,7 @@ def _tile(rows: int, vectors: int, lanes: int) -> Code:
                     for source, own in zip(sources, sums, strict=True):
                         number = code.load(FLOAT, source + place).spread(lanes)
                         for factor, total in zip(factors, own, strict=True):
-                            total.value = number.call("fma", factor, total.value)
+                            total.value = _plus_product(total.value, number, factor, has_pairs)
                 entry.value += 8 * length
         for is_whole, is_added in itertools.product([True, False], repeat=2):
             with code.when(rest.equals(lanes).equals(is_whole) & adds.differs(0).equals(is_added)):
@@ -181,3 +181,7 @@ def _tile(rows: int, vectors: int, lanes: int) -> Code:
                         )
                         code.store(value, target, n * lanes, mask)
     return code
+
+
+def _plus_product(total: Register, a: Register, b: Register, has_pairs: bool) -> Register:
+    return total.plus_products_of_pairs(a, b) if has_pairs else a.call("fma", b, total)

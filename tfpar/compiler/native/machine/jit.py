@@ -30,8 +30,17 @@ def lanes() -> int:
     """The floats in one of this processor's vectors; 0 if there are no kernels for it."""
     if sys.platform != "linux" or platform.machine() != "x86_64" or not importlib.util.find_spec("llvmlite"):
         return 0
-    flags = set(Path("/proc/cpuinfo").read_text().split())
-    return 16 if {"avx512f", "avx512vl", "avx512bw"} <= flags else 8 if {"avx2", "fma"} <= flags else 0
+    return 16 if {"avx512f", "avx512vl", "avx512bw"} <= _flags() else 8 if {"avx2", "fma"} <= _flags() else 0
+
+
+def multiplies_pairs() -> bool:
+    """Whether one instruction takes two bfloat16s in each of 16 lanes."""
+    return "avx512_bf16" in _flags()
+
+
+@functools.cache
+def _flags() -> set[str]:
+    return set(Path("/proc/cpuinfo").read_text().split())
 
 
 def name_of(function: Code) -> str:

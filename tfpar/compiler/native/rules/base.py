@@ -9,7 +9,9 @@ import tensorflow as tf
 from tfpar.compiler.native.products import Sum
 from tfpar.compiler.native.tensors import Buffer, Shape, Tensor, Unsupported, of_buffer
 
-TYPES = {tf.float32, tf.float64, tf.bool, tf.int8, tf.int16, tf.int32, tf.int64, tf.uint8, tf.uint32, tf.uint64}
+_NAMES = "float32 float64 bool int8 int16 int32 int64 uint8 uint32 uint64".split()
+# As XLA does, kernels keep a bfloat16 with more digits than it has.
+TYPES = {tf.as_dtype(name): np.dtype(name) for name in _NAMES} | {tf.bfloat16: np.dtype("float32")}
 
 
 class TensorList(NamedTuple):
@@ -59,4 +61,4 @@ def require(condition: object) -> None:
 
 def numpy_type(dtype: tf.DType) -> np.dtype:
     require(dtype in TYPES)
-    return np.dtype(dtype.as_numpy_dtype)
+    return TYPES[dtype]

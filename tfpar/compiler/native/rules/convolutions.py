@@ -13,7 +13,7 @@ from tfpar.compiler.native.builder import Builder
 from tfpar.compiler.native.machine.assembly import FLOAT, INT
 from tfpar.compiler.native.products import Term
 from tfpar.compiler.native.rules import reductions
-from tfpar.compiler.native.rules.base import require, rule
+from tfpar.compiler.native.rules.base import numpy_type, require, rule
 from tfpar.compiler.native.tensors import Tensor
 
 Taps = tuple[slice, ...]  # of a window, along each axis
@@ -47,7 +47,7 @@ def _slides(node: Node, shape: Sequence[int], window: Sequence[int]) -> list[Sli
     require(
         node.attr("data_format", "NHWC")[-1] == "C" and len(shape) == len(strides) == len(window) + 2 and all(shape)
     )
-    require({strides[0], strides[-1], dilations[0], dilations[-1]} == {1} and node.output.dtype == FLOAT)
+    require({strides[0], strides[-1], dilations[0], dilations[-1]} == {1} and numpy_type(node.output.dtype) == FLOAT)
     for axis, taps in enumerate(window, 1):
         length, stride, extent = shape[axis], strides[axis], (taps - 1) * dilations[axis] + 1
         before, after = explicit[2 * axis : 2 * axis + 2]

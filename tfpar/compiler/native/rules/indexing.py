@@ -2,6 +2,8 @@
 
 import math
 
+import tensorflow as tf
+
 from tfpar.compiler.ir.graph import Node
 from tfpar.compiler.native import tensors
 from tfpar.compiler.native.builder import Builder
@@ -97,4 +99,10 @@ def _uniform(builder: Builder, node: Node, shape: Tensor, key: Tensor, counter: 
     assert view
     value = tensors.with_views(values.expression, builder.current)
     builder.statements.append(Loop((counts,), "b", [Store(view._replace(reach=3), value)]))
-    return builder.reshape(numbers[:size], shape.integers)
+    numbers = builder.reshape(numbers[:size], shape.integers)
+    return apply(_lowest_seven_bits, numbers) if node.output.dtype == tf.bfloat16 else numbers
+
+
+def _lowest_seven_bits(fraction: Register) -> Register:
+    shifted = fraction * 2**16
+    return shifted - shifted.call("floor")

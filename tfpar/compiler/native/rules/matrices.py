@@ -4,6 +4,7 @@ import math
 import string
 
 import numpy as np
+import tensorflow as tf
 
 from tfpar.compiler.ir.graph import Node
 from tfpar.compiler.native import products
@@ -18,13 +19,14 @@ def _product(builder: Builder, node: Node, a: Tensor, b: Tensor) -> Sum:
     require(a.rank == b.rank == 2 if node.type == "MatMul" else min(a.rank, b.rank) >= 2)
     a = a.moved(-1, -2) if node.attr("transpose_a") or node.attr("adj_x") else a
     b = b.moved(-1, -2) if node.attr("transpose_b") or node.attr("adj_y") else b
+    is_narrow = node.output.dtype == tf.bfloat16
     if b.rank == 2:
-        return Sum((Term(a, b, 0, a.rank - 1),))
+        return Sum((Term(a, b, 0, a.rank - 1, is_narrow),))
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = (
         each if each.shape[:-2] == batch else builder.staged(each).broadcast(batch + each.shape[-2:]) for each in (a, b)
     )
-    return Sum((Term(a, b, len(batch)),))
+    return Sum((Term(a, b, len(batch), 1, is_narrow),))
 
 
 @rule("Einsum")
@@ -53,9 +55,8 @@ def _einsum(builder: Builder, node: Node, *inputs: Tensor) -> Tensor:
         b.transposed([*map(right.index, batch + summed + columns)]),
     )
     kept, widths = b.shape[: b.rank - len(columns)], b.shape[b.rank - len(columns) :]
-    result = products.multiply(
-        builder, [Term(a, builder.reshape(b, [*kept, math.prod(widths)]), len(batch), len(rows))]
-    )
+    b = builder.reshape(b, [*kept, math.prod(widths)])
+    result = products.multiply(builder, [Term(a, b, len(batch), len(rows), node.output.dtype == tf.bfloat16)])
     return builder.reshape(result, [*result.shape[:-1], *widths]).transposed(
         [*map((batch + rows + columns).index, wanted)]
     )

@@ -5,6 +5,7 @@ import math
 import operator
 
 import numpy as np
+import tensorflow as tf
 
 from tfpar.compiler.ir.graph import Node
 from tfpar.compiler.native import products, tensors
@@ -190,12 +191,13 @@ def _cast(builder: Builder, node: Node, x: Tensor) -> Tensor:
     dtype = numpy_type(node.output.dtype)
     require(x.dtype.kind != "f" or dtype.kind in "fb" or (dtype.kind == "i" and dtype.itemsize >= 4))
     require(not node.attr("Truncate", False))
-    return x.cast(dtype)
+    return tensors.apply(f.to_bfloat16, x.cast(dtype)) if node.output.dtype == tf.bfloat16 else x.cast(dtype)
 
 
 @rule("Bitcast")
 def _bitcast(builder: Builder, node: Node, x: Tensor) -> Tensor:
     require((dtype := numpy_type(node.output.dtype)).itemsize == x.dtype.itemsize and BOOL not in (dtype, x.dtype))
+    require(tf.bfloat16 not in (node.inputs[0].dtype, node.output.dtype))
     return tensors.apply(_reinterpreter(dtype), x, dtype=dtype)
 
 
