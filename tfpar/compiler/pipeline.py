@@ -167,6 +167,8 @@ PASSES = (
     _speedup(convolutions.pool_relu_gradients),
     _speedup(convolutions.pool_bias_gradients),
     _speedup(convolutions.unfuse_bias_gradients),
+    _speedup(sparse_updates.trust_divisors),
+    _speedup(sparse_updates.gather_first),
     _prune(when=_on_cpu),
     _speedup(sparse_updates.split_sparse_updates, needs=PER_REPLICA | LIVE),
     _speedup(sparse_updates.disable_copies_on_read),

@@ -1,6 +1,7 @@
 """A step's compiled function, and the loop that runs many steps in one graph call."""
 
 import collections
+import contextlib
 import functools
 import logging
 import os
@@ -16,6 +17,7 @@ from tfpar.backends import devices
 from tfpar.compiler.analysis import costs
 from tfpar.compiler.ir.graph import Graph
 from tfpar.compiler.lowering import device_placement
+from tfpar.compiler.native import tables
 from tfpar.data.adapters.datasets import DatasetReader
 from tfpar.data.batch_shards import BatchShards, row_leaves
 from tfpar.data.source import Cursor, Reader
@@ -73,11 +75,14 @@ class Program:
 
     def once(self, shards: BatchShards) -> tf.Tensor:
         is_usual = not self.step.graphs.pads_empty_shards or np.min(shards.leaf_rows) > 0
-        return (self._usual if is_usual else self._padded)(shards)
+        with self._calling(defers=False):
+            return (self._usual if is_usual else self._padded)(shards)
 
     def wait_for(self, shards: BatchShards) -> object:
         """Runs one step to its end, and returns its scalars or its outputs."""
         result = self.once(shards)
+        if self.step.upkeep:  # a trial's step is undone
+            self.step.upkeep.release()
         return result if self.step.keeps_outputs else result.numpy()
 
     def run_once(self, shards: BatchShards) -> tf.Tensor:
@@ -93,7 +98,8 @@ class Program:
         key = self._key(cursor)
         if key not in self._loops:
             self._loops[key] = self._trace_loop(cursor)
-        with tf.device(devices.CPU):  # or the batches that it returns would be put on the first GPU
+        limit = min(limit, tables.MOST_STEPS) if self._usual_defers else limit
+        with self._calling(self._usual_defers), tf.device(devices.CPU):  # or its batches would go to the first GPU
             table = [] if self.admitted is None else [tf.constant(self.admitted, tf.int32)]
             arguments = tf.constant(limit), self._collector.given(totals), *table
             steps, cursor.carry, results, rows, waited = self._loops[key](cursor.fixed, cursor.carry, *arguments)
@@ -108,6 +114,20 @@ class Program:
     def has_loop(self) -> bool:
         """Whether `advance` can run it."""
         return not self.step.keeps_outputs or (self.step.graphs.target.is_on_cpu and Outputs.suits(self._usual))
+
+    @property
+    def upkeep_seconds(self) -> float:
+        """Of the latest call. Unlike the rest of its time, they do not grow with its steps."""
+        return self.step.upkeep.seconds if self.step.upkeep and self._usual_defers else 0.0
+
+    @property
+    def _usual_defers(self) -> bool:
+        return False
+
+    def _calling(self, defers: bool) -> contextlib.AbstractContextManager[None]:
+        if (upkeep := self.step.upkeep) and not defers:
+            upkeep.release()
+        return upkeep.around_call() if upkeep and defers else contextlib.nullcontext()
 
     @functools.cached_property
     def _collector(self) -> Scalars | Outputs:
@@ -191,6 +211,7 @@ class NativeProgram(Program):
         super().__init__(plain.step, plain.spec, CompileConfig(is_native=True), plain._is_profiled)
         self.patience, self.build_seconds, self._plain = 0.0, plain.build_seconds, plain
         self._functions: dict[Rows, Callable[[BatchShards], tf.Tensor]] = {}
+        self._deferring: set[Rows] = set()
         self._steps: collections.Counter[Rows] = collections.Counter()
         self.has_few_other_ops = False
         self._latest: Rows = ()
@@ -205,7 +226,8 @@ class NativeProgram(Program):
         if rows in self._functions and (rows == self._latest or not self._looped):
             self._looped = rows
         self._latest = rows
-        return self._functions.get(rows, self._plain.once)(shards)
+        with self._calling(rows in self._deferring):
+            return self._functions.get(rows, self._plain.once)(shards)
 
     @property
     def has_loop(self) -> bool:
@@ -215,21 +237,28 @@ class NativeProgram(Program):
     def _usual(self) -> Function:
         return self._functions[self._looped]
 
+    @property
+    def _usual_defers(self) -> bool:
+        return self._looped in self._deferring
+
     def _usual_conditions(self) -> list[Callable[[BatchShards], tf.Tensor]]:
         return [lambda shards: tf.reduce_all(shards.leaf_rows == self._looped)]
 
     def _key(self, cursor: Cursor) -> Hashable:
         return super()._key(cursor), self._looped
 
-    def _graphs(self, rows: Rows) -> Sequence[Graph]:
+    def _graphs(self, rows: Rows, may_defer: bool = True) -> Sequence[Graph]:
         """A worker that cannot compile kernels still makes the same collectives as the others."""
         try:
-            graphs = self.step.native_graphs(np.array(rows, np.int32))
+            graphs = self.step.native_graphs(np.array(rows, np.int32), defers := may_defer and self.step.can_defer)
+        except tables.NotDeferred:
+            return self._graphs(rows, may_defer=False)
         except Exception as error:
             if os.environ.get("TFPAR_VERIFY_PASSES"):
                 raise
             _logger.warning("The step runs without native kernels, which could not be compiled: %r", error)
             return [self.step.graphs.lowered("off", allows_empty_shards=False)]
+        self._deferring |= {rows} if defers else set()
         self.has_few_other_ops = costs.computing_ops(graphs[0]) * 50 <= costs.computing_ops(self.step.graphs.step)
         return graphs
 

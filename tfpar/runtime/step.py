@@ -1,6 +1,7 @@
 """A step that was traced for one device, partitioned among replicas."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import random
@@ -18,7 +19,8 @@ from tfpar.cluster import cache, cores
 from tfpar.compiler.analysis import costs
 from tfpar.compiler.ir import effects, tags
 from tfpar.compiler.ir.graph import Graph
-from tfpar.compiler.lowering import emit
+from tfpar.compiler.lowering import device_placement, emit
+from tfpar.compiler.native import programs, tables
 from tfpar.compiler.native.lowering import Replica
 from tfpar.compiler.native.machine import jit
 from tfpar.compiler.pipeline import PartitionedStep
@@ -30,6 +32,7 @@ from tfpar.runtime.stopwatch import CollectiveLog
 from tfpar.runtime.tracing import hooks
 from tfpar.runtime.tracing.components import Components
 from tfpar.runtime.tracing.trace import StepSpec, Trace
+from tfpar.runtime.upkeep import Upkeep
 from tfpar.runtime.variables import sharding, sharding_specs
 
 ALL = 2**30
@@ -142,6 +145,7 @@ class DistributedStep:
         is_timed = (step_spec.options.profile or step_spec.options.shares == "auto") and job.num_replicas > 1
         self.timings = [CollectiveLog() for _ in backend.devices if is_timed]
         self._read: Callable[[], list[tf.Tensor]] | None = None
+        self.upkeep: Upkeep | None = None  # once kernels defer the updates of tables
         self._latest = {} if self.keeps_outputs else self._holders()
         if job.is_chief:
             self._warn()
@@ -179,20 +183,44 @@ class DistributedStep:
         is_plain &= not (options.recompute or options.micro_batch_size)
         return is_plain and self._job.backend.is_on_cpu and self.has_fixed_shapes and bool(jit.lanes())
 
-    def native_graphs(self, rows: np.ndarray) -> list[Graph]:
-        """For each local replica, the graph with kernels for batches whose `leaf_rows` are these."""
-        local, (specs, inputs) = self._replicas.local, self._components.inputs(0)
-        threads = max(1, cores.per_worker(self._job.backend.place.local_size) // len(local))
-        threads, graphs = min(threads, tf.config.threading.get_intra_op_parallelism_threads() or threads), []
-        for index, rank in enumerate(local):
+    def native_graphs(self, rows: np.ndarray, defers: bool) -> list[Graph]:
+        """For each local replica, the graph with kernels for batches whose `leaf_rows` are these.
+
+        With `defers`, it may only be called within `upkeep.around_call()`.
+        """
+        (specs, inputs), graphs = self._components.inputs(0), []
+        for replica in self._native_replicas:
             shapes = [
-                spec.shape if each.group is None else tf.TensorShape([rows[each.group, rank], *spec.shape[1:]])
+                spec.shape if each.group is None else tf.TensorShape([rows[each.group, replica.rank], *spec.shape[1:]])
                 for spec, each in zip(specs, inputs, strict=True)
             ]
-            variables = {key: tf.TensorSpec(own[index].shape, own[index].dtype) for key, own in self._copies.items()}
-            replica = Replica(rank, [*shapes, rows], variables, threads, index, cache.folder("kernels"))
-            graphs.append(self.graphs.lowered("off", allows_empty_shards=False, native=replica))
+            own = dataclasses.replace(replica, arguments=[*shapes, rows], deferred=replica.deferred if defers else ())
+            graphs.append(self.graphs.lowered("off", allows_empty_shards=False, native=own))
+        if defers and not self.upkeep:
+            deciding = (key for table in self._native_replicas[0].deferred for key in table.deciding)
+            actions = map(self._upkeep_function, (tables.Deferral.wake, tables.Deferral.flush))
+            self.upkeep = Upkeep(*actions, [each for key in deciding for each in self._copies[key]])
         return graphs
+
+    @property
+    def can_defer(self) -> bool:
+        """The last bits of a deferred update depend on where graph calls end."""
+        return not _private.op_determinism_enabled() and bool(self._native_replicas[0].deferred)
+
+    @functools.cached_property
+    def _native_replicas(self) -> list[Replica]:
+        local, found = self._replicas.local, []
+        threads = max(1, cores.per_worker(self._job.backend.place.local_size) // len(local))
+        threads = min(threads, tf.config.threading.get_intra_op_parallelism_threads() or threads)
+        for index, rank in enumerate(local):
+            variables = {key: tf.TensorSpec(own[index].shape, own[index].dtype) for key, own in self._copies.items()}
+            deferred = list(tables.find(self.graphs.step, variables))
+            found.append(Replica(rank, (), variables, threads, index, cache.folder("kernels"), deferred))
+        return found
+
+    def _upkeep_function(self, action: Callable[[tables.Deferral], None]) -> Callable[[], object]:
+        graphs = [programs.compile_upkeep(self.graphs.step, each, action) for each in self._native_replicas]
+        return device_placement.concrete_function(lambda: self._emit(graphs, [[]] * len(graphs), "upkeep"))
 
     @property
     def has_logged(self) -> bool:

@@ -24,9 +24,9 @@ QUIET = {"batch_size": 8, "verbose": 0}
 def compiled(monkeypatch):
     """Forces kernels on, and lists the rows of each batch for which they are compiled."""
 
-    def native_graphs(self, rows):
+    def native_graphs(self, rows, defers):
         found.append(int(rows.max()))
-        return real(self, rows)
+        return real(self, rows, defers)
 
     found, real = [], step.DistributedStep.native_graphs
     monkeypatch.setenv("TFPAR_NATIVE", "always")

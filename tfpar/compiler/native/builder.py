@@ -143,6 +143,17 @@ class Builder:
         store = Store(own._replace(version=own.version + 1), value.expression)
         self.overwrite(variable, self._add(value.shape, "b" * value.rank, [store]))
 
+    def assign_all(self, values: dict[Buffer, Tensor], guard: Tensor) -> None:
+        """At once. Each element may need only those in its own place, and changes only where `guard` is true."""
+        shape, stores = next(iter(values.values())).shape, []
+        for variable, value in values.items():
+            place = _view_of(tensors.of_buffer(variable, shape))._replace(version=variable.version + 1)
+            stores.append(Store(place, tensors.with_views(value.expression, self.current)))
+        condition = tensors.with_views(guard.broadcast(shape).expression, self.current)
+        self.statements.append(loop := Loop(shape, "b" * len(shape), stores, guard=condition))
+        for variable in values:
+            self.overwrite(variable, loop)
+
     def overwrite(self, variable: Buffer, statement: Statement | None) -> None:
         if statement:
             self._overwrites[variable, variable.version] = statement
@@ -220,7 +231,13 @@ def _conflicts(first: Loop, second: Loop) -> list[tuple[View, View]]:
 def _may_merge(first: Loop, second: Loop) -> bool:
     """Each index must need from the first loop only what that did at the same index."""
     stores, kinds = [*first.stores, *second.stores], {each.kinds for each in (first, second) if "k" in each.kinds}
-    if first.shape != second.shape or first.fault or len(kinds) > 1 or any(each.shift for each in stores):
+    if (
+        first.shape != second.shape
+        or first.fault
+        or first.guard
+        or len(kinds) > 1
+        or any(each.shift for each in stores)
+    ):
         return False
     buffers = [{each.view.buffer for each in loop.accesses} for loop in (first, second)]
     if len(first.expressions) + len(second.expressions) > _MOST_EXPRESSIONS or len(set.union(*buffers)) > _MOST_BUFFERS:

@@ -16,7 +16,7 @@ import tensorflow as tf
 from tfpar import _private
 from tfpar.compiler.ir import effects, importer, op_types, ops
 from tfpar.compiler.ir.graph import Effect, Graph, Node, Origin, Value, communicates, copy_node
-from tfpar.compiler.native import products, tensors
+from tfpar.compiler.native import products, tables, tensors
 from tfpar.compiler.native.builder import Builder
 from tfpar.compiler.native.machine import functions, jit
 from tfpar.compiler.native.machine.assembly import FLOAT, USHORT
@@ -49,6 +49,7 @@ class Replica:
     threads: int = 1
     team: int = 0  # of threads; replicas that share a process have one each
     cache: Path | None = None  # the folder for object files
+    deferred: Sequence[tables.Table] = ()
     lanes: int = dataclasses.field(default_factory=jit.lanes)
 
 
@@ -67,6 +68,9 @@ class Lowering:
         self._users: dict[Value, list[str]] = collections.defaultdict(list)
         self._copies: dict[Node, Node] = {}
         self._known: dict[Hashable, Graph | list[Tensor]] = {}
+        self._variables_by_id: dict[int, Variable] = {}
+        sources = self._variables_by_id.__getitem__, self._held.__getitem__
+        self.deferrals = [tables.Deferral(each, self.builder, *sources) for each in replica.deferred]
         arguments: list[Held] = []
         for param, given in zip(source.params, replica.arguments, strict=True):
             self.graph.params.append(Value(param.dtype, given.shape if isinstance(given, np.ndarray) else given))
@@ -74,7 +78,7 @@ class Lowering:
                 tensors.constant(given) if isinstance(given, np.ndarray) else self._take(self.graph.params[-1])
             )
         self._count_users(source)
-        self.graph.results = list(map(self._export, source.results, self._run(source, arguments)))
+        self.graph.results = list(map(self._export, source.results, self._run(source, arguments, self.deferrals)))
 
     def buffer_of(self, value: Value) -> Buffer | None:
         return self._buffers.get(value)
@@ -89,10 +93,14 @@ class Lowering:
             for body in node.bodies:
                 self._count_users(body, repeats or node.type == "While")
 
-    def _run(self, graph: Graph, arguments: Sequence[Held]) -> list[Held]:
+    def _run(self, graph: Graph, arguments: Sequence[Held], deferrals: Sequence[tables.Deferral] = ()) -> list[Held]:
         self._bind(graph.params, arguments)
         for node in graph.nodes:
-            self._bind(node.outputs, self._lowered(node, [self._held[value] for value in node.inputs]))
+            deferred = next((each.lowered(node) for each in deferrals if each.takes(node)), False)
+            if isinstance(deferred, Tensor):
+                self._held[node.output] = deferred
+            elif not deferred:
+                self._bind(node.outputs, self._lowered(node, [self._held[value] for value in node.inputs]))
         return [self._held[value] for value in graph.results]
 
     def _bind(self, values: Sequence[Value], items: Sequence[Held]) -> None:
@@ -209,6 +217,7 @@ class Lowering:
             return self._take(copy.output)
         variable = Buffer(numpy_type(spec.dtype), spec.shape.num_elements(), source=copy.output, is_variable=True)
         self._buffers[copy.output], self._variables[copy.output] = variable, Variable(variable, tuple(spec.shape))
+        self._variables_by_id[id(node.attrs["tensor"])] = self._variables[copy.output]
         return copy.output
 
     def _take(self, value: Value, is_trusted: bool = True) -> Held:

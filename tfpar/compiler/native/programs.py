@@ -1,6 +1,7 @@
 """From statements to a graph whose `Kernels` ops run them: gives buffers their memory, and writes each op's table."""
 
 import bisect
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -12,7 +13,7 @@ import tensorflow as tf
 from tfpar import _buffers
 from tfpar.compiler.ir import ops
 from tfpar.compiler.ir.graph import Effect, Graph, Node, Origin, Value
-from tfpar.compiler.native import stages, tensors
+from tfpar.compiler.native import stages, tables, tensors
 from tfpar.compiler.native.lowering import Lowering, Replica, Rolled
 from tfpar.compiler.native.machine import gemm, jit, loops, runtime
 from tfpar.compiler.native.machine.runtime import Argument, Program
@@ -29,6 +30,19 @@ def compile_graph(source: Graph, replica: Replica) -> Graph:
         lowering = Lowering(source, replica, unrolls=True)
     except Rolled:
         lowering = Lowering(source, replica, unrolls=False)
+    return _linked(lowering, replica)
+
+
+def compile_upkeep(source: Graph, replica: Replica, action: Callable[[tables.Deferral], None]) -> Graph:
+    """A graph without parameters or results, which wakes or flushes the step's deferred tables."""
+    handles = Graph(nodes=[node for node in source.nodes if node.type == "Captured"])
+    lowering = Lowering(handles, dataclasses.replace(replica, arguments=()), unrolls=True)
+    for each in lowering.deferrals:
+        action(each)
+    return _linked(lowering, replica)
+
+
+def _linked(lowering: Lowering, replica: Replica) -> Graph:
     graph, wanted = lowering.graph, [lowering.buffer_of(value) for value in lowering.graph.results]
     steps = stages.schedule(lowering.builder.statements, [each for each in wanted if each], replica.threads)
     runs = [each for each in steps if isinstance(each, list)]
@@ -90,7 +104,7 @@ class _Linker:
         for stage, kernel in ((each, kernel) for each in everything for kernel in each.kernels):
             for view, _ in kernel.accesses:
                 users.setdefault(view.buffer, []).append((stage, kernel, view))
-        own = {b: u for b, u in users.items() if b.data is None and not b.source and b not in exports}
+        own = {b: u for b, u in users.items() if b.data is None and not (b.source or b.is_variable or b in exports)}
         own.pop(tensors.INDEX, None)
         self._windows = {buffer: found for buffer, each in own.items() if (found := self._window(buffer, each))}
         self._offsets, scratch = dict[Buffer, int](), 0
@@ -231,6 +245,8 @@ class _Linker:
         slot, start = table.slots.get(buffer, runtime.NO_SLOT), 0
         if buffer.data is not None:
             slot, start = runtime.PROGRAM_SLOT, table.add(buffer.data)
+        elif buffer.memory is not None:
+            start = buffer.memory.ctypes.data
         elif buffer in self._offsets:
             slot, start = arena, self._lasting_start + self._offsets[buffer]
         is_own = buffer.is_partial and (view, True) in kernel.accesses

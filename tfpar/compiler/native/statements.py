@@ -73,17 +73,21 @@ class Store(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Loop(Kernel):
-    """For each index of `shape`, makes the stores in their order. With `fault`, it fails where the value is true."""
+    """For each index of `shape`, makes the stores in their order. With `fault`, it fails where the value is true.
+
+    Where `guard` is false, the stores would change nothing, and may be skipped.
+    """
 
     shape: Shape
     kinds: str
     stores: list[Store]
     fault: tuple[Expression, str] | None = None
+    guard: Expression | None = None
 
     @functools.cached_property
     def expressions(self) -> list[Expression]:
         roots = [each for store in self.stores for each in (store.value, store.shift) if each]
-        return tensors.walk([*roots, *(self.fault or ())[:1]])
+        return tensors.walk([*roots, *(self.fault or ())[:1], *filter(None, [self.guard])])
 
     @functools.cached_property
     def accesses(self) -> list[Access]:  # type: ignore[override]
@@ -106,7 +110,7 @@ class Loop(Kernel):
                 stores.append(store)
             elif not (store.combine or store.shift):
                 dropped[store.view] = store.value
-        return self if len(stores) == len(self.stores) else Loop(self.shape, self.kinds, stores, self.fault)
+        return self if len(stores) == len(self.stores) else dataclasses.replace(self, stores=stores)
 
     @property
     def cycles(self) -> float:  # type: ignore[override]

@@ -37,6 +37,7 @@ from tfpar.runtime.variables.state import State
 
 # Long enough to hide Python, short enough for progress bars, signals and checkpoints.
 _CALL_SECONDS = 0.3
+_CALL_OVER_UPKEEP = 4  # a call that ends by bringing large tables up to date takes longer
 _UNTIMED_STEPS_PER_CALL = 32
 # A Loop cannot know how often it will run. One that runs a second time is taken for a training loop.
 _ASSUMED_EPOCHS = (10, 100)
@@ -191,15 +192,17 @@ class Autotuner(Monitor):
 
     def after_steps(self, epoch: Epoch) -> None:
         """Workers meet here, and from now on all go by the slowest one's time."""
-        reports = self._job.exchange("the next steps", (epoch.seconds, *self._own_estimates, self._cold))
-        seconds, self._trial_cost, self._overhead, cold = np.max(reports, axis=0).tolist()
+        upkeep = epoch.runner.program.upkeep_seconds if epoch.runner.program else 0.0
+        reports = self._job.exchange("the next steps", (epoch.seconds, upkeep, *self._own_estimates, self._cold))
+        seconds, upkeep, self._trial_cost, self._overhead, cold = np.max(reports, axis=0).tolist()
         self._cold, epoch.slowest_seconds = False, 0.0 if cold else seconds
         if cold or not self._timed:
             return
         self._spent, self._steps = self._spent + seconds, self._steps + epoch.steps
         self._step_seconds = seconds / epoch.steps
         if self._options.steps_per_call is None:
-            self.steps_per_call = int(np.clip(_CALL_SECONDS / self._step_seconds, 1, 8 * self.steps_per_call))
+            wanted = _CALL_SECONDS + _CALL_OVER_UPKEEP * upkeep
+            self.steps_per_call = int(np.clip(wanted / self._step_seconds, 1, 8 * self.steps_per_call))
 
     def wants_trial(self) -> bool:
         """Whether what trials can be expected to save on the rest of the job exceeds their cost."""
@@ -304,8 +307,10 @@ class Autotuner(Monitor):
             started, totals = time.perf_counter(), Totals()
             if is_looped:
                 program.advance(cursor, count, totals)
+                started += program.upkeep_seconds
             for _ in range(count - totals.steps):
                 program.wait_for(shards)
+                started += program.upkeep_seconds
             return time.perf_counter() - started
 
         for program in (best, candidate) if is_looped else (best,):

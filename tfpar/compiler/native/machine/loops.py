@@ -40,6 +40,7 @@ def signature(loop: Loop, units: int) -> Hashable:
         ),
         tuple((described(s.view), s.combine, numbers[s.value], s.shift and numbers[s.shift]) for s in loop.stores),
         loop.fault and numbers[loop.fault[0]],
+        loop.guard and numbers[loop.guard],
     )
 
 
@@ -194,6 +195,11 @@ class _Writer:
                     known[each] = self._load(each.view, position, lanes, *arguments)
             return known[each]
 
+        if guard := self._loop.guard:
+            with self.code.when(_across_lanes(value(guard), operator.or_)):
+                for view, new in [(store.view, value(store.value)) for store in self._loop.stores]:
+                    self._store(view, new, position, lanes)
+            return
         remaining = iter(totals)
         for store in self._loop.stores:
             if store.shift:

@@ -15,7 +15,7 @@ from tfpar.compiler.ir import effects, ops, ordering, tags
 from tfpar.compiler.ir.effects import ARITHMETIC, ASSIGNMENTS
 from tfpar.compiler.ir.graph import Effect, Graph, Node, Value, copy_node
 from tfpar.compiler.ir.ops import NewOps
-from tfpar.compiler.ir.patterns import Const, Op, is_plain
+from tfpar.compiler.ir.patterns import Const, Op, is_plain, rewrite
 from tfpar.compiler.spmd.rules.pointwise import POINTWISE
 
 _FEWEST_ELEMENTS = 1 << 17
@@ -27,6 +27,50 @@ _DIFFERENCE = Op("Sub", (0, Op("Square", 0)), Op("ReadVariableOp", "moment", nam
 _DECAY = Op("AssignAddVariableOp", "moment", Op("Mul", _DIFFERENCE, Const("rate")))
 _QUOTIENT = Op("RealDiv", Op("Mul", "first", "size"), Op("AddV2", Op("Sqrt", "second"), "epsilon"))
 _STEP = Op("AssignSubVariableOp", "weight", _QUOTIENT)
+
+# Keras divides a sparse gradient by a table in another way if that has a 0 or a NaN anywhere.
+_ROOT = Op("Sqrt", Op("AddV2", Op("ReadVariableOp"), Const("epsilon")), name="root")
+_IS_SPECIAL = Op("LogicalOr", Op("Equal", _ROOT, 0), Op("IsNan", _ROOT))
+
+
+@rewrite(Op("If", Op("Any", Op("Any", _IS_SPECIAL)), where=lambda node: tags.UPDATE in node.origin.tags))
+def trust_divisors(new: NewOps, node: Node, root: Node, epsilon: object) -> list[Value] | None:
+    """In an optimizer: If(the root of a sum of squares and epsilon has a 0 or a NaN) -> the branch for none.
+
+    It has no 0, and a NaN only where the weight is a NaN already.
+    """
+    if not (isinstance(epsilon, float) and epsilon > 0 and _is_large(root.output)):
+        return None
+    branch = node.bodies[1].copy()
+    for value in (value for each in branch.walk() for value in each.outputs):
+        value.depth -= 1
+    new.nodes += branch.nodes
+    return branch.results
+
+
+@rewrite(Op("GatherV2", "table", "indices", 0, batch_dims=0))
+def gather_first(new: NewOps, node: Node, table: Value) -> Value | None:
+    """Gather(f(table)) -> f(Gather(table)), for an element-wise f of a large table and scalars."""
+
+    def is_mapped(value: Value) -> bool:
+        made = value.node
+        is_pointwise = made and made.type in POINTWISE and is_plain(made) and not made.effect
+        return is_pointwise and sum(each.shape.rank != 0 for each in made.inputs) == 1
+
+    def rows(value: Value) -> Value:
+        like = node.output.like()
+        like.dtype = value.dtype
+        if not is_mapped(value):
+            return new("GatherV2", value, *node.inputs[1:], like=like)
+        inputs = [each if each.shape.rank == 0 else rows(each) for each in value.node.inputs]
+        return new(value.node.type, *inputs, like=like, **value.node.attrs)
+
+    is_sparse = _is_large(table) and table.size >= _LEAST_SPARSITY * node.output.size
+    return rows(table) if is_sparse and is_mapped(table) else None
+
+
+def _is_large(table: Value) -> bool:
+    return table.shape.is_fully_defined() and table.size >= _FEWEST_ELEMENTS
 
 
 def split_sparse_updates(graph: Graph) -> None:
