@@ -2,8 +2,8 @@
 
     python tools/benchmark.py --peers PYTHON --photos cifar10/train --plot docs/reference/speed.png
 
-PYTHON is that of an environment with torch, jax and keras. Every contestant is a process of its own. After two untimed
-epochs they take turns, one epoch each, while the others are stopped. Run it with nothing else running.
+PYTHON is that of an environment with torch, jax and keras. Every contestant is a process of its own. After three
+untimed epochs they take turns, one epoch each, while the others are stopped. Run it with nothing else running.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from contests.workloads import WORKLOADS
+from contests.workloads import OTHERS, TUNED_ON, WORKLOADS
 from matplotlib.figure import Figure
 from PIL import Image
 
@@ -30,15 +30,19 @@ CONTESTANT = str(Path(__file__).with_name("contests") / "contestants.py")
 BACKENDS = ("multiworker", "horovod")
 # A contest is a workload, and after a colon what is compared on it, if that is not one device.
 CONTESTS = (
-    *(name for name in WORKLOADS if "jpeg" not in name),
-    *(f"{name}:workers" for name in ("cnn", "transformer", "recommender")),
+    *TUNED_ON,
+    *OTHERS,
+    *(f"{name}:{topic}" for topic in ("predict", "bfloat16") for name in TUNED_ON),
+    *(f"{name}:workers" for name in ("mlp", "cnn", "resnet18", "mobilenet", "vit", "dlrm")),
     "cnn:shares",
     "cnn:options",
-    *(f"{name}:gpus" for name in WORKLOADS if "jpeg" not in name),
+    *(f"{name}:gpus" for name in TUNED_ON | OTHERS),
     "jpeg",
     "jpeg-light",
 )
-UNTIMED_EPOCHS = 2
+COLUMNS = {"": "training", "bfloat16": "training in bfloat16", "predict": "predict", "workers": "two workers"}
+SLOW_IN_XLA = "resnet18", "mobilenet", "unet", "senet", "convnext"  # an epoch would take it a minute
+UNTIMED_EPOCHS = 3
 Speeds = dict[str, list[float]]  # each contestant's examples a second, in each round
 
 
@@ -61,45 +65,52 @@ def entries(contest: str) -> dict[str, Entry]:
     if topic == "workers":
         torch = {"environment": {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}, "is_peer": True}
         return {
-            "tfpar, not talking": Entry("tfpar.fit", "--pinned --pair"),
-            **{f"tfpar, {name}": Entry("tfpar.fit", "--pinned", backend=name) for name in BACKENDS},
+            "tfpar, not talking": Entry("tfpar", "--pinned --pair"),
+            **{f"tfpar, {name}": Entry("tfpar", "--pinned", backend=name) for name in BACKENDS},
             "PyTorch, not talking": Entry("torch", "--pinned --pair", **torch),
             "PyTorch DDP": Entry("ddp", "--pinned --pair", **torch),
         }
     if topic == "gpus":  # each replica has the batch of one device
         shared = {"TF_FORCE_GPU_ALLOW_GROWTH": "true"}  # the contestants hold their memory at the same time
         one = shared | {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
-        found = {"Keras, one GPU": Entry("fit", "", one), "tfpar, one GPU": Entry("tfpar.fit", "", one)}
+        found = {"Keras, one GPU": Entry("keras", "", one), "tfpar, one GPU": Entry("tfpar", "", one)}
         if len(probe.gpus()) > 1:
-            found["tfpar, all GPUs"] = Entry("tfpar.fit", "", shared)
+            found["tfpar, all GPUs"] = Entry("tfpar", "", shared)
             installed = [name for name in BACKENDS if name != "horovod" or probe.installed_version(name)]
-            found |= {f"tfpar, two GPUs, {name}": Entry("tfpar.fit", "", shared, name) for name in installed}
+            found |= {f"tfpar, two GPUs, {name}": Entry("tfpar", "", shared, name) for name in installed}
         return found
     if topic == "shares":
         return {
-            f"tfpar, {name}, {label}": Entry("tfpar.fit", f"--pinned --slowed {flag}", backend=name)
+            f"tfpar, {name}, {label}": Entry("tfpar", f"--pinned --slowed {flag}", backend=name)
             for name in BACKENDS
             for label, flag in (("equal", ""), ("auto", "--shares=auto"))
         }
     if topic == "options":
-        return {f"tfpar.fit {flag}".strip(): Entry("tfpar.fit", flag) for flag in ("", "--profile", "--checkpoints")}
-    found = {"Keras": Entry("fit"), "tfpar.fit": Entry("tfpar.fit"), "tfpar.Loop": Entry("tfpar.Loop")}
+        return {f"tfpar {flag}".strip(): Entry("tfpar", flag) for flag in ("", "--profile", "--checkpoints")}
+    found = {"Keras": Entry("keras"), "tfpar": Entry("tfpar")} | ({} if topic else {"tfpar.Loop": Entry("tfpar.Loop")})
     if "jpeg" in workload:
-        return found | {"tfpar.fit, no cache": Entry("tfpar.fit", "--no-cache")}
+        return found | {"tfpar, no cache": Entry("tfpar", "--no-cache")}
+    with_xla = {
+        "Keras, XLA": Entry("xla"),
+        "Keras on JAX": Entry("keras", environment={"KERAS_BACKEND": "jax"}, is_peer=True),
+    }
     return found | {
         "Keras, hand-tuned": Entry("tuned", environment={"TF_ENABLE_ONEDNN_OPTS": "1"}),
-        "Keras, XLA": Entry("xla"),
-        "Keras on JAX": Entry("fit", environment={"KERAS_BACKEND": "jax"}, is_peer=True),
+        **({} if workload in SLOW_IN_XLA else with_xla),
         "PyTorch": Entry("torch", is_peer=True),
+        "PyTorch, compiled": Entry("compiled", is_peer=True),
     }
 
 
 @contextlib.contextmanager
-def started(entry: Entry, workload: str, turns: Path, peers: str) -> Iterator[psutil.Popen]:
+def started(entry: Entry, contest: str, turns: Path, peers: str) -> Iterator[psutil.Popen]:
     launcher = ["-m", "tfpar", "launch", "-n", "2", "--backend", entry.backend] if entry.backend else []
-    arguments = [entry.kind, workload, str(turns), f"--photos={turns.parent / 'jpeg'}", *entry.flags.split()]
-    command = [peers if entry.is_peer else sys.executable, *launcher, CONTESTANT, *arguments]
+    workload, _, topic = contest.partition(":")
+    arguments = [entry.kind, workload, str(turns), f"--topic={topic}", f"--photos={turns.parent / 'jpeg'}"]
+    command = [peers if entry.is_peer else sys.executable, *launcher, CONTESTANT, *arguments, *entry.flags.split()]
     own = {"TFPAR_TIMEOUT": "9999", "TFPAR_CACHE": str(turns / "cache")}  # so each tunes for itself
+    own["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])])
+    own |= {"KERAS_BACKEND": "torch"} if entry.is_peer else {}  # in which a twin's original is built
     with open(turns / "log", "w") as log:
         process = psutil.Popen(command, env=os.environ | own | entry.environment, stdout=log, stderr=log)
     try:
@@ -137,7 +148,7 @@ def race(contest: str, folder: Path, options: argparse.Namespace) -> Speeds:
         running = {}
         for name in speeds:
             entry, turns = chosen[name], Path(tempfile.mkdtemp(dir=folder))
-            process = stack.enter_context(started(entry, contest.partition(":")[0], turns, options.peers))
+            process = stack.enter_context(started(entry, contest, turns, options.peers))
             running[name] = process, turns, entry.workers
             for epoch in range(UNTIMED_EPOCHS):
                 one_epoch(*running[name], epoch)
@@ -159,30 +170,38 @@ def enlarge(photos: Path, folder: Path) -> None:
         Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(target, quality=90)
 
 
+def lead(speeds: Speeds) -> tuple[float, str] | None:
+    """tfpar's median over that of the fastest other, and who that is. Of tfpar's backends, the slower one counts."""
+    medians = {name: statistics.median(each) for name, each in speeds.items() if "not talking" not in name}
+    own = [medians[name] for name in ("tfpar", *(f"tfpar, {each}" for each in BACKENDS)) if name in medians]
+    best = max((name for name in medians if "tfpar" not in name), key=medians.__getitem__, default=None)
+    return (min(own) / medians[best], best) if own and best else None
+
+
 def report(contest: str, speeds: Speeds) -> None:
-    first = max(next(iter(speeds.values())))
-    print(f"\n{contest}: examples a second in the best round, the median, and the best over the first's")
+    first = statistics.median(next(iter(speeds.values())))
+    print(f"\n{contest}: examples a second in the best round, the median, and the median over the first's")
     for name, values in speeds.items():
-        print(f"  {name:32}{max(values):10,.0f}{statistics.median(values):10,.0f}{max(values) / first:8.2f}")
-    others = [max(values) for name, values in speeds.items() if "tfpar" not in name]
-    if others and "tfpar.fit" in speeds:
-        print(f"  tfpar.fit over the best other: {max(speeds['tfpar.fit']) / max(others):.2f}")
+        median = statistics.median(values)
+        print(f"  {name:32}{max(values):12,.1f}{median:12,.1f}{median / first:8.2f}")
+    if found := lead(speeds):
+        print(f"  tfpar over the best other: {found[0]:.2f} ({found[1]})")
     sys.stdout.flush()
 
 
 def plot(results: dict[str, Speeds], path: Path) -> None:
-    rows = -(-len(results) // 3)
-    figure = Figure((12, 0.4 + 1.8 * rows), layout="constrained")
-    for number, (contest, speeds) in enumerate(results.items(), 1):
-        axes = figure.add_subplot(rows, 3, number)
-        worst, best = np.percentile(list(speeds.values()), [0, 100], axis=1)
-        colours = ["tab:blue" if "tfpar" in name else "silver" for name in speeds]
-        axes.barh(list(speeds), best, xerr=[best - worst, 0 * best], color=colours, error_kw={"linewidth": 0.8})
-        axes.invert_yaxis()
-        axes.set_title(contest.replace(":", ": "), loc="left", fontsize=10, fontweight="bold")
-        axes.tick_params(labelsize=8)
-        axes.locator_params("x", nbins=4)
-    figure.supxlabel("Examples a second in the best round. The line reaches to the worst round.", fontsize=10)
+    """A panel for each topic, with a bar for each workload."""
+    leads = {contest.partition(":")[::2]: found[0] for contest, speeds in results.items() if (found := lead(speeds))}
+    names, topics = (list(dict.fromkeys(key[place] for key in leads)) for place in (0, 1))
+    figure = Figure((3 * len(topics) + 1, 0.9 + 0.22 * len(names)), layout="constrained")
+    for axes, topic in zip(figure.subplots(1, len(topics), sharey=True, squeeze=False)[0], topics, strict=True):
+        own = {names.index(name): ratio for (name, each), ratio in leads.items() if each == topic}
+        colours = ["tab:blue" if ratio >= 1 else "tab:red" for ratio in own.values()]
+        axes.bar_label(axes.barh(list(own), list(own.values()), color=colours), fmt="%.2f", fontsize=8, padding=2)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set(yticks=range(len(names)), yticklabels=names, ylim=(len(names) - 0.4, -0.6))
+        axes.set(xlim=(0, 1.2 * max(leads.values())), title=COLUMNS.get(topic, topic))
+    figure.supxlabel("tfpar's speed over that of the fastest other. At the line they are equal.", fontsize=10)
     figure.savefig(path, dpi=80)
 
 

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from workloads import WORKLOADS, make_arrays, make_model
+from contests.workloads import WORKLOADS, make_arrays, make_model
 
-PLANNED_EPOCHS = 200  # a job that is long enough to repay tuning
+PLANNED_EPOCHS = 2000  # a job that is long enough to repay tuning
 
 
 class Turns:
@@ -54,11 +54,12 @@ def main(options: argparse.Namespace) -> None:
         subprocess.Popen([sys.executable, "-c", "while True: pass"])
     batch, steps = WORKLOADS[name][:2]
     turns = Turns(options.turns, rank, batch * steps)
-    if kind in ("torch", "ddp"):
-        import torch_workloads
+    if kind in ("torch", "compiled", "ddp"):
+        from contests import torch_twins
 
         group = ((options.turns / "group").as_uri(), rank) if kind == "ddp" else None
-        return turns.take(torch_workloads.trainer(name, *make_arrays(name, batch * steps), group))
+        given = make_model(name), make_arrays(name, batch * steps), batch, options.topic
+        return turns.take(torch_twins.one_pass(*given, kind == "compiled", group))
     if kind.startswith("tfpar"):
         import tfpar
 
@@ -73,15 +74,19 @@ def main(options: argparse.Namespace) -> None:
         data = (tfpar.data.image_folder(options.photos, 64, batch, cache=not options.no_cache),)
     else:
         data = (keras.utils.image_dataset_from_directory(options.photos, image_size=(64, 64), batch_size=batch),)
+    keras.mixed_precision.set_global_policy("mixed_bfloat16" if options.topic == "bfloat16" else "float32")
     model = make_model(name)
     by_hand = {"steps_per_execution": min(steps, 30), "jit_compile": kind == "xla"} if kind in ("tuned", "xla") else {}
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"], **by_hand)
+    if options.topic == "predict":
+        predict = tfpar.predict if kind == "tfpar" else keras.Model.predict
+        return turns.take(lambda: predict(model, data[0], batch, verbose=0))
     if kind == "tfpar.Loop":
         loop = tfpar.Loop(model.train_step, [model])
         return turns.take(lambda: loop.run(data if len(data) > 1 else data[0], batch, shuffle=True))
     hook = keras.callbacks.LambdaCallback(on_epoch_begin=turns.begin, on_epoch_end=turns.end)
     arguments = {"batch_size": batch if len(data) > 1 else None, "epochs": PLANNED_EPOCHS, "verbose": 0}
-    if kind != "tfpar.fit":
+    if kind != "tfpar":
         return model.fit(*data, **arguments, callbacks=[hook])
     if options.checkpoints:  # in mid-epoch, so that the write overlaps with timed steps
         arguments |= {"checkpoint_dir": options.turns / "checkpoints", "checkpoint_every": steps - 5}
@@ -90,9 +95,10 @@ def main(options: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=["fit", "tuned", "xla", "torch", "ddp", "tfpar.fit", "tfpar.Loop"])
+    parser.add_argument("kind", choices=["keras", "tuned", "xla", "torch", "compiled", "ddp", "tfpar", "tfpar.Loop"])
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("turns", type=Path)
+    parser.add_argument("--topic", default="")
     parser.add_argument("--photos", type=Path)
     parser.add_argument("--shares")
     parser.add_argument("--no-cache", action="store_true")

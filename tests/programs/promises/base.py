@@ -357,13 +357,11 @@ def tuning_changes_no_weight_and_is_remembered(job):
         patch.setattr(autotuner.Autotuner, "wants_trial", lambda self: not self.settled and self._step_seconds)
         patch.setattr(autotuner.Autotuner, "_compare", trial)
         patch.setattr(autotuner.Autotuner, "note_new", note_new)
-        patch.setattr(autotuner.cores, "per_worker", lambda _: 2)
+        patch.delenv("TFPAR_NATIVE", raising=False)
         np.testing.assert_allclose(train("auto"), expected, atol=2e-5)
-        *winners, loser = tried
-        assert winners == [("model", 1), ("model", 2)][: 1 + (job.num_replicas == 1)] and loser == ("optimizer", 1)
         patch.setattr(autotuner.Autotuner, "expect", lambda self, *_: setattr(self, "_steps_to_come", 1e9))
         np.testing.assert_allclose(train("auto"), expected, atol=2e-5)
-    assert tried == [*winners, loser] and compiled == [("off", 1), winners[-1]]
+    assert tried == [("off", True), ("model", False), ("optimizer", False)] and compiled == [("off", False), tried[1]]
 
 
 @check(replicas=2)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfpar.compiler.native.products import Sum
 from tfpar.compiler.native.tensors import Buffer, Shape, Tensor, Unsupported, of_buffer
 
-_NAMES = "float32 float64 bool int8 int16 int32 int64 uint8 uint32 uint64".split()
+_NAMES = ["float32", "float64", "bool", "int8", "int16", "int32", "int64", "uint8", "uint32", "uint64"]
 # As XLA does, kernels keep a bfloat16 with more digits than it has.
 TYPES = {tf.as_dtype(name): np.dtype(name) for name in _NAMES} | {tf.bfloat16: np.dtype("float32")}
 
