@@ -77,14 +77,11 @@ class Mailbox:
         return chunks
 
     def _run(self, site: str, collective: Callable[..., tf.Tensor], *vectors: np.ndarray, **options: int) -> np.ndarray:
-        if site not in self._functions:
-            self._functions[site] = tf.function(
-                lambda *tensors: collective(*tensors, site=f"job {site}", **options),
-                input_signature=[_WORDS] * len(vectors),
-                autograph=False,
-            )
         with tf.device(devices.CPU):
-            return self._functions[site](*vectors).numpy()
+            if site not in self._functions:
+                function = tf.function(lambda *each: collective(*each, site=f"job {site}", **options), autograph=False)
+                self._functions[site] = function.get_concrete_function(*[_WORDS] * len(vectors))
+            return self._functions[site](*map(tf.constant, vectors)).numpy()
 
 
 def _words(data: np.ndarray) -> np.ndarray:

@@ -125,6 +125,8 @@ class Program:
         return False
 
     def _calling(self, defers: bool) -> contextlib.AbstractContextManager[None]:
+        if self.config.is_native:
+            self.step.begin_native_call()
         if (upkeep := self.step.upkeep) and not defers:
             upkeep.release()
         return upkeep.around_call() if upkeep and defers else contextlib.nullcontext()

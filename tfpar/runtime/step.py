@@ -21,6 +21,7 @@ from tfpar.compiler.ir import effects, tags
 from tfpar.compiler.ir.graph import Graph
 from tfpar.compiler.lowering import device_placement, emit
 from tfpar.compiler.native import programs, tables
+from tfpar.compiler.native.invariants import Invariants
 from tfpar.compiler.native.lowering import Replica
 from tfpar.compiler.native.machine import jit
 from tfpar.compiler.pipeline import PartitionedStep
@@ -202,6 +203,12 @@ class DistributedStep:
             self.upkeep = Upkeep(*actions, [each for key in deciding for each in self._copies[key]])
         return graphs
 
+    def begin_native_call(self) -> None:
+        """Weights may have changed since the last."""
+        for replica in self._native_replicas:
+            assert replica.invariants
+            replica.invariants.are_stale.fill(True)
+
     @property
     def can_defer(self) -> bool:
         """The last bits of a deferred update depend on where graph calls end."""
@@ -215,7 +222,7 @@ class DistributedStep:
         for index, rank in enumerate(local):
             variables = {key: tf.TensorSpec(own[index].shape, own[index].dtype) for key, own in self._copies.items()}
             deferred = list(tables.find(self.graphs.step, variables))
-            found.append(Replica(rank, (), variables, threads, index, cache.folder("kernels"), deferred))
+            found.append(Replica(rank, (), variables, threads, index, cache.folder("kernels"), deferred, Invariants()))
         return found
 
     def _upkeep_function(self, action: Callable[[tables.Deferral], None]) -> Callable[[], object]:

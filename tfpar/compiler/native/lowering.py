@@ -5,6 +5,7 @@ Constants are folded, branches on them taken, and loops unrolled. An op without 
 
 import collections
 import dataclasses
+import itertools
 import logging
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
@@ -16,8 +17,10 @@ import tensorflow as tf
 from tfpar import _private
 from tfpar.compiler.ir import effects, importer, op_types, ops
 from tfpar.compiler.ir.graph import Effect, Graph, Node, Origin, Value, communicates, copy_node
+from tfpar.compiler.lowering.kernels import transfers
 from tfpar.compiler.native import products, tables, tensors
 from tfpar.compiler.native.builder import Builder
+from tfpar.compiler.native.invariants import Invariants
 from tfpar.compiler.native.machine import functions, jit
 from tfpar.compiler.native.machine.assembly import FLOAT, USHORT
 from tfpar.compiler.native.products import Sum
@@ -50,6 +53,7 @@ class Replica:
     team: int = 0  # of threads; replicas that share a process have one each
     cache: Path | None = None  # the folder for object files
     deferred: Sequence[tables.Table] = ()
+    invariants: Invariants | None = None
     lanes: int = dataclasses.field(default_factory=jit.lanes)
 
 
@@ -126,6 +130,9 @@ class Lowering:
             return [self._captured(node)]
         if node.bodies:
             return self._control(node, inputs)
+        inputs = list(map(self._computed, inputs)) if node.type == "AllReduce" else inputs
+        if node.type == "AllReduce" and (sums := self._all_reduced(node, inputs)):
+            return sums
         try:
             outputs = self._as_kernels(node, inputs)
             for value, each in zip(node.outputs, outputs, strict=True):
@@ -268,6 +275,27 @@ class Lowering:
         for value, shape in zip(copy.outputs, _output_shapes(copy), strict=False):
             value.shape = shape if shape.is_subtype_of(value.shape) else value.shape
         return self._leave(copy)
+
+    def _all_reduced(self, node: Node, inputs: list[Held]) -> list[Tensor]:
+        """Kernels write a bucket's tensors side by side, and read their sums there, so TensorFlow copies none."""
+        parts, dtype = [each for each in inputs if isinstance(each, Tensor) and each.size], node.output.dtype
+        is_alike = {value.dtype for value in node.inputs} == {transfers.wire_type(dtype)}
+        if not (is_alike and len(parts) == len(inputs) == len(node.outputs)):
+            return []
+        edges = [0, *itertools.accumulate(each.size for each in parts)]
+
+        def places(bucket: Tensor) -> list[Tensor]:
+            return [
+                self.builder.reshape(bucket[a:b], x.shape) for a, b, x in zip(edges, edges[1:], parts, strict=False)
+            ]
+
+        for place, part in zip(places(joined := tensors.empty(edges[-1:], TYPES[dtype])), parts, strict=True):
+            self.builder.write(place, part)
+        single = dataclasses.replace(node, inputs=[Value(dtype, edges[-1:])], outputs=[Value(dtype, edges[-1:])])
+        (total,) = self._external(single, [joined])
+        self._copies[node] = self._copies[single]
+        assert isinstance(total, Tensor)
+        return places(total)
 
     def _leave(self, node: Node) -> list[Held]:
         if node.type == "Const":

@@ -18,7 +18,7 @@ from tfpar.compiler.native.lowering import Lowering, Replica, Rolled
 from tfpar.compiler.native.machine import gemm, jit, loops, runtime
 from tfpar.compiler.native.machine.runtime import Argument, Program
 from tfpar.compiler.native.stages import Stage
-from tfpar.compiler.native.statements import External, Kernel, Loop, Product, Store
+from tfpar.compiler.native.statements import External, Kernel, Loop, Product, Statement, Store
 from tfpar.compiler.native.tensors import Buffer, Expression, View
 
 _BAD_SIZE = "A tensor does not have the shape that the step has declared for it."
@@ -36,7 +36,7 @@ def compile_graph(source: Graph, replica: Replica) -> Graph:
 def compile_upkeep(source: Graph, replica: Replica, action: Callable[[tables.Deferral], None]) -> Graph:
     """A graph without parameters or results, which wakes or flushes the step's deferred tables."""
     handles = Graph(nodes=[node for node in source.nodes if node.type == "Captured"])
-    lowering = Lowering(handles, dataclasses.replace(replica, arguments=()), unrolls=True)
+    lowering = Lowering(handles, dataclasses.replace(replica, arguments=(), invariants=None), unrolls=True)
     for each in lowering.deferrals:
         action(each)
     return _linked(lowering, replica)
@@ -44,7 +44,9 @@ def compile_upkeep(source: Graph, replica: Replica, action: Callable[[tables.Def
 
 def _linked(lowering: Lowering, replica: Replica) -> Graph:
     graph, wanted = lowering.graph, [lowering.buffer_of(value) for value in lowering.graph.results]
-    steps = stages.schedule(lowering.builder.statements, [each for each in wanted if each], replica.threads)
+    statements: Sequence[Statement] = stages.live(lowering.builder.statements, [each for each in wanted if each])
+    statements = replica.invariants.kept(statements, lowering.exports) if replica.invariants else statements
+    steps = stages.schedule(statements, replica.threads)
     runs = [each for each in steps if isinstance(each, list)]
     linker = _Linker(runs, lowering.exports, replica) if runs else None
     for step in steps:
@@ -104,7 +106,7 @@ class _Linker:
         for stage, kernel in ((each, kernel) for each in everything for kernel in each.kernels):
             for view, _ in kernel.accesses:
                 users.setdefault(view.buffer, []).append((stage, kernel, view))
-        own = {b: u for b, u in users.items() if b.data is None and not (b.source or b.is_variable or b in exports)}
+        own = {b: u for b, u in users.items() if b.data is None and b.memory is None and not (b.source or b in exports)}
         own.pop(tensors.INDEX, None)
         self._windows = {buffer: found for buffer, each in own.items() if (found := self._window(buffer, each))}
         self._offsets, scratch = dict[Buffer, int](), 0

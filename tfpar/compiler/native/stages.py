@@ -43,9 +43,8 @@ class Stage:
         return math.ceil(self.units / self.block)
 
 
-def schedule(statements: Sequence[Statement], wanted: Collection[Buffer], threads: int) -> list[External | list[Stage]]:
-    """TensorFlow's ops, and between them as few runs of stages as can be. `wanted` are the step's results."""
-    statements = _live(statements, wanted)
+def schedule(statements: Sequence[Statement], threads: int) -> list[External | list[Stage]]:
+    """TensorFlow's ops, and between them as few runs of stages as can be."""
     for each in statements:
         if isinstance(each, Loop):
             each.split(threads, ("bk" if each.has_partials else "b").__contains__)
@@ -63,8 +62,8 @@ def schedule(statements: Sequence[Statement], wanted: Collection[Buffer], thread
     return found
 
 
-def _live(statements: Sequence[Statement], wanted: Collection[Buffer]) -> list[Statement]:
-    """Without what nothing needs. A loop also loses the stores that only it has read."""
+def live(statements: Sequence[Statement], wanted: Collection[Buffer]) -> list[Statement]:
+    """Without what neither `wanted` nor a variable needs. A loop also loses the stores that only it has read."""
     needed, found = set(wanted), []
     for each in reversed(statements):
         if isinstance(each, Loop):

@@ -75,7 +75,7 @@ class Store(NamedTuple):
 class Loop(Kernel):
     """For each index of `shape`, makes the stores in their order. With `fault`, it fails where the value is true.
 
-    Where `guard` is false, the stores would change nothing, and may be skipped.
+    Where `guard` is false, the stores would change nothing, and may be skipped. It runs only if its `flag` is set.
     """
 
     shape: Shape
@@ -83,6 +83,7 @@ class Loop(Kernel):
     stores: list[Store]
     fault: tuple[Expression, str] | None = None
     guard: Expression | None = None
+    flag: View | None = None
 
     @functools.cached_property
     def expressions(self) -> list[Expression]:
@@ -94,6 +95,7 @@ class Loop(Kernel):
         """What it loads after it has stored it comes from a register."""
         stored = {store.view for store in self.stores if not store.shift}
         loads = [Access(each.view, False) for each in self.expressions if each.view and each.view not in stored]
+        loads += [Access(self.flag, False)] if self.flag else []
         return list(dict.fromkeys([*loads, *(Access(store.view, True) for store in self.stores)]))
 
     def absorb(self, later: "Loop") -> None:

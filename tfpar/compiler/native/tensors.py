@@ -32,7 +32,7 @@ class Buffer:
     data: np.ndarray | None = None  # of a constant
     source: Value | None = None  # the tensor, or the variable's handle, in TensorFlow's graph
     is_variable: bool = False
-    memory: np.ndarray | None = None  # of a variable that only kernels know of
+    memory: np.ndarray | None = None  # if it outlasts the step, and only kernels know of it
     is_partial: bool = False  # each task reduces into a copy of its own, and these lie `size` apart
     version: int = 0  # how often the variable has been assigned so far
 

@@ -255,12 +255,13 @@ def _bytes(variable: tf.Variable) -> int:
 
 def _checksum_of(variable: tf.Variable, earlier: np.ndarray | None) -> int:
     """0 if it still is the `earlier` value. For a large one, TensorFlow's hash is quicker, and needs no copy."""
-    if earlier is not None and np.may_share_memory(earlier, np.asarray(variable.value())):
+    value = variable.value()
+    if earlier is not None and np.may_share_memory(earlier, np.asarray(value)):
         return 0
     if _bytes(variable) < _WORTH_AN_OP_BYTES:
-        return checksum(variable.numpy())
+        return checksum(np.asarray(value))
     with tf.device(devices.CPU):
-        return checksum(tf.fingerprint(tf.reshape(variable, [1, -1])))
+        return checksum(tf.fingerprint(tf.reshape(value, [1, -1])))
 
 
 def _close(first: np.ndarray, second: np.ndarray, tolerance: float) -> bool:

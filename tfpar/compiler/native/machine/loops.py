@@ -41,6 +41,7 @@ def signature(loop: Loop, units: int) -> Hashable:
         tuple((described(s.view), s.combine, numbers[s.value], s.shift and numbers[s.shift]) for s in loop.stores),
         loop.fault and numbers[loop.fault[0]],
         loop.guard and numbers[loop.guard],
+        loop.flag and described(loop.flag),
     )
 
 
@@ -123,6 +124,9 @@ class _Writer:
 
     def _write(self) -> None:
         loop = self._loop
+        if loop.flag:
+            with self.code.when(~self._load(loop.flag, {}, 1)):
+                self.code.finish()
         adds = loop.has_partials or self._runs > 1 or any(loop.kinds[axis] == "k" for _, axis in self._outer)
         for store in (each for each in self._reductions if adds and not each.view.buffer.is_partial):
             for position in self._positions([each for each in self._outer if loop.kinds[each[1]] != "k"], {}):
