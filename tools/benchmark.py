@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -146,12 +147,17 @@ def race(contest: str, folder: Path, options: argparse.Namespace) -> Speeds:
     speeds: Speeds = {name: [] for name in chosen if not options.only or name in options.only}
     with contextlib.ExitStack() as stack:
         running = {}
-        for name in speeds:
+
+        def warm_up(name: str) -> None:
             entry, turns = chosen[name], Path(tempfile.mkdtemp(dir=folder))
-            process = stack.enter_context(started(entry, contest, turns, options.peers))
-            running[name] = process, turns, entry.workers
+            running[name] = stack.enter_context(started(entry, contest, turns, options.peers)), turns, entry.workers
             for epoch in range(UNTIMED_EPOCHS):
                 one_epoch(*running[name], epoch)
+
+        with ThreadPoolExecutor(2) as pool:  # tfpar warms up alone, since it measures
+            list(pool.map(warm_up, reversed([name for name in speeds if "tfpar" not in name])))
+        for name in speeds.keys() - running.keys():
+            warm_up(name)
         for epoch in range(UNTIMED_EPOCHS, UNTIMED_EPOCHS + options.rounds):
             for name in list(speeds)[:: 1 if epoch % 2 else -1]:
                 speeds[name].append(one_epoch(*running[name], epoch))

@@ -58,6 +58,8 @@ deal(
     [name + stand_in.NATIVE for name in CASES][:: 1 if os.environ.get("FULL") else 6],
     ["single", "multiworker", "mirrored", "horovod"],
 )
+for job in JOBS.values():  # each replica defers the updates of its own copy
+    job.names += {"large_table_with_few_rows_used" + stand_in.NATIVE} - set(job.names)
 deal([name for name in every.ALL if name != TIMED], ["multiworker", "mirrored", "horovod", "multiworker", "single"])
 
 

@@ -199,8 +199,8 @@ class DistributedStep:
             graphs.append(self.graphs.lowered("off", allows_empty_shards=False, native=own))
         if defers and not self.upkeep:
             deciding = (key for table in self._native_replicas[0].deferred for key in table.deciding)
-            actions = map(self._upkeep_function, (tables.Deferral.wake, tables.Deferral.flush))
-            self.upkeep = Upkeep(*actions, [each for key in deciding for each in self._copies[key]])
+            wake, flush = map(self._upkeep_function, (tables.Deferral.wake, tables.Deferral.flush))
+            self.upkeep = Upkeep(wake, flush, [each for key in deciding for each in self._copies[key]])
         return graphs
 
     def begin_native_call(self) -> None:

@@ -181,11 +181,39 @@ def test_products(rows, terms, columns, batch, flips, is_shared, native):
     check(function, [numbers(*batch, rows, terms) / terms**0.5, b], native, 1e-4)
 
 
-@pytest.mark.parametrize("shape", [(600, 1100, 520), (8, 1024, 700), (3000, 128, 24)])
+@pytest.mark.parametrize("shape", [(600, 1100, 520), (8, 1024, 700), (3000, 128, 24), (40, 75, 130)])
 def test_products_that_take_several_blocks(shape):
     rows, terms, columns = shape
     arrays = [numbers(rows, terms) / terms**0.5, numbers(terms, columns)]
     check(lambda a, b: [a @ b, gradient(tf.matmul, a, b)], arrays, tolerance=1e-4)
+
+
+@examples
+@given(*[st.sampled_from([7, 48, 50, 130])] * 3, st.sampled_from([(), (2,)]), st.booleans(), st.booleans())
+def test_products_in_bfloat16_are_those_of_the_rounded_factors(rows, terms, columns, batch, flips_a, flips_b):
+    """Processors that have the instruction multiply pairs."""
+
+    def product(a, b):
+        a, b = (tf.cast(each, tf.bfloat16) for each in (a, b))
+        wide = tf.matmul(tf.cast(a, tf.float32), tf.cast(b, tf.float32), flips_a, flips_b)
+        return tf.cast(tf.matmul(a, b, flips_a, flips_b), tf.float32), wide
+
+    a = numbers(*batch, *[rows, terms][:: -1 if flips_a else 1])
+    arrays = [a, numbers(*batch, *[terms, columns][:: -1 if flips_b else 1])]
+    ((narrow, wide),) = alone(product, arrays)(arrays, [1])
+    np.testing.assert_allclose(narrow, wide, atol=1e-4)
+
+
+def test_bfloat16_crosses_the_border_to_tensorflow_bit_for_bit():
+    def function(x, seed):
+        narrow = tf.cast(x, tf.bfloat16)
+        drawn = tf.random.stateless_uniform([33], seed, dtype=tf.bfloat16)
+        return narrow, tf.cast(tf.roll(narrow, 1, 0), tf.float32), drawn, tf.constant([0.1, 3], tf.bfloat16) * 2
+
+    ties = (1 + np.arange(9) / 256).tolist()
+    arrays = [np.float32([*ties, *numbers(40), np.inf, -np.inf, np.nan, 3.4e38, -0.0]), np.int32([4, 5])]
+    for (got,), wanted in alone(function, arrays).pairs(arrays, [1]):
+        np.testing.assert_array_equal(got.astype("float32"), wanted.astype("float32"), strict=True)
 
 
 @examples

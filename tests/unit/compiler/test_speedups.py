@@ -210,6 +210,28 @@ def test_other_updates_of_a_large_table(make):
         simulation.check([indices(seed), step.arrays[1]], [ROWS])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("make", "counts"), [(optimizers.Adagrad, [3, 4]), (optimizers.RMSprop, [ROWS])])
+def test_an_optimizer_takes_the_roots_of_the_used_rows_only(make, counts):
+    step = table_step(make(0.1))
+    simulation = step.partitioned(replicas=len(counts))
+    assert "If" not in simulation.op_types and [node.output.shape[0] for node in nodes(simulation, "Sqrt")] == [None]
+    for seed in range(2):
+        simulation.check([indices(seed), step.arrays[1]], counts)
+
+
+def test_a_users_own_check_of_a_table_stays():
+    table = tf.Variable(numbers(40_000, 4))
+
+    def function(x):
+        root = tf.sqrt(table + 1e-7)
+        is_special = tf.reduce_any(tf.reduce_any(tf.equal(root, 0) | tf.math.is_nan(root), 1))
+        return tf.cond(is_special, lambda: x, lambda: -x), tf.gather(tf.cast(1 - 2 * table > 0, tf.int32), [[3], [9]])
+
+    simulation = check(function, numbers(3, 2))
+    assert nodes(simulation, "If") and [node.output.shape for node in nodes(simulation, "Greater")] == [[2, 1, 4]]
+
+
 @pytest.mark.parametrize("is_looked_at", [False, True])
 def test_an_update_by_hand_drops_negative_indices_and_may_be_looked_at(is_looked_at):
     table, last = (tf.Variable(numbers(40_000, 4)) for _ in range(2))

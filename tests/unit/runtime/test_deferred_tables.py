@@ -51,7 +51,7 @@ def assert_alike(got, wanted, tolerance=2e-5):
 def check(make, x=IDS[:400], callback=lambda model: None, **options):
     got, wanted = make(), make()
     for fit, model, more in (tfpar.fit, got, options), (keras.Model.fit, wanted, {}):
-        hook = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_, model=model: callback(model))
+        hook = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_, model=model: callback(model))
         fit(model, x, TARGETS[: len(x)], callbacks=[hook], **QUIET, **more)
     assert_alike(got, wanted)
 
@@ -92,16 +92,17 @@ def test_two_sizes_of_batch_share_what_is_known_of_the_rows(calls, monkeypatch):
     assert calls.count("wake") == 1 and calls.count("flush") >= 16
 
 
-@pytest.mark.parametrize("how", ["assign", "scatter"])
-def test_a_row_that_a_callback_gives_momentum_wakes(calls, how):
+@pytest.mark.parametrize(("how", "optimizer"), [("assign", "rmsprop"), ("scatter", "adam")])
+def test_a_row_that_a_callback_changes_wakes(calls, how, optimizer):
     def push(model):
+        model.optimizer.build(model.trainable_variables)
         for variable in (each.value for each in model.optimizer.variables if each.shape == (ROWS, 8)):
             if how == "assign":
                 variable.assign_add(tf.fill([ROWS, 8], 1e-3))
             else:
                 variable.scatter_add(tf.IndexedSlices(tf.fill([100, 8], 1e-3), tf.range(500, 600)))
 
-    check(lambda: recommender("adam"), callback=push)
+    check(lambda: recommender(optimizer), callback=push)
     assert calls.count("wake") > 1
 
 

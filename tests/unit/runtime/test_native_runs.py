@@ -8,9 +8,10 @@ import pytest
 import tensorflow as tf
 from keras import layers
 from resumable import Crash, at_step, crash
+from tensorflow.python.framework import config
 
 import tfpar
-from tfpar.compiler.native import programs
+from tfpar.compiler.native import invariants, programs
 from tfpar.compiler.native.machine import assembly, jit, runtime
 from tfpar.runtime import step
 from tfpar.runtime.tuning import autotuner
@@ -69,12 +70,34 @@ def test_predictions_keep_their_order(compiled, rows):
     assert compiled
 
 
-def test_inference_sees_weights_that_have_changed():
-    model = classifier()
+@pytest.mark.parametrize("room", [0, 4000, 10**6])
+def test_inference_keeps_packed_weights_and_sees_those_that_have_changed(monkeypatch, room):
+    def kept(self, *arguments):
+        statements = real(self, *arguments)
+        sizes.append(sum(each.nbytes for each in self._arrays))
+        return statements
+
+    model, sizes, real, options = classifier(), [], invariants.Invariants.kept, QUIET | {"batch_size": 15}
+    monkeypatch.setattr(invariants, "_MOST_BYTES", room)
+    monkeypatch.setattr(invariants.Invariants, "kept", kept)
     for _ in range(2):
-        assert_close([tfpar.predict(model, IDS, **QUIET)], [model.predict(IDS, **QUIET)])
-        assert_close(tfpar.evaluate(model, IDS, LABELS, **QUIET), model.evaluate(IDS, LABELS, **QUIET))
+        assert_close([tfpar.predict(model, IDS, **options)], [model.predict(IDS, **options)])
+        assert_close(tfpar.evaluate(model, IDS, LABELS, **options), model.evaluate(IDS, LABELS, **options))
         model.set_weights([each * -2 for each in model.get_weights()])
+    assert max(sizes) <= room and (max(sizes) > 0 or room < 10**6)
+
+
+def test_a_frozen_layer_that_a_callback_changes_in_mid_epoch():
+    def run(fit):
+        model = classifier()
+        model.layers[2].trainable = False
+        model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(True))
+        hook = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: kernel.assign(kernel * -1.1))
+        kernel = model.layers[2].kernel
+        fit(model, IDS, LABELS, batch_size=15, epochs=2, shuffle=False, callbacks=[hook], verbose=0)
+        return model.get_weights()
+
+    assert_close(run(tfpar.fit), run(keras.Model.fit))
 
 
 @pytest.mark.parametrize(("place", "value", "text"), [(0, 50, "indices"), (0, -51, "indices"), (1, 4, "label value")])
@@ -117,7 +140,9 @@ def test_the_bits_do_not_depend_on_which_threads_take_part(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rows", [50, 40_000])
-def test_a_resumed_job_ends_with_the_same_bits(tmp_path, rows):
+def test_a_resumed_job_ends_with_the_same_bits(tmp_path, request, rows):
+    request.addfinalizer(config.disable_op_determinism)
+    config.enable_op_determinism()
     options = {"checkpoint_dir": tmp_path / "run", "checkpoint_every": 2}
     with pytest.raises(Crash):
         trained(tfpar.fit, classifier(rows, "adam"), callbacks=[at_step(9, crash)], **options)

@@ -1,6 +1,7 @@
 """Turns sums of products into `Product`s: chooses the axis to split among threads, and packs the right factor."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -123,8 +124,11 @@ def _panels(builder: Builder, term: Term, split: str) -> Iterator[tuple[int, Ten
     if not packs:
         b = builder.staged(b)
         b = b if b.shape[-1] == 1 or (b.view and b.view.strides[-1] == 1) else builder.copy(b)
-    whole = b.shape[-1] // width * width
-    for start, end, columns in (0, whole, width), (whole, b.shape[-1], b.shape[-1] - whole):
+    edges = [0, b.shape[-1] // width * width, b.shape[-1]]
+    if edges[1] and 0 < edges[2] - edges[1] <= builder.lanes < width // 2:  # one vector would not keep a core busy
+        edges[1:2] = edges[1] - width, edges[1] - builder.lanes
+    for start, end in itertools.pairwise(edges):
+        columns = min(width, end - start)
         if end > start:
             axes = [(length, {axis: 1}) for axis, length in enumerate(b.shape[:-1])]
             axes += [((end - start) // columns, {b.rank - 1: columns}), (columns, {b.rank - 1: 1})]

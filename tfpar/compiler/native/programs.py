@@ -36,7 +36,8 @@ def compile_graph(source: Graph, replica: Replica) -> Graph:
 def compile_upkeep(source: Graph, replica: Replica, action: Callable[[tables.Deferral], None]) -> Graph:
     """A graph without parameters or results, which wakes or flushes the step's deferred tables."""
     handles = Graph(nodes=[node for node in source.nodes if node.type == "Captured"])
-    lowering = Lowering(handles, dataclasses.replace(replica, arguments=(), invariants=None), unrolls=True)
+    replica = dataclasses.replace(replica, arguments=(), invariants=None)
+    lowering = Lowering(handles, replica, unrolls=True)
     for each in lowering.deferrals:
         action(each)
     return _linked(lowering, replica)

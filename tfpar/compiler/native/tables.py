@@ -7,6 +7,7 @@ up to date, and with those it computes the rows that it reads. Nothing else may 
 
 import functools
 import logging
+import operator
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
@@ -142,7 +143,7 @@ class Deferral:
     def wake(self) -> None:
         """Finds the rows that are asleep."""
         values = [self._variables(key).read() for key in self._table.deciding]
-        is_set = functools.reduce(Tensor.__or__, (apply(Register.differs, each, 0, dtype=BOOL) for each in values))
+        is_set = functools.reduce(operator.or_, (apply(Register.differs, each, 0, dtype=BOOL) for each in values))
         is_awake = self._builder.reshape(self._builder.reduce(is_set, range(1, is_set.rank), "max"), is_set.shape[:1])
         self._builder.assign(self._stamps.buffer, is_awake.cast(INT) + _ASLEEP)
 
@@ -159,7 +160,7 @@ class Deferral:
         return Decay(start, self._table.powers, self._scalar)
 
     def _advance(self, touched: Tensor, rows: Tensor) -> None:
-        builder, is_past, values = self._builder, self._is_past, {}
+        builder, is_past, values = self._builder, self._is_past, dict[Buffer, Tensor]()
         for key, terms in self._factors.items():
             values |= {each.buffer: where(is_past, self._update.now[key][t], each.read()) for t, each in terms.items()}
         builder.assign_all(values, is_past)

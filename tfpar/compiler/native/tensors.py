@@ -126,6 +126,7 @@ class Tensor:
 
     __add__, __sub__, __mul__ = _binary(operator.add), _binary(operator.sub), _binary(operator.mul)
     __truediv__, __and__, __or__ = _binary(operator.truediv), _binary(operator.and_), _binary(operator.or_)
+    __radd__, __rmul__ = _reflected(operator.add), _reflected(operator.mul)
     __rsub__, __rtruediv__ = _reflected(operator.sub), _reflected(operator.truediv)
     __lt__, __ge__, equals = _binary(operator.lt, BOOL), _binary(operator.ge, BOOL), _binary(Register.equals, BOOL)
 
