@@ -11,7 +11,7 @@ import random_graphs
 import rule_cases
 import tensorflow as tf
 import xla_cases
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from keras_cases import CASES, ROWS
 from rule_cases import Batch, call
@@ -25,7 +25,9 @@ from tfpar.compiler.native.rules import convolutions
 FULL = bool(os.environ.get("FULL"))
 # LLVM splits vectors that are wider than this processor's, so the code for AVX-512 runs anywhere.
 MACHINES = st.fixed_dictionaries({"threads": st.sampled_from([1, 2, 3, 64]), "lanes": st.sampled_from([8, 16])})
-examples = settings(max_examples=200 if FULL else 12, phases=[Phase.generate])  # shrinking would compile for minutes
+examples = settings(
+    max_examples=200 if FULL else 12, phases=[Phase.explicit, Phase.generate]
+)  # shrinking takes minutes
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
@@ -186,6 +188,16 @@ def test_products_that_take_several_blocks(shape):
     rows, terms, columns = shape
     arrays = [numbers(rows, terms) / terms**0.5, numbers(terms, columns)]
     check(lambda a, b: [a @ b, gradient(tf.matmul, a, b)], arrays, tolerance=1e-4)
+
+
+@examples
+@given(st.lists(LENGTHS, min_size=2, max_size=4), LENGTHS, st.sampled_from([1, 5, 70]), MACHINES)
+@example([9, 300], 5, 1, {})
+def test_a_weight_that_serves_several_batches(lengths, terms, columns, native):
+    def function(weight, *batches):
+        return gradient(lambda w: tf.add_n([tf.reduce_mean(tf.tanh(each @ w)) for each in batches]), weight)
+
+    check(function, [numbers(terms, columns) / terms, *(numbers(each, terms) for each in lengths)], native)
 
 
 @examples

@@ -132,7 +132,7 @@ class _Linker:
         self._scratch_step = gemm.SCRATCH_BYTES + scratch
         self._lasting_start = self._scratch_start + replica.threads * self._scratch_step
         self._arena_bytes = self._lasting_start + total
-        self._fills = {stage: _fills(stage) for stage in everything}
+        self._fills = {stage: _fills(stage, lambda buffer: users[buffer][0][0]) for stage in everything}
         self._loops = self._compile([block for stage in everything for block in self._blocks_of_loops(stage)])
 
     @staticmethod
@@ -192,7 +192,7 @@ class _Linker:
         rows, tasks, needs = [], 0, 0
         for stage in run:
             needs = tasks if stage.waits else needs
-            own = replica.threads if self._fills[stage] else stage.blocks
+            own = replica.threads if any(each.has_partials for each in stage.kernels) else stage.blocks
             lists = [
                 self._calls(table, stage, self._fills[stage], 1),
                 *(self._calls(table, stage, stage.kernels, size) for size in _sizes(stage)),
@@ -285,14 +285,15 @@ def _sizes(stage: Stage) -> list[int]:
     return list(dict.fromkeys([stage.block, stage.units - (stage.blocks - 1) * stage.block]))
 
 
-def _fills(stage: Stage) -> list[Loop]:
-    """With which a task begins its partial results."""
+def _fills(stage: Stage, first_stage: Callable[[Buffer], Stage]) -> list[Loop]:
+    """With which a task begins its partial results. Later stages may add to those."""
     found: dict[Buffer, float] = {}
     for kernel in stage.kernels:
         stores = kernel.stores if isinstance(kernel, Loop) else []
         combines = {store.view.buffer: store.combine for store in stores}
         for buffer in (view.buffer for view, writes in kernel.accesses if writes and view.buffer.is_partial):
-            found[buffer] = loops.identity(combines.get(buffer) or "sum", buffer.dtype)
+            if first_stage(buffer) is stage:
+                found[buffer] = loops.identity(combines.get(buffer) or "sum", buffer.dtype)
     return [Loop((b.size,), "b", [Store(View(b, 0, (1,)), Expression(b.dtype, number=n))]) for b, n in found.items()]
 
 
