@@ -1,6 +1,6 @@
 """Compares training speeds, interleaved, and draws the plot. docs/contributing/measuring.md has the method.
 
-    python tools/benchmark.py --peers PYTHON --photos cifar10/train --plot docs/reference/speed.png
+    python tools/benchmark.py --peers PYTHON --photos cifar10/train --plot docs/guides/speed.png
 
 PYTHON is that of an environment with torch, jax and keras. Every contestant is a process of its own. After three
 untimed epochs they take turns, one epoch each, while the others are stopped. Run it with nothing else running.
@@ -42,7 +42,7 @@ CONTESTS = (
     "jpeg-light",
 )
 COLUMNS = {"": "training", "bfloat16": "training in bfloat16", "predict": "predict", "workers": "two workers"}
-SLOW_IN_XLA = "resnet18", "mobilenet", "unet", "senet", "convnext"  # an epoch would take it a minute
+SLOW_IN_XLA = "resnet18", "mobilenet", "unet", "senet", "convnext"  # whose convolutions lose by far on a CPU
 UNTIMED_EPOCHS = 3
 Speeds = dict[str, list[float]]  # each contestant's examples a second, in each round
 

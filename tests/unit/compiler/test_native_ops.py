@@ -319,10 +319,11 @@ SAMPLE = [
     "layers/BatchNormalization",
     "metrics/AUC, masked",
 ]
+LEFT_OUT = "applications", "layers/Conv2D, in groups"  # Keras gives the second to XLA, and such a step gets no kernels
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [each for each in CASES if not each.startswith("applications")] if FULL else SAMPLE)
+@pytest.mark.parametrize("name", [each for each in CASES if not each.startswith(LEFT_OUT)] if FULL else SAMPLE)
 def test_a_keras_step(name):
     step = CASES[name]()
     counts = [[ROWS], [ROWS - 3, 1, 2]][len(name) % 2]

@@ -195,13 +195,13 @@ class Lowering:
         return self._run(graph, given)
 
     def _control(self, node: Node, inputs: list[Held]) -> Sequence[Held]:
-        if node.type in ("If", "Case"):
+        if node.type != "While":
             selector = inputs[0].number if isinstance(inputs[0], Tensor) and not inputs[0].rank else None
             if selector is None:
                 return self._external(node, inputs)
             index = int(not selector) if node.type == "If" else int(selector)
             return self._run(node.bodies[index if 0 <= index < len(node.bodies) else -1], [])
-        if node.type != "While" or not self._unrolls:
+        if not self._unrolls:
             return self._external(node, inputs)
         condition, step = node.bodies
         if communicates(node):  # each call of a collective needs a name that all ways to compile the step agree on
