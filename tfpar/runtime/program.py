@@ -125,8 +125,6 @@ class Program:
         return False
 
     def _calling(self, defers: bool) -> contextlib.AbstractContextManager[None]:
-        if self.config.is_native:
-            self.step.begin_native_call()
         if (upkeep := self.step.upkeep) and not defers:
             upkeep.release()
         return upkeep.around_call() if upkeep and defers else contextlib.nullcontext()
@@ -242,6 +240,10 @@ class NativeProgram(Program):
     @property
     def _usual_defers(self) -> bool:
         return self._looped in self._deferring
+
+    def _calling(self, defers: bool) -> contextlib.AbstractContextManager[None]:
+        self.step.begin_native_call()
+        return super()._calling(defers)
 
     def _usual_conditions(self) -> list[Callable[[BatchShards], tf.Tensor]]:
         return [lambda shards: tf.reduce_all(shards.leaf_rows == self._looped)]

@@ -168,9 +168,10 @@ class Autotuner(Monitor):
         if not self.settled and self._record is None:
             described = reconcile.structure(step.graphs.step), step.example_rows, self._job.name, self._job.num_replicas
             self._record = Record(described, self._job.backend.devices)
-            own = (self._record.read(), _NATIVE in self._candidates(step)) if self._job.is_chief else (None, False)
+            candidates = self._candidates(step)
+            own = (self._record.read(), _NATIVE in candidates) if self._job.is_chief else (None, False)
             winner, has_native = self._job.broadcast(own)
-            allowed = {CompileConfig(), *self._candidates(step)} - {_NATIVE} | ({_NATIVE} if has_native else set())
+            allowed = {CompileConfig(), *candidates} - {_NATIVE} | ({_NATIVE} if has_native else set())
             if winner and winner.config in allowed:
                 self._winner = winner
             self._may_try_native = has_native and _NATIVE not in self._winner.tried

@@ -88,12 +88,12 @@ def split_sparse_updates(graph: Graph) -> None:
 
 
 def _is_sparse_sum(node: Node) -> bool:
-    if node.type != "UnsortedSegmentSum" or not is_plain(node) or not node.output.shape.is_fully_defined():
+    if node.type != "UnsortedSegmentSum" or not is_plain(node) or not _is_large(node.output):
         return False
     rows, indices, _ = node.inputs
-    is_large = node.output.size >= max(_FEWEST_ELEMENTS, _LEAST_SPARSITY * rows.size)
+    is_sparse = node.output.size >= _LEAST_SPARSITY * rows.size
     is_left_to_xla = tags.COMPILED in node.origin.tags
-    return is_large and indices.shape.rank == 1 and node.output.dtype.is_floating and not is_left_to_xla
+    return is_sparse and indices.shape.rank == 1 and node.output.dtype.is_floating and not is_left_to_xla
 
 
 def _update_from(total: Node, graph: Graph) -> list[Node]:
