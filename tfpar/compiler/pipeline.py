@@ -25,7 +25,7 @@ from tfpar.compiler.passes import (
     recompute,
     reconcile,
 )
-from tfpar.compiler.passes.speedups import convolutions, products, slices, sparse_updates
+from tfpar.compiler.passes.speedups import convolutions, products, slices, sparse_updates, sums
 from tfpar.compiler.spmd import batch_norm, canonicalize, empty_shards
 from tfpar.compiler.spmd.partial_sums import PartialSums, find_partial_sums
 from tfpar.compiler.spmd.partitioner import MEASURED, partition
@@ -166,6 +166,7 @@ PASSES = (
     _speedup(slices.join_slice_gradients),
     _speedup(convolutions.pool_relu_gradients),
     _speedup(convolutions.pool_bias_gradients),
+    _speedup(sums.widen_sums),
     _speedup(convolutions.unfuse_bias_gradients),
     _speedup(sparse_updates.trust_divisors),
     _speedup(sparse_updates.gather_first),

@@ -293,3 +293,17 @@ def test_buckets_can_travel_during_the_backward_pass(xla):
     kinds = ({each.type for each in node.walk()} for node in graph.nodes)
     order = "".join("p" if "MatMul" in each else "s" * ("AllReduce" in each) for each in kinds)
     assert order.count("ps") >= 4, order  # products and sums take turns
+
+
+@pytest.mark.parametrize("counts", [[4096], [4096, 0], [1000, 3096]])
+@pytest.mark.parametrize(
+    "total",
+    [
+        lambda x: tf.raw_ops.BiasAddGrad(out_backprop=x),
+        lambda x: tf.math.unsorted_segment_sum(x, tf.zeros(tf.shape(x)[:1], tf.int32), 1)[0],
+    ],
+)
+def test_a_long_sum_of_bfloat16_keeps_growing(total, counts):
+    x = np.ones((4096, 3), "float32")
+    simulation = Simulation(lambda x: total(tf.cast(x, tf.bfloat16)), [x], len(counts), autograph=False)
+    np.testing.assert_allclose(np.asarray(simulation([x], counts), "float32"), 4096, rtol=2**-7)
