@@ -113,6 +113,15 @@ class CollectiveOps(Collectives):
             padded = _padded(self._sendable(values), width)
             return tf.cast(self._reduce_padded(key, padded, op, [self._token.handle])[:length], values.dtype)
 
+    def _short_sum(self, values: tf.Tensor, site: str) -> tf.Tensor:
+        """Between processes, a ring gathers in half the rounds in which it reduces."""
+        if self._on_gpu or self._group.is_local:
+            return super()._short_sum(values, site)
+        if tf.compat.v1.get_default_graph() is not self._step:
+            return self._call(self._sum_gathered, site, [values])
+        with tf.device(self._device):
+            return self._sum_gathered(self._key(site, ("inline short", values.dtype.name)), values, self._token.handle)
+
     def _all_gather(self, values: tf.Tensor, lengths: tf.Tensor, site: str) -> tf.Tensor:
         return self._call(self._gather, site, [values, lengths])
 
@@ -163,6 +172,12 @@ class CollectiveOps(Collectives):
         return tf.raw_ops.CollectiveReduceV2(
             input=values, merge_op=_MERGE_OPS[op], final_op="Id", ordering_token=tokens, **self._where(key)
         )
+
+    def _sum_gathered(self, key: tf.Tensor, values: tf.Tensor, *tokens: tf.Tensor) -> tf.Tensor:
+        key, width = _rounded_up(key, tf.size(values))
+        own = _padded(values, width)[None]
+        everyones = tf.raw_ops.CollectiveGatherV2(input=own, ordering_token=list(tokens), **self._where(key))
+        return tf.reduce_sum(everyones, 0)[: tf.size(values)]
 
     def _gather(self, key: tf.Tensor, values: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
         key, width = _rounded_up(key, tf.reduce_max(lengths))

@@ -27,6 +27,11 @@ class Collectives(abc.ABC):
         values = _vector(values)
         return values if self.size == 1 else tf.ensure_shape(self._all_reduce(values, site, op), values.shape)
 
+    def short_sum(self, values: tf.Tensor, site: str) -> tf.Tensor:
+        """The sum, for values so few that their rounds of messages cost more than their bytes."""
+        values = _vector(values)
+        return values if self.size == 1 else tf.ensure_shape(self._short_sum(values, site), values.shape)
+
     def all_gather(self, values: tf.Tensor, lengths: tf.Tensor, site: str) -> tf.Tensor:
         """All replicas' values, joined in rank order. `lengths` has the length of each."""
         values, lengths = _vector(values), _vector(lengths)
@@ -50,6 +55,9 @@ class Collectives(abc.ABC):
         """Cuts the values into `size` equal shards, and returns shard `rank` of every replica, in rank order."""
         values = _vector(values)
         return values if self.size == 1 else tf.ensure_shape(self._all_to_all(values, site), values.shape)
+
+    def _short_sum(self, values: tf.Tensor, site: str) -> tf.Tensor:
+        return self._all_reduce(values, site, "sum")
 
     @abc.abstractmethod
     def _all_reduce(self, values: tf.Tensor, site: str, op: str) -> tf.Tensor: ...

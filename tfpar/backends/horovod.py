@@ -215,9 +215,9 @@ def _load() -> ModuleType:
             "The 'horovod' backend was asked for, but Horovod is not installed. Run `tfpar install-horovod`, "
             "or use `tfpar launch --backend multiworker`, which needs nothing more."
         )
-    # A collective waits for the next cycle. The gradients come fused, and would only be copied again.
+    os.environ.setdefault("HOROVOD_IDLE_MS", "20")  # for tfpar's build. In others, a collective waits for a cycle.
     os.environ.setdefault("HOROVOD_CYCLE_TIME", "1")
-    os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", "0")
+    os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", "0")  # the gradients come fused, and would be copied again
     os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(math.ceil(timeouts.silence())))
     try:
         return importlib.import_module("horovod.tensorflow")

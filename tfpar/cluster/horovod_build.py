@@ -23,11 +23,35 @@ from tfpar.errors import SetupError
 VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 _OPS = "horovod/tensorflow/mpi_ops.cc"
+_QUEUE = "horovod/common/tensor_queue"
 # File, pattern and replacement. The XLA ops no longer compile, and tfpar keeps collectives out of XLA.
 # Without debug symbols the build is quicker and the library a fraction of the size.
 _EDITS = (
     ("horovod/tensorflow/CMakeLists.txt", r".*xla_mpi_ops\.cc.*\n", ""),
     ("setup.py", "'RelWithDebInfo'", "'Release'"),
+)
+# Horovod's thread looks for requests once in each cycle. A short cycle takes a tenth of a core, and a long one delays
+# each collective. With HOROVOD_IDLE_MS, a request wakes the thread instead, and it sleeps that long without one.
+_WAKING_EDITS = (
+    (f"{_QUEUE}.h", "#include <mutex>", "#include <condition_variable>\n#include <mutex>"),
+    (
+        f"{_QUEUE}.h",
+        "protected:\n",
+        "  void AwaitRequest(std::chrono::milliseconds longest) {\n"
+        "    std::unique_lock<std::mutex> lock(mutex_);\n"
+        "    requested_.wait_for(lock, longest, [this] { return !tensor_table_.empty(); });\n"
+        "  }\n"
+        "protected:\n"
+        "  std::condition_variable requested_;\n",
+    ),
+    (f"{_QUEUE}.cc", r"tensor_table_\.emplace\(.*\n", r"\g<0>  requested_.notify_one();\n"),
+    (
+        "horovod/common/operations.cc",
+        r"if \(sleep_duration > ",
+        'if (static const int idle = GetIntEnvOrDefault("HOROVOD_IDLE_MS", 0); idle > 0) {\n'
+        "    state.process_set_table.Get(0).tensor_queue.AwaitRequest(std::chrono::milliseconds(idle));\n"
+        r"  } else \g<0>",
+    ),
 )
 # TensorFlow no longer exports AsGpuStreamValue, without which the library does not load.
 # The join op would have only a GPU kernel, and a job on the CPU recovers from errors with it.
@@ -78,7 +102,7 @@ class Target:
 
     @property
     def edits(self) -> tuple[tuple[str, str, str], ...]:
-        return _EDITS + _NCCL_EDITS if self.nccl else _EDITS
+        return _EDITS + _WAKING_EDITS + _NCCL_EDITS * bool(self.nccl)
 
     @property
     def transports(self) -> str:

@@ -20,6 +20,7 @@ from tfpar.compiler.lowering.kernels.transfers import Collectives
 
 _logger = logging.getLogger(__name__)
 Timer = Callable[[Sequence[tf.Tensor], Callable[[], list[tf.Tensor]]], list[tf.Tensor]]
+_SHORT_BYTES = 128 << 10  # of all replicas' parts of a sum
 # TensorFlow names the op, and shows the stack at which it was emitted.
 _STACK = re.compile(
     r"Detected at node (\S+) defined at \(most recent call last\):\n(?:<stack traces unavailable>\n|(?:  .*\n|\n)*)"
@@ -153,7 +154,8 @@ class _Emitter:
                 counts = dict(zip(gathers, inputs[len(node.outputs) :], strict=True))
                 return transfers.sum_and_gather(peers, inputs[: len(node.outputs)], counts, site)
             if node.type == "AllReduce":
-                return transfers.all_reduce(peers, inputs, site, node.attr("op"), node.attr("sent_as"))
+                is_short = peers.size * sum(each.attr("bytes") for each in node.attr("members")) <= _SHORT_BYTES
+                return transfers.all_reduce(peers, inputs, site, node.attr("op"), node.attr("sent_as"), is_short)
             if node.type == "Broadcast":
                 return [transfers.broadcast(peers, inputs[0], site)]
             transfer = transfers.all_gather if node.type == "AllGather" else transfers.reduce_scatter

@@ -11,6 +11,7 @@ from tfpar.compiler.unit import Unit
 from tfpar.compiler.weight_sharding import fsdp_schedule
 
 _BUCKET_BYTES = 25 << 20
+_CACHED_BUCKET_BYTES = 2 << 20  # gRPC sends these in 0.6 of the time that it takes for the largest
 _FIRST_BUCKET_BYTES = 512 << 10  # small, so that sending starts early in the backward pass
 _OVERLAPPING_BUCKETS = 8  # nothing hides the last one
 _MOST_BYTES_TO_JOIN_A_SUM = 512 << 10
@@ -90,7 +91,7 @@ def _buckets(nodes: list[Node], can_overlap: bool) -> Iterator[list[Node]]:
     for node in nodes:
         bucket.append(node)
         size += node.attr("bytes")
-        if size >= (limit if can_overlap else _BUCKET_BYTES):
+        if size >= (limit if can_overlap else _CACHED_BUCKET_BYTES):
             yield bucket
             bucket, size, limit = [], 0, usual
     if bucket:

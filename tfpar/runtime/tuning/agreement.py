@@ -22,6 +22,7 @@ _WIDTH = 4093  # a prime, so that rows which change places do not land on each o
 _NOISE_MARGIN = 4
 _DROWNED = 0.3  # noise over change, from which a variable tells nothing
 _MOST_PROBES = 6
+_GROWTH = 6  # of each pair of probes. One rounding may flip a ReLU that few other roundings of that size do.
 ERRORS = {dtype: 2.0 ** -(bits + 1) for dtype, bits in FRACTION_BITS.items()}  # relative
 _LEAST_ERROR = 1e-6  # float32's, after long sums
 _LEAST_TOLERANCE, _TOLERATED_ROUNDINGS = 1e-3, 8
@@ -48,7 +49,8 @@ def give_same_result(job: Communicator, state: State, trusted: Program, other: P
     def outcome(program: Program, probe: int | None = None) -> list[_Sketch]:
         with state.undoing():
             if probe is not None:
-                _disturb(weights, error * (-1) ** probe, seed=probe // 2)
+                size = max(error, _LEAST_ERROR * _GROWTH ** (probe // 2))
+                _disturb(weights, size * (-1) ** probe, seed=probe // 2)
             result = program.wait_for(shards)
             logs = result if step.keeps_outputs else step.logs(np.asarray(result).tolist())
             return [*variables(), *map(_sketch, tf.nest.flatten(logs, expand_composites=True))]

@@ -20,6 +20,8 @@ class Collectives(Protocol):
 
     def all_reduce(self, values: tf.Tensor, site: str, op: str = "sum") -> tf.Tensor: ...
 
+    def short_sum(self, values: tf.Tensor, site: str) -> tf.Tensor: ...
+
     def all_gather(self, values: tf.Tensor, lengths: tf.Tensor, site: str) -> tf.Tensor: ...
 
     def reduce_scatter(self, values: tf.Tensor, lengths: tf.Tensor, site: str) -> tf.Tensor: ...
@@ -47,12 +49,14 @@ def wire_type(dtype: tf.DType) -> tf.DType:
 
 
 def all_reduce(
-    peers: Collectives, tensors: Sequence[tf.Tensor], site: str, op: str, sent_as: tf.DType
+    peers: Collectives, tensors: Sequence[tf.Tensor], site: str, op: str, sent_as: tf.DType, is_short: bool = False
 ) -> list[tf.Tensor]:
     """Combines several tensors in one message."""
     vectors = [_flat(tensor) for tensor in tensors]
     joined = tf.concat(vectors, 0) if len(vectors) > 1 else vectors[0]
-    if op == "sum" or not joined.dtype.is_floating:
+    if op == "sum" and is_short and sent_as == joined.dtype:
+        joined = peers.short_sum(joined, site)
+    elif op == "sum" or not joined.dtype.is_floating:
         joined = tf.cast(peers.all_reduce(tf.cast(joined, sent_as), site, op), joined.dtype)
     else:  # whether a backend's maximum keeps a NaN depends on the order of its operands
         sign = 1 if op == "max" else -1
