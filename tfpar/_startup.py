@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 
-from tfpar import _signals
+from tfpar import _garbage, _signals
 from tfpar.backends import imports
 from tfpar.cluster import cores
 from tfpar.cluster.environments import detection
@@ -20,6 +20,7 @@ _OWNER = "TFPAR_WORKER_PID"
 def prepare_process() -> None:
     """Claims this worker's devices. Users build their model before `fit`, which would be too late."""
     _handle_signals_as_pid_one()
+    _garbage.spare_imports()
     program = _program()
     if program in ("tfpar", "tfpar.cluster.launcher.horovod_services"):
         return

@@ -32,7 +32,7 @@ from tfpar.backends.job import communicator
 from tfpar.cluster import cores
 from tfpar.cluster.launcher.probe import free_ports
 
-KINDS = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all")
+KINDS = ("all_reduce", "short_sum", "all_gather", "reduce_scatter", "broadcast", "all_to_all")
 CASES, WORKER_CASES = {}, {}
 WORKER_SECONDS = 450  # then a forked worker prints where it hangs, and exits
 LENGTHS = [2, 2, 2], [0, 0, 0], [5, 0, 1], [0, 1, 0], [70_001, 3, 69_000], [70_002, 3, 69_000], [2, 2, 2]
@@ -73,8 +73,8 @@ def call(member, kind, lengths, site, dtype="float32", after=None):
     values = values if after is None else values + after
     if kind in ("all_gather", "reduce_scatter"):
         return getattr(member, kind)(values, lengths, site)
-    if kind == "all_to_all":
-        return member.all_to_all(values, site)
+    if kind in ("all_to_all", "short_sum"):
+        return getattr(member, kind)(values, site)
     if kind == "broadcast":
         return member.broadcast(values, 1, site)
     return member.all_reduce(values, site, "sum" if kind == "all_reduce" else kind)
@@ -90,7 +90,7 @@ def expected(kind, rank, lengths, dtype="float32"):
     rows = np.stack([numbers(each, sum(lengths), dtype) for each in range(len(lengths))])
     if kind == "reduce_scatter":
         return np.split(rows.sum(0, rows.dtype), np.cumsum(lengths))[rank]
-    return {"all_reduce": rows.sum(0, rows.dtype), "broadcast": rows[1], "max": rows.max(0), "min": rows.min(0)}[kind]
+    return {"broadcast": rows[1], "max": rows.max(0), "min": rows.min(0)}.get(kind, rows.sum(0, rows.dtype))
 
 
 def same(actual, wanted):

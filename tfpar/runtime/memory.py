@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import gc
 import mmap
 import resource
 import threading
@@ -22,18 +21,6 @@ _HOST_FRACTION = 0.7  # of free memory; the rest is for the input, and for the a
 _GPU_FRACTION = 0.9
 _SAMPLE_SECONDS = 0.002
 _GAP_BYTES = 2 << 20
-
-
-@contextlib.contextmanager
-def without_collections() -> Iterator[None]:
-    """Building a graph makes many objects that stay, and Python would search them for garbage again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def peak_of_process(devices: list[str]) -> int:

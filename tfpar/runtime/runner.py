@@ -11,6 +11,7 @@ from typing import TypedDict
 import numpy as np
 import tensorflow as tf
 
+from tfpar import _garbage
 from tfpar.backends.communicator import Communicator
 from tfpar.compiler.lowering import emit
 from tfpar.data.source import NO_BATCHES, Cursor, Source
@@ -118,7 +119,7 @@ class Runner:
     def build(self, source: Source, cursor: Cursor | None = None) -> None:
         """Traces the step and creates its variables, unless its last trace still holds on all workers."""
         while any(self.job.exchange("the trace", self.is_stale())):
-            with self.stopwatch.section("start-up"), memory.without_collections():
+            with self.stopwatch.section("start-up"), _garbage.without_collections():
                 self.state.keep_partial([])
                 if self._traced_at is not None or self._current_step() is not self._given:
                     self.stopwatch.retraces += self._traced_at is not None
@@ -172,7 +173,7 @@ class Runner:
     def program_for(self, cursor: Cursor, policy: ConfigPolicy, may_guess: bool = False) -> Program:
         """The program for the next batch, with the variables placed as it expects them."""
         types, count = len(self.programs), self.programs.count
-        with memory.without_collections():
+        with _garbage.without_collections():
             program = self.programs.for_next_batch(cursor, policy, may_guess)
         compilation = program.step.compilation
         if self.programs.count > count:

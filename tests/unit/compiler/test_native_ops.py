@@ -18,7 +18,7 @@ from rule_cases import Batch, call
 from simulated import Simulation
 
 from tfpar.compiler.analysis import costs
-from tfpar.compiler.native import rules
+from tfpar.compiler.native import products, rules
 from tfpar.compiler.native.machine import runtime
 from tfpar.compiler.native.rules import convolutions
 
@@ -301,6 +301,32 @@ def test_depthwise_convolutions_and_pooling(sides, window, stride, padding, chan
 
     x = images(sides, window if padding == "VALID" else (1, 1), channels)
     check(function, [x, numbers(*window, channels, 1)], native, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("part", "is_precomputed"),
+    [
+        (lambda rows: rows, True),
+        (lambda rows: rows[:, 2], True),
+        (lambda rows: tf.transpose(rows, [1, 0, 2])[::-1, 1::2], True),
+        (lambda rows: tf.reshape(rows, [-1, 6]), True),
+        (lambda rows: tf.transpose(rows, [0, 2, 1]), False),
+        (lambda rows: rows[..., ::-1], False),
+        (lambda rows: tf.reshape(tf.reshape(rows, [-1])[3:-3], [-1, 6]), False),
+        (tf.tanh, False),
+    ],
+)
+@pytest.mark.parametrize("lanes", [8, 16])
+def test_a_product_of_gathered_rows_is_gathered_from_that_of_the_table(monkeypatch, part, is_precomputed, lanes):
+    def function(ids):
+        rows = part(tf.gather(table, ids))
+        return rows @ weights, rows @ weights + tf.exp(rows) @ other + rows @ other
+
+    table, weights, other = (tf.Variable(numbers(*shape) / n) for n, shape in enumerate([(9, 6), (6, 21), (6, 21)], 1))
+    found, real = [], products._looked_up
+    monkeypatch.setattr(products, "_looked_up", lambda *given: found.append(real(*given)) or found[-1])
+    check(function, [np.random.RandomState(0).randint(0, 9, (5, 6))], {"lanes": lanes})
+    assert any(found) == is_precomputed
 
 
 @pytest.mark.slow

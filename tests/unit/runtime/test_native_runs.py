@@ -35,9 +35,9 @@ def compiled(monkeypatch):
     return found
 
 
-def classifier(rows=50, optimizer="sgd"):
+def classifier(rows=50, optimizer="sgd", first=None):
     keras.utils.set_random_seed(1)
-    middle = layers.Flatten(), layers.Dense(40, "tanh"), layers.Dropout(0.2), layers.Dense(4)
+    middle = first or layers.Flatten(), layers.Dense(40, "tanh"), layers.Dropout(0.2), layers.Dense(4)
     model = keras.Sequential([keras.Input((3,), dtype="int32"), layers.Embedding(rows, 8), *middle])
     model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(True), metrics=["accuracy"])
     return model
@@ -70,14 +70,15 @@ def test_predictions_keep_their_order(compiled, rows):
     assert compiled
 
 
-@pytest.mark.parametrize("room", [0, 4000, 10**6])
-def test_inference_keeps_packed_weights_and_sees_those_that_have_changed(monkeypatch, room):
+@pytest.mark.parametrize(("room", "recurs"), [(0, False), (4000, False), (10**6, False), (4000, True), (10**6, True)])
+def test_inference_keeps_what_it_derives_from_weights_and_sees_them_change(monkeypatch, room, recurs):
     def kept(self, *arguments):
         statements = real(self, *arguments)
         sizes.append(sum(each.nbytes for each in self._arrays))
         return statements
 
-    model, sizes, real, options = classifier(), [], invariants.Invariants.kept, QUIET | {"batch_size": 15}
+    model = classifier(first=layers.LSTM(8) if recurs else None)
+    sizes, real, options = [], invariants.Invariants.kept, QUIET | {"batch_size": 15}
     monkeypatch.setattr(invariants, "_MOST_BYTES", room)
     monkeypatch.setattr(invariants.Invariants, "kept", kept)
     for _ in range(2):

@@ -22,7 +22,8 @@ class Builder:
     def __init__(self, threads: int, lanes: int, trains: bool) -> None:
         self.threads, self.lanes, self.trains = threads, lanes, trains
         self.statements: list[Statement] = []
-        self.packed: dict[object, Tensor] = {}  # copies of weights that products share
+        self.packed: dict[object, Tensor] = {}  # copies and products of weights, which products share
+        self.lookups: dict[Buffer, tuple[Tensor, Tensor]] = {}  # for gathered rows: their table, and their indices
         self.scattered: set[Buffer] = set()  # variables whose latest scatter is a kernel
         self._overwrites: dict[tuple[Buffer, int], Statement] = {}  # what ended each version of a variable
         self._staged: dict[object, tuple[int, Tensor]] = {}

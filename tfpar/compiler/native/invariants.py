@@ -1,14 +1,13 @@
 """Computes what depends on unchanged weights alone, such as their packed copies, only in a graph call's first step."""
 
-import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
 from tfpar import _buffers
 from tfpar.compiler.ir import effects
 from tfpar.compiler.native.machine.assembly import BOOL
-from tfpar.compiler.native.statements import External, Loop, Statement, Store
+from tfpar.compiler.native.statements import External, Kernel, Loop, Statement, Store
 from tfpar.compiler.native.tensors import Buffer, Expression, View
 
 _MOST_BYTES = 96 << 20  # for all sizes of batch
@@ -28,9 +27,9 @@ class Invariants:
             return statements
         excluded, room = set(exports), _MOST_BYTES - sum(each.nbytes for each in self._arrays)
         while True:
-            loops = _invariant(statements, excluded)
-            written = {store.view.buffer for loop in loops for store in loop.stores}
-            used = (view.buffer for each in statements if each not in loops for view, _ in each.accesses)
+            kernels = _invariant(statements, excluded)
+            written = _written(kernels)
+            used = (view.buffer for each in statements if each not in kernels for view, _ in each.accesses)
             lasting = list(dict.fromkeys(filter(written.__contains__, used)))
             fitting = np.searchsorted(np.cumsum([each.size * each.dtype.itemsize for each in lasting]), room)
             if fitting == len(lasting):
@@ -40,25 +39,27 @@ class Invariants:
             buffer.memory = _buffers.zeros([buffer.size], buffer.dtype)
             self._arrays.append(buffer.memory)
         flag = Buffer(BOOL, 1, is_variable=True, memory=self.are_stale)
-        flagged: dict[Statement, Loop] = {
-            each: dataclasses.replace(each, flag=View(flag, 0, (0,) * len(each.shape))) for each in loops
-        }
+        flagged: dict[Statement, Kernel] = {each: each.flagged(flag) for each in kernels}
         cleared = Loop((), "", [Store(View(flag, 0, (), 0, 1), Expression(BOOL, number=False))])
-        return [*(flagged.get(each, each) for each in statements), *[cleared] * bool(loops)]
+        return [*(flagged.get(each, each) for each in statements), *[cleared] * bool(kernels)]
 
 
-def _invariant(statements: Sequence[Statement], excluded: set[Buffer]) -> set[Loop]:
-    """The loops that touch nothing that others write to, and no `excluded` buffer."""
-    loops = {e for e in statements if isinstance(e, Loop) and e.stores and all(map(_may_be_invariant, e.accesses))}
-    changing = {view.buffer for each in statements if each not in loops for view, writes in each.accesses if writes}
-    changing, count = changing | excluded, None
-    while count != len(loops):
-        count = len(loops)
+def _invariant(statements: Sequence[Statement], excluded: set[Buffer]) -> set[Kernel]:
+    """The kernels that touch nothing that others write to, and no `excluded` buffer."""
+    writing = (each for each in statements if isinstance(each, Kernel) and _written([each]))
+    kernels = {each for each in writing if all(map(_may_be_invariant, each.accesses))}
+    changing, count = _written(each for each in statements if each not in kernels) | excluded, None
+    while count != len(kernels):
+        count = len(kernels)
         for each in statements:
-            if isinstance(each, Loop) and each in loops and any(view.buffer in changing for view, _ in each.accesses):
-                loops.remove(each)
-                changing.update(store.view.buffer for store in each.stores)
-    return loops
+            if isinstance(each, Kernel) and each in kernels and any(v.buffer in changing for v, _ in each.accesses):
+                kernels.remove(each)
+                changing |= _written([each])
+    return kernels
+
+
+def _written(statements: Iterable[Statement]) -> set[Buffer]:
+    return {view.buffer for each in statements for view, writes in each.accesses if writes}
 
 
 def _may_be_invariant(access: tuple[View, bool]) -> bool:

@@ -119,7 +119,7 @@ class Lowering:
             self._held[value] = item
 
     def _computed(self, item: Held) -> Tensor | TensorList | Value:
-        return products.multiply(self.builder, item.terms) if isinstance(item, Sum) else item
+        return products.computed(self.builder, item) if isinstance(item, Sum) else item
 
     def _lowered(self, node: Node, inputs: list[Held]) -> Sequence[Held]:
         if node.type == "Replica":

@@ -15,6 +15,7 @@ from tfpar.compiler.native.tensors import Shape, Tensor, Unsupported, View
 
 _LARGE = 1 << 18  # elements of a right factor that no core's own cache holds
 _FEW_ROWS = 128
+_ROWS_PER_LOOKUP, _MOST_PRECOMPUTED = 4, 8 << 20  # of a table that is multiplied as a whole; elements
 _LEAST_TO_PAIR = 48  # rows and columns. With fewer, making the pairs costs what they save.
 
 
@@ -50,6 +51,33 @@ class Sum(NamedTuple):
     @property
     def shape(self) -> Shape:
         return self.terms[0].shape
+
+
+def computed(builder: Builder, total: Sum) -> Tensor:
+    found = [_looked_up(builder, each) for each in total.terms]
+    rest = [term for term, rows in zip(total.terms, found, strict=True) if not rows]
+    if not (rows := list(filter(None, found))):
+        return multiply(builder, rest)
+    start = builder.copy(sum(rows[1:], rows[0]))  # in a short loop, their misses of the cache overlap
+    return multiply(builder, rest, start, adds=True) if rest else start
+
+
+def _looked_up(builder: Builder, term: Term) -> Tensor | None:
+    """table[indices] b = (table b)[indices]. If both are weights, a graph call needs that product only once."""
+    view, b = term.a.view, term.b
+    if builder.trains or term.batch or b.rank != 2 or not view or view.buffer not in builder.lookups:
+        return None
+    (table, indices), (width, columns) = builder.lookups[view.buffer], b.shape
+    *starts, step = view.offset, *view.strides
+    takes_rows = table.shape[1] == width and step == 1 and not any(each % width for each in starts)
+    is_small = table.shape[0] <= min(_ROWS_PER_LOOKUP * indices.size, _MOST_PRECOMPUTED // columns)
+    if not (takes_rows and is_small and indices.view and all(e.buffer.is_variable for e in (*table.views, *b.views))):
+        return None
+    if (key := (tensors.identity_of(table), tensors.identity_of(b))) not in builder.packed:
+        builder.packed[key] = builder.store(multiply(builder, [Term(table, b, is_narrow=term.is_narrow)]))
+    offset, *strides = (each // width for each in starts)
+    chosen = tensors.Expression(indices.dtype, view=View(indices.view.buffer, offset, tuple(strides)))
+    return tensors.gathered(builder.packed[key][:, None], 0, Tensor(term.shape[:-1], chosen)[..., None])
 
 
 def multiply(

@@ -16,12 +16,14 @@ from tfpar.compiler.ir.graph import Effect, Graph, Node, Origin, Value
 from tfpar.compiler.native import stages, tables, tensors
 from tfpar.compiler.native.lowering import Lowering, Replica, Rolled
 from tfpar.compiler.native.machine import gemm, jit, loops, runtime
+from tfpar.compiler.native.machine.assembly import BOOL
 from tfpar.compiler.native.machine.runtime import Argument, Program
 from tfpar.compiler.native.stages import Stage
 from tfpar.compiler.native.statements import External, Kernel, Loop, Product, Statement, Store
 from tfpar.compiler.native.tensors import Buffer, Expression, View
 
 _BAD_SIZE = "A tensor does not have the shape that the step has declared for it."
+_SET = Buffer(BOOL, 1, data=np.ones(1, BOOL))
 _addresses: dict[Hashable, int] = {}  # of the loops that this process has compiled, by signature
 
 
@@ -230,6 +232,7 @@ class _Linker:
                 more = [
                     (runtime.PROGRAM_SLOT, plan, 0, 0, 0),
                     (table.slots[None], self._scratch_start, 0, 0, self._scratch_step),
+                    self._argument(table, stage, kernel, kernel.flag or View(_SET, 0, (0,) * len(kernel.shape))),
                 ]
             else:
                 assert isinstance(kernel, Loop)

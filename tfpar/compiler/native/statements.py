@@ -1,10 +1,11 @@
 """What a step consists of once it is lowered: loops, matrix products, and the ops that are left to TensorFlow."""
 
+import copy
 import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import ClassVar, Literal, NamedTuple, TypeAlias
+from typing import ClassVar, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -36,6 +37,13 @@ class Kernel:
     cycles: float  # an estimate, for one core
     axis: int | None = None  # the last of the run of axes that is split
     units: int = 1  # the length of that run
+    flag: View | None = None  # it runs only if that is set
+
+    def flagged(self, flag: Buffer) -> Self:
+        new = copy.copy(self)
+        new.flag = View(flag, 0, (0,) * len(self.shape))
+        new.accesses = [*self.accesses, Access(new.flag, False)]
+        return new
 
     @property
     def has_partials(self) -> bool:
@@ -75,7 +83,7 @@ class Store(NamedTuple):
 class Loop(Kernel):
     """For each index of `shape`, makes the stores in their order. With `fault`, it fails where the value is true.
 
-    Where `guard` is false, the stores would change nothing, and may be skipped. It runs only if its `flag` is set.
+    Where `guard` is false, the stores would change nothing, and may be skipped.
     """
 
     shape: Shape
@@ -83,7 +91,6 @@ class Loop(Kernel):
     stores: list[Store]
     fault: tuple[Expression, str] | None = None
     guard: Expression | None = None
-    flag: View | None = None
 
     @functools.cached_property
     def expressions(self) -> list[Expression]:
@@ -95,7 +102,6 @@ class Loop(Kernel):
         """What it loads after it has stored it comes from a register."""
         stored = {store.view for store in self.stores if not store.shift}
         loads = [Access(each.view, False) for each in self.expressions if each.view and each.view not in stored]
-        loads += [Access(self.flag, False)] if self.flag else []
         return list(dict.fromkeys([*loads, *(Access(store.view, True) for store in self.stores)]))
 
     def absorb(self, later: "Loop") -> None:

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tfpar.compiler.native.machine import functions
-from tfpar.compiler.native.machine.assembly import FLOAT, INT, LONG, Code, Register, Variable, where
+from tfpar.compiler.native.machine.assembly import BOOL, FLOAT, INT, LONG, Code, Register, Variable, where
 from tfpar.compiler.native.statements import Product
 from tfpar.compiler.native.tensors import View
 
@@ -85,11 +85,11 @@ def plan(product: Product, units: int, lanes: int, tiles: Sequence[int]) -> np.n
 
 
 def _driver(lanes: int) -> Code:
-    """Its argument is an array with the addresses of a, b, c, the plan, and the scratch memory."""
+    """Its argument is an array with the addresses of a, b, c, the plan, the scratch memory, and the flag."""
     code = Code(1)
-    *starts, start, scratch = (code.load(LONG, code.arguments[0], index) for index in range(5))
+    *starts, start, scratch, flag = (code.load(LONG, code.arguments[0], index) for index in range(6))
     of = {each: code.load(LONG, start, int(each)) + (start if each >= _Field.BATCH_TABLE else 0) for each in _Field}
-    for batch in code.range(of[_Field.BATCHES]):
+    for batch in code.range(where(code.load(BOOL, flag), of[_Field.BATCHES], 0)):
         a, b, c = (each + code.load(LONG, of[_Field.BATCH_TABLE], 3 * batch + n) for n, each in enumerate(starts))
         for panel, panels in _blocks(of[_Field.PANELS], of[_Field.PANELS_AT_ONCE]):
             for tile, tiles in _blocks(of[_Field.TILES], _MOST_TILES):

@@ -33,10 +33,13 @@ def gather(builder: Builder, node: Node, table: Tensor, indices: Tensor, axis: T
         return table[(*[slice(None)] * place, int(indices.number))]
     limit, own = table.shape[place], indices.rank - shared
     valid = checked(builder, node, indices, limit, f"One of the indices is not in [0, {limit}).")
-    valid = valid[(*[slice(None)] * shared, *[None] * (place - shared), ..., *[None] * (table.rank - place - 1))]
-    return builder.store(
-        tensors.gathered(builder.staged(table)[(*[slice(None)] * (place + 1), *[None] * own)], place, valid)
+    spread = valid[(*[slice(None)] * shared, *[None] * (place - shared), ..., *[None] * (table.rank - place - 1))]
+    rows = builder.store(
+        tensors.gathered(builder.staged(table)[(*[slice(None)] * (place + 1), *[None] * own)], place, spread)
     )
+    if rows.view and table.rank == 2 and not place:
+        builder.lookups[rows.view.buffer] = table, valid
+    return rows
 
 
 @rule("UnsortedSegmentSum")
