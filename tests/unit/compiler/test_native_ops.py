@@ -308,9 +308,9 @@ def test_depthwise_convolutions_and_pooling(sides, window, stride, padding, chan
     [
         (lambda rows: rows, True),
         (lambda rows: rows[:, 2], True),
-        (lambda rows: tf.transpose(rows, [1, 0, 2])[::-1, 1::2], True),
+        (lambda rows: rows[::-2, 1], True),
         (lambda rows: tf.reshape(rows, [-1, 6]), True),
-        (lambda rows: tf.transpose(rows, [0, 2, 1]), False),
+        (lambda rows: rows[:, :, 0], False),
         (lambda rows: rows[..., ::-1], False),
         (lambda rows: tf.reshape(tf.reshape(rows, [-1])[3:-3], [-1, 6]), False),
         (tf.tanh, False),
