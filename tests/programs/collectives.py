@@ -73,8 +73,10 @@ def call(member, kind, lengths, site, dtype="float32", after=None):
     values = values if after is None else values + after
     if kind in ("all_gather", "reduce_scatter"):
         return getattr(member, kind)(values, lengths, site)
-    if kind in ("all_to_all", "short_sum"):
-        return getattr(member, kind)(values, site)
+    if kind == "all_to_all":
+        return member.all_to_all(values, site)
+    if kind == "short_sum":
+        return member.all_reduce(values, site, is_short=True)
     if kind == "broadcast":
         return member.broadcast(values, 1, site)
     return member.all_reduce(values, site, "sum" if kind == "all_reduce" else kind)

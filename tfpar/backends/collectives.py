@@ -20,17 +20,18 @@ class Collectives(abc.ABC):
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
 
-    def all_reduce(self, values: tf.Tensor, site: str, op: str = "sum") -> tf.Tensor:
-        """The "sum", "max" or "min" over all replicas. A sum also takes the backend's `compressed_types`."""
+    def all_reduce(self, values: tf.Tensor, site: str, op: str = "sum", is_short: bool = False) -> tf.Tensor:
+        """The "sum", "max" or "min" over all replicas. A sum also takes the backend's `compressed_types`.
+
+        All replicas pass `is_short` for values so few that their rounds of messages cost more than their bytes.
+        """
         if op not in REDUCTIONS:
             raise ValueError(f"Unknown op {op!r}. Choose one of: {', '.join(REDUCTIONS)}.")
         values = _vector(values)
-        return values if self.size == 1 else tf.ensure_shape(self._all_reduce(values, site, op), values.shape)
-
-    def short_sum(self, values: tf.Tensor, site: str) -> tf.Tensor:
-        """The sum, for values so few that their rounds of messages cost more than their bytes."""
-        values = _vector(values)
-        return values if self.size == 1 else tf.ensure_shape(self._short_sum(values, site), values.shape)
+        if self.size == 1:
+            return values
+        total = self._short_sum(values, site) if is_short and op == "sum" else self._all_reduce(values, site, op)
+        return tf.ensure_shape(total, values.shape)
 
     def all_gather(self, values: tf.Tensor, lengths: tf.Tensor, site: str) -> tf.Tensor:
         """All replicas' values, joined in rank order. `lengths` has the length of each."""

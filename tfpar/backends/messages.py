@@ -32,7 +32,8 @@ class Mailbox:
         head, rest = words[: _SLOT - 1], words[_SLOT - 1 :]
         slots = np.zeros((self._size, _SLOT), np.int32)
         slots[self._rank, : 1 + len(head)] = np.concatenate([[len(rest)], head])
-        slots = self._run("slots", self._backend.host_collectives().short_sum, slots.ravel()).reshape(slots.shape)
+        all_reduce = self._backend.host_collectives().all_reduce
+        slots = self._run("slots", all_reduce, slots.ravel(), is_short=True).reshape(slots.shape)
         tails = self._gather_words(rest, slots[:, 0])
         messages = (b"".join(each.data for each in (slot[1:], *tail)) for slot, tail in zip(slots, tails, strict=True))
         return [pickle.loads(message) for message in messages]  # pickle ignores the padding

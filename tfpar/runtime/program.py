@@ -218,6 +218,7 @@ class NativeProgram(Program):
         self._looped: Rows = ()  # the size that the loop takes: the latest that came twice in a row
 
     def once(self, shards: BatchShards) -> tf.Tensor:
+        self._follow_determinism()
         rows = tuple(map(tuple, np.asarray(shards.leaf_rows).tolist()))
         self._steps[rows] += 1
         is_due = not self._functions or (self._steps[rows] > self.patience and len(self._functions) < _MOST_SIZES)
@@ -231,7 +232,13 @@ class NativeProgram(Program):
 
     @property
     def has_loop(self) -> bool:
+        self._follow_determinism()
         return bool(self._looped) and super().has_loop
+
+    def _follow_determinism(self) -> None:
+        """It may have been turned on since the kernels were compiled."""
+        if self._deferring and not self.step.can_defer:
+            self._functions, self._loops, self._deferring, self._looped = {}, {}, set(), ()
 
     @property
     def _usual(self) -> Function:

@@ -20,7 +20,7 @@ def planted(job, bottleneck):
 
     class Slow(layers.Layer):
         def build(self, _):
-            self.wide = self.add_weight(shape=(8_000_000 if bottleneck == "communication" else 1,), initializer="zeros")
+            self.wide = self.add_weight(shape=(2**25 if bottleneck == "communication" else 1,), initializer="zeros")
 
         def call(self, x):
             is_slow = bottleneck == "compute" or (bottleneck == "straggler" and job.rank == 1)

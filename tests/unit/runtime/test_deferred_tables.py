@@ -7,6 +7,7 @@ import tensorflow as tf
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from keras import layers, optimizers
+from tensorflow.python.framework import config
 
 import tfpar
 from tfpar.compiler.native import tables
@@ -136,3 +137,16 @@ def test_a_step_that_reads_the_table_after_its_update(calls, use, is_deferred):
     for first, second in zip(got, wanted, strict=True):
         np.testing.assert_allclose(first, second, rtol=1e-5, atol=1e-6)
     assert ("flush" in calls) == is_deferred
+
+
+def test_op_determinism_ends_the_deferral_of_kernels_that_were_compiled_before(calls, request):
+    ours, theirs = recommender("adam"), recommender("adam")
+    tfpar.fit(ours, IDS, TARGETS, **QUIET)
+    assert "flush" in calls
+    calls.clear()
+    request.addfinalizer(config.disable_op_determinism)
+    tf.config.experimental.enable_op_determinism()
+    tfpar.fit(ours, IDS, TARGETS, **QUIET)
+    assert not calls
+    theirs.fit(IDS, TARGETS, **QUIET | {"epochs": 4})
+    assert_alike(ours, theirs)

@@ -18,9 +18,7 @@ class Collectives(Protocol):
     rank: int
     size: int
 
-    def all_reduce(self, values: tf.Tensor, site: str, op: str = "sum") -> tf.Tensor: ...
-
-    def short_sum(self, values: tf.Tensor, site: str) -> tf.Tensor: ...
+    def all_reduce(self, values: tf.Tensor, site: str, op: str = "sum", is_short: bool = False) -> tf.Tensor: ...
 
     def all_gather(self, values: tf.Tensor, lengths: tf.Tensor, site: str) -> tf.Tensor: ...
 
@@ -54,10 +52,9 @@ def all_reduce(
     """Combines several tensors in one message."""
     vectors = [_flat(tensor) for tensor in tensors]
     joined = tf.concat(vectors, 0) if len(vectors) > 1 else vectors[0]
-    if op == "sum" and is_short and sent_as == joined.dtype:
-        joined = peers.short_sum(joined, site)
-    elif op == "sum" or not joined.dtype.is_floating:
-        joined = tf.cast(peers.all_reduce(tf.cast(joined, sent_as), site, op), joined.dtype)
+    if op == "sum" or not joined.dtype.is_floating:
+        is_short &= sent_as == joined.dtype  # no gather takes bfloat16
+        joined = tf.cast(peers.all_reduce(tf.cast(joined, sent_as), site, op, is_short), joined.dtype)
     else:  # whether a backend's maximum keeps a NaN depends on the order of its operands
         sign = 1 if op == "max" else -1
         both = peers.all_reduce(tf.concat([joined, sign * tf.cast(tf.math.is_nan(joined), joined.dtype)], 0), site, op)
