@@ -95,7 +95,7 @@ class Replicas:
 
     def span(self, rows: RowCounts, replica: int) -> slice:
         """The rows of the global batch that `replica` holds."""
-        if tf.is_tensor(rows):
+        if not isinstance(rows, np.ndarray):
             start = tf.where(rows[replica] > 0, tf.reduce_sum(rows[:replica]), 0)
             return slice(start, start + tf.maximum(rows[replica], 1))
         start = int(rows[:replica].sum())

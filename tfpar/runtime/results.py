@@ -72,7 +72,7 @@ class Outputs:
         return bool(widths) and all(widths) and sum(widths) <= _WIDEST_JOINED
 
     def given(self, totals: Totals) -> tf.Tensor:
-        return tf.zeros([0], tf.float64)
+        return tf.constant([], tf.float64)
 
     def started(self, given: tf.Tensor) -> Kept:
         shapes = ((each.dtype, [None, *each.shape[1:]]) for each in self._leaves)

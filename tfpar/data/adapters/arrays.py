@@ -126,12 +126,14 @@ class _Blocks(Cursor):
     def fill(self) -> bool:
         if self.fixed is not None and int(self.carry) < self._filled:
             return True
-        coming = self._coming or self._request(max(1, self._most // 8))  # the first is waited for, so is small
-        if coming is None:
+        if self._coming:
+            block = self._coming.result()
+        elif batches := self._claim(max(1, self._most // 8)):  # the first is waited for, so is small
+            block = self._gather(batches)
+        else:
             return False
-        first, self.fixed = self.fixed is None, coming.result()
-        self._end = self._next
-        self._coming = self._request(self._most)
+        first, self.fixed, self._end = self.fixed is None, block, self._next
+        self._coming = self._pool.submit(self._gather, batches) if (batches := self._claim(self._most)) else None
         self.carry, self._filled = first_index(), len(self.fixed[2])
         if first:
             self.specs = spec_of(self.fixed, any_rows=True), INDEX_SPEC
@@ -144,10 +146,10 @@ class _Blocks(Cursor):
     def close(self) -> None:
         self._pool.shutdown(wait=False)
 
-    def _request(self, count: int) -> Future[_Block] | None:
+    def _claim(self, count: int) -> range:
         batches = range(self._next, min(self._next + count, self._stop))
         self._next += len(batches)
-        return self._pool.submit(self._gather, batches) if batches else None
+        return batches
 
     def _gather(self, batches: range) -> _Block:
         size, replicas = self._source.batch_size, self._source.replicas

@@ -43,6 +43,7 @@ _UNTIMED_STEPS_PER_CALL = 32
 _ASSUMED_EPOCHS = (10, 100)
 _COMPILE_SECONDS = 0.6
 _TRIAL_SECONDS = 0.04
+_MANY_STEPS = 100  # which tell a step's time, however short it is
 _FEWEST_LOOPED = 16  # steps in a trial
 _MARGIN = 0.97  # a candidate must beat noise
 _HOPELESS = 1.5  # for the slower of two
@@ -207,8 +208,8 @@ class Autotuner(Monitor):
 
     def wants_trial(self) -> bool:
         """Whether what trials can be expected to save on the rest of the job exceeds their cost."""
-        seconds = self._step_seconds
-        if self.settled or seconds is None or self._spent < _TRIAL_SECONDS or self.config != self._winner.config:
+        seconds, enough = self._step_seconds, _TRIAL_SECONDS / (1 if self._steps < _MANY_STEPS else 8)
+        if self.settled or seconds is None or self._spent < enough or self.config != self._winner.config:
             return False
         least = _NATIVE_SAVING if self._may_try_native else 0.04 if self._job.backend.is_on_cpu else 0.2
         saving = self._steps_to_come * float(np.clip(self._overhead, least * seconds, seconds / 2))

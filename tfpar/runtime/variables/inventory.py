@@ -13,6 +13,8 @@ from tfpar import _private
 _KERAS_HOLDERS = (keras.Layer, keras.Optimizer, keras.Metric, keras.Loss, keras.random.SeedGenerator)
 _HOLDERS = (*_KERAS_HOLDERS, tf.Module, tf.random.Generator)
 _VARIABLES = (keras.Variable, tf.Variable)
+_WALKED = (list, tuple, *_HOLDERS, *_VARIABLES, Mapping)
+_PLAIN = {type(None), bool, int, float, str}  # most attributes, for which `isinstance` would be slow
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -74,7 +76,7 @@ def walk(roots: Iterable[object]) -> Iterator[Any]:
     pending, seen = list(roots)[::-1], set()
     while pending:
         each = pending.pop()
-        if not isinstance(each, (*_HOLDERS, *_VARIABLES, list, tuple, Mapping)) or id(each) in seen:
+        if type(each) in _PLAIN or id(each) in seen or not isinstance(each, _WALKED):
             continue
         seen.add(id(each))
         if isinstance(each, _VARIABLES):
