@@ -14,6 +14,7 @@ from tfpar.backends.base import Backend
 # Every exchange opens with an all-reduce of a slot of this many words for each worker. Most messages fit,
 # and workers that are at different calls still meet and can say so.
 _SLOT = 256
+_FEW = 8  # workers, each of whom can send all slots to all others
 _CHUNK = 2**24  # words that a worker passes to one collective; gRPC takes no message over 2 GB
 _WORDS = tf.TensorSpec([None], tf.int32)
 
@@ -33,7 +34,7 @@ class Mailbox:
         slots = np.zeros((self._size, _SLOT), np.int32)
         slots[self._rank, : 1 + len(head)] = np.concatenate([[len(rest)], head])
         all_reduce = self._backend.host_collectives().all_reduce
-        slots = self._run("slots", all_reduce, slots.ravel(), is_short=True).reshape(slots.shape)
+        slots = self._run("slots", all_reduce, slots.ravel(), is_short=self._size <= _FEW).reshape(slots.shape)
         tails = self._gather_words(rest, slots[:, 0])
         messages = (b"".join(each.data for each in (slot[1:], *tail)) for slot, tail in zip(slots, tails, strict=True))
         return [pickle.loads(message) for message in messages]  # pickle ignores the padding
