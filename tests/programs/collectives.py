@@ -92,7 +92,8 @@ def expected(kind, rank, lengths, dtype="float32"):
     rows = np.stack([numbers(each, sum(lengths), dtype) for each in range(len(lengths))])
     if kind == "reduce_scatter":
         return np.split(rows.sum(0, rows.dtype), np.cumsum(lengths))[rank]
-    return {"broadcast": rows[1], "max": rows.max(0), "min": rows.min(0)}.get(kind, rows.sum(0, rows.dtype))
+    total = rows.sum(0, rows.dtype)
+    return {"all_reduce": total, "short_sum": total, "broadcast": rows[1], "max": rows.max(0), "min": rows.min(0)}[kind]
 
 
 def same(actual, wanted):
