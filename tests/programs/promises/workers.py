@@ -112,9 +112,12 @@ def per_worker_takes_every_kind_of_data(job):
 
 
 @check(workers=2)
-def an_augment_that_mixes_rows_sees_global_batches(job):
+def augment_gives_the_batches_of_one_worker(job):
     def mix_up(x, seed):
         return x * tf.random.experimental.stateless_shuffle(x, seed)
+
+    def now_and_then(x):
+        return tf.where(tf.random.uniform([]) < 0.5, x * tf.roll(x, 1, 0), x)
 
     def run(data):
         return tfpar.Loop(lambda x: tf.reduce_mean(x**2)).run(data)
@@ -124,8 +127,11 @@ def an_augment_that_mixes_rows_sees_global_batches(job):
         expected = np.mean(np.square(list(data)))
         with pytest.warns(UserWarning, match="may mix"):
             assert run(data) == pytest.approx(expected, rel=1e-5)
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        run(tfpar.data.pipeline(X, 10, augment=lambda x: x + tf.random.normal(tf.shape(x))))
+    for augment in lambda x: x + tf.random.normal(tf.shape(x)), now_and_then, lambda x, partner: x * partner:
+        data = tfpar.data.pipeline(X[:20], 5, augment=augment, seed=1)
+        expected = np.mean(np.square(list(data)))
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            assert run(data) == pytest.approx(expected, rel=1e-5)
 
 
 @check(workers=2)

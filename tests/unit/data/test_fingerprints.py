@@ -342,22 +342,10 @@ def test_a_folder_with_brackets_is_no_pattern(tmp_path):
     assert next(iter(pipeline(f"{tmp_path}/seed[1]/*.tfrecord", 1))).numpy().tolist() == [b"seed[1]"]
 
 
-def test_trying_augment_changes_no_state():
+def test_inspecting_augment_changes_no_state():
     counter = tf.Variable(0.0)
     data = pipeline(NUMBERS, 4, augment=lambda x: x + counter.assign_add(1.0) + tf.random.normal([]))
-    assert not data._augments_rows_apart(Lanes(8, 4, 1, 0)) and float(counter) == 0
-
-
-@pytest.mark.parametrize("in_parallel", [True, False])
-def test_trying_augment_leaves_numpys_generator_alone(in_parallel):
-    def noisy(x):
-        if not in_parallel:  # with a random op, the batches are augmented one after the other, as on one core
-            x += 0 * tf.random.normal([])
-        return tf.ensure_shape(tf.numpy_function(lambda x: x + np.float32(np.random.rand()), [x], tf.float32), [None])
-
-    np.random.seed(0)
-    assert not pipeline(NUMBERS, 4, augment=noisy)._augments_rows_apart(Lanes(8, 4, 1, 0))
-    assert np.random.rand() == np.random.RandomState(0).rand()
+    assert not data._can_divide(Lanes(8, 4, 2, 0)) and float(counter) == 0
 
 
 def test_arrays_that_differ_among_workers_give_the_chiefs_batches():

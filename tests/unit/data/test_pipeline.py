@@ -3,7 +3,6 @@
 import concurrent.futures
 import types
 
-import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -59,26 +58,6 @@ def test_each_pass_has_every_example_in_a_new_order(tmp_path, kind, cache):
     data = pipeline(source[kind], 4, lambda text: (tf.strings.to_number(text), text), cache=cache)
     first, second = rows(data), rows(data)
     assert len(data) == 8 and sorted(first) == sorted(second) == list(range(30)) and (first != second).any()
-
-
-@pytest.mark.parametrize(
-    "augment",
-    [
-        lambda x, seed: x + tf.random.stateless_uniform(tf.shape(x), seed),
-        lambda x: x + tf.random.uniform(tf.shape(x)),
-        keras.layers.GaussianNoise(1.0),
-    ],
-    ids=["seed", "tf.random", "layer"],
-)
-def test_augmentation_follows_from_seed_and_step(augment):
-    def make(seed=1):
-        return pipeline(np.zeros((12, 2)), 3, augment=augment, seed=seed)
-
-    data = make()
-    first, second = rows(data), rows(data)
-    assert len(np.unique([first, second, rows(make(2))])) == 3 * first.size
-    np.testing.assert_array_equal(rows(make()), first)
-    np.testing.assert_array_equal(rows(make()._batches(Lanes(12, 3, 1, 0), number=1, seed=0, skip=2)), second[6:])
 
 
 def test_images_are_cached_as_bytes_and_other_floats_as_they_are(tmp_path):
@@ -220,21 +199,3 @@ def test_randomness_before_a_cache_gets_a_warning():
 def test_bad_input(arguments, message):
     with pytest.raises(ValueError, match=message):
         pipeline(**arguments())
-
-
-@pytest.mark.parametrize(
-    ("augment", "is_apart"),
-    [
-        (lambda x: x * 2, True),
-        (lambda x, seed: tf.image.stateless_random_flip_left_right(x, seed), True),
-        (keras.layers.RandomTranslation(0.2, 0.2), True),
-        (lambda x: x / tf.cast(tf.shape(x)[0], x.dtype), False),
-        (lambda x: x / tf.reduce_max(x) + tf.random.normal([]), False),
-        (lambda x: tf.where(tf.random.uniform([]) < 0.3, tf.roll(x, 1, 0), x), False),
-        (lambda x: tf.concat([x, x + tf.random.normal([])], 0), False),
-    ],
-    ids=["arithmetic", "flip", "layer", "batch size", "maximum", "now and then", "more rows"],
-)
-def test_whether_augment_treats_rows_apart(augment, is_apart):
-    images = IMAGES[2:] * np.arange(1, 11, dtype="float32")[:, None, None, None]
-    assert pipeline(images, 6, augment=augment)._augments_rows_apart(Lanes(10, 6, 2, 1)) == is_apart

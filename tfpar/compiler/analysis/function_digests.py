@@ -78,11 +78,6 @@ def may_never_end(function: Function) -> bool:
     return any("Repeat" in name for name in op_types(function.graph))
 
 
-def changes_state(function: Function) -> bool:
-    """Whether it writes to a variable or a table."""
-    return any(map(_WRITES.fullmatch, op_types(function.graph)))
-
-
 def keeps_count(function: Function) -> bool:
     """Whether it writes to a table, or to a variable without being random, which would explain that as a seed."""
     written = list(filter(_WRITES.fullmatch, op_types(function.graph)))

@@ -49,11 +49,6 @@ def has_random_ops(function: Function) -> bool:
     return any(map(_RANDOM.search, op_types(function.graph)))
 
 
-def uses_any_randomness(function: Function) -> bool:
-    """Also counts the stateless random ops, which follow from a seed."""
-    return any("Random" in name or _RANDOM.search(name) for name in op_types(function.graph))
-
-
 def shuffles_unseeded(function: Function) -> bool:
     """Whether it shuffles a dataset or a tensor's rows, and no global seed makes that repeat."""
     shuffles = any(re.match("ShuffleDataset|RandomShuffle", name) for name in op_types(function.graph))

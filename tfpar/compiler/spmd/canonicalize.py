@@ -12,7 +12,7 @@ from tfpar.compiler.spmd.planning import COST_OF_A_GATHER
 from tfpar.compiler.spmd.rules.random import PHILOX
 from tfpar.compiler.unit import Unit
 
-_STATELESS = {
+STATELESS = {
     "RandomUniform": "StatelessRandomUniformV2",
     "RandomUniformInt": "StatelessRandomUniformIntV2",
     "RandomStandardNormal": "StatelessRandomNormalV2",
@@ -26,7 +26,7 @@ def make_random_ops_stateless(unit: Unit) -> None:
     """Moves the state of `tf.random`'s kernels into variables. The numbers stay the same, and can be made in shards."""
     handles: list[Node] = []
 
-    @rewrite(Op("|".join(_STATELESS), "shape", plain=False))
+    @rewrite(Op("|".join(STATELESS), "shape", plain=False))
     def replace(new: NewOps, node: Node, shape: Value) -> Value:
         assert unit.step.generator
         tensor = unit.step.generator(len(handles), node.attr("seed", 0), node.attr("seed2", 0))
@@ -35,7 +35,7 @@ def make_random_ops_stateless(unit: Unit) -> None:
         key, counter, advanced = Value(tf.uint64, [1]), Value(tf.uint64, [2]), state.like()
         new.node("Advance", [state, shape], [key, counter, advanced])
         new.node("AssignVariableOp", [handle, advanced], [], dtype=tf.int64)
-        return new(_STATELESS[node.type], shape, key, counter, PHILOX, *node.inputs[1:], dtype=node.output.dtype)
+        return new(STATELESS[node.type], shape, key, counter, PHILOX, *node.inputs[1:], dtype=node.output.dtype)
 
     replace(unit.graph)
     unit.graph.nodes[:0] = handles

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import functools
 import math
 import os
 import random
@@ -23,14 +22,14 @@ from tfpar.data.batch_shards import Batch, BatchShards, Replicas, ShardRatios, S
 from tfpar.data.digests import dataset_contents, fingerprints
 from tfpar.data.digests.contents import Contents, Digests
 from tfpar.data.pipelines import caching
+from tfpar.data.pipelines.augmentation import Augmentation, takes
 from tfpar.data.pipelines.lanes import Lanes
+from tfpar.data.pipelines.preprocessing import Preprocessing
 from tfpar.data.pipelines.records import Records, Rows, Streamed, as_records
-from tfpar.data.pipelines.transforms import Augmentation, Preprocessing
 from tfpar.data.source import Cursor, Source
 from tfpar.options import require_count
 from tfpar.storage import paths
 
-_PROBED_ROWS = 4
 _FREEZES = "uses random numbers, which a cache would freeze: move them to `augment`"
 Cache = str | bool | os.PathLike[str] | None
 
@@ -69,7 +68,6 @@ class Pipeline:
             self._do_without_cache(f"{'its source' if records.is_random else '`preprocess`'} {_FREEZES}")
         elif not self._preprocessing.is_dense:
             self._do_without_cache("`preprocess` returns ragged or sparse tensors: pad them")
-        self._keeps_rows_apart: bool | None = None
         self._stores: dict[Lanes, Rows | None] = {}
         self._augmentation: Augmentation | None = None
         self._iterations = 0
@@ -115,30 +113,46 @@ class Pipeline:
 
     def _batches(self, lanes: Lanes, number: int, seed: int, skip: int = 0, ordered: bool = False) -> tf.data.Dataset:
         """One worker's batches of pass `number`, from step `skip`."""
-        seed = seed if self._seed is None else self._seed
-        self._fill(lanes)
+        seed, read = seed if self._seed is None else self._seed, self._to_read(lanes)
+        self._fill(read)
         seeds = [seed, number] if self._shuffle and not ordered else None
-        shuffled = functools.partial(self._plain_batches, lanes, seeds)
         if self._augment is None:
-            return shuffled(skip).take(len(self) - skip)
-        self._augmentation = self._augmentation or Augmentation(self._augment, shuffled(0).element_spec)
-        first = skip if self._augmentation.can_skip else 0
-        own_seed = int(np.random.default_rng([seed, number, 1 + lanes.rank]).integers(1, 2**31))
-        return self._augmentation.apply(shuffled(first), own_seed, first).skip(skip - first).take(len(self) - skip)
+            return self._plain_batches(read, seeds, skip).take(len(self) - skip)
+        augmentation = self._augmenting(read)
+        first = skip if augmentation.can_skip else 0
+        batches = self._to_augment(read, seeds, [seed, number, 2], first)
+        own_seed = int(np.random.default_rng([seed, number, 1]).integers(1, 2**31))
+        return augmentation.apply(batches, own_seed, first, lanes).skip(skip - first).take(len(self) - skip)
 
     def _fill(self, lanes: Lanes) -> None:
         if lanes not in self._stores:
             self._stores[lanes] = self._store(lanes)
 
-    def _augments_rows_apart(self, lanes: Lanes) -> bool:
-        self._fill(lanes)
-        if self._augment is not None and self._keeps_rows_apart is None:
-            batches = self._plain_batches(lanes, None, 0)
-            self._augmentation = self._augmentation or Augmentation(self._augment, batches.element_spec)
-            if lanes.width < _PROBED_ROWS:
-                batches = batches.repeat(_PROBED_ROWS).rebatch(_PROBED_ROWS)
-            self._keeps_rows_apart = self._augmentation.keeps_rows_apart(next(iter(batches)))
-        return self._keeps_rows_apart is not False
+    def _augmenting(self, lanes: Lanes) -> Augmentation:
+        assert self._augment
+        if self._augmentation is None:
+            self._fill(lanes)
+            self._augmentation = Augmentation(self._augment, self._to_augment(lanes, None, None, 0).element_spec)
+        return self._augmentation
+
+    def _can_divide(self, lanes: Lanes) -> bool:
+        """Whether a worker can compute just its own rows of each batch."""
+        return self._augment is None or lanes.workers == 1 or bool(self._augmenting(lanes).divided(lanes.workers))
+
+    def _to_read(self, lanes: Lanes) -> Lanes:
+        """The examples from which a worker computes the rows of its `lanes`."""
+        divided = self._augment and lanes.workers > 1 and self._augmenting(lanes).divided(lanes.workers)
+        return lanes.on_one_worker() if divided and divided.needs_global_batch else lanes
+
+    def _to_augment(
+        self, lanes: Lanes, seeds: list[int] | None, partner_seeds: list[int] | None, skip: int
+    ) -> tf.data.Dataset:
+        """A row's partner comes from the same lane, so the worker has it."""
+        assert self._augment
+        batches = self._plain_batches(lanes, seeds, skip)
+        if not takes(self._augment, "partner"):
+            return batches
+        return tf.data.Dataset.zip(batches, self._plain_batches(lanes, partner_seeds, skip))
 
     def _plain_batches(self, lanes: Lanes, seeds: list[int] | None, skip: int) -> tf.data.Dataset:
         generator = None if seeds is None else np.random.default_rng(seeds)
@@ -225,24 +239,24 @@ class PipelineBatches(Source):
         job, data = self._job, self._data
         if job.num_workers == 1:
             return
-        data._fill(self._lanes)
-        is_apart = self._lanes.workers == 1 or data._augments_rows_apart(self._lanes)
-        if not all(job.exchange("the augmentation", is_apart)):
+        own = self._lanes
+        if not all(job.exchange("the augmentation", data._can_divide(own))):
             warnings.warn(
-                "`augment` may mix a batch's rows, so every worker prepares global batches and keeps its shard. To "
-                "spread that work, mix rows in the training step.",
+                "`augment` may mix a batch's rows, or calls Python, so every worker prepares global batches and keeps "
+                "its shard. To spread that work, use TensorFlow's ops, and mix rows with those of its `partner`.",
                 stacklevel=2,
             )
-            data._keeps_rows_apart, data._stores[self._lanes] = False, None
-            self._lanes = self._lanes.on_one_worker()
-            data._fill(self._lanes)
-        is_cached = all(job.exchange("the cache", data._stores[self._lanes] is not None))
+            self._lanes = own.on_one_worker()
+        if (read := data._to_read(self._lanes)) != own:
+            data._stores[own] = None
+        data._fill(read)
+        is_cached = all(job.exchange("the cache", data._stores[read] is not None))
         if isinstance(data._records, Streamed) and not is_cached:  # it is then shuffled in another way
-            data._stores[self._lanes] = None
+            data._stores[read] = None
 
     def fingerprint(self, budget: int = fingerprints.THOROUGH) -> fingerprints.Fingerprint:
         data = self._data
-        is_streamed = isinstance(data._records, Streamed) and data._stores.get(self._lanes) is None
+        is_streamed = isinstance(data._records, Streamed) and data._stores.get(data._to_read(self._lanes)) is None
         if data._augment is not None:
             self.spec()  # which traces it
         if not self._job.is_chief:
@@ -306,7 +320,8 @@ def pipeline(
         batch_size: The global batch. By default 32, or that of all shards of a DALI pipeline together.
         preprocess: Maps one example, as in `Dataset.map`. Its result is cached, so it must not be random.
         augment: Maps one batch, anew in each pass. If it has a `seed` parameter, it gets a seed for
-            stateless random ops. A Keras layer is applied to the batch's first item.
+            stateless random ops. If it has a `partner` parameter, it gets a second batch of other examples, to mix
+            with. A Keras layer is applied to the batch's first item.
         cache: Where the preprocessed examples are kept: "memory", "disk" (the folder in `TFPAR_CACHE`), the path of
             another folder, None for nowhere, or "auto" for memory if they fit and else the disk.
         shuffle: Gives each pass a new order. `predict` ignores it.
