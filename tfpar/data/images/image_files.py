@@ -14,16 +14,17 @@ from PIL import Image, ImageOps
 
 # Left out: formats that Pillow guesses from weak signs, or reads by running another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM")
-_SUFFIXES = frozenset(
+SUFFIXES = frozenset(
     ".jpg .jpeg .jpe .jfif .png .webp .gif .bmp .tif .tiff .avif .heic .heif .jp2 .ppm .pgm .pbm".split()  # noqa: SIM905
 )
 _OF_THE_FILE = (None, errno.ENOENT, errno.ELOOP, errno.EACCES, errno.EINVAL, errno.EOVERFLOW)  # and not of the disk
 _NOT_AN_IMAGE = "not an image of a known format"
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "thumbs.db", "lost+found"}
-_NAMED_IN_WARNING = 20
+_MOST_LISTED = 20
+INTERPOLATIONS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 
 
-def _entries(folder: Path) -> list[Path]:
+def entries(folder: Path) -> list[Path]:
     """A folder's contents without system litter, in the same order on every machine."""
     names = [name for name in os.listdir(folder) if not name.startswith(".") and name.lower() not in _LITTER]
     return [folder / name for name in sorted(names, key=normal)]
@@ -38,7 +39,7 @@ def files_under(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[
     """Files at any depth. Links are followed, except back up the tree."""
     if (real := folder.resolve()) in above:
         return
-    for entry in _entries(folder):
+    for entry in entries(folder):
         if entry.is_dir():
             yield from files_under(entry, above | {real})
         elif entry.is_file() or entry.is_symlink():
@@ -47,35 +48,44 @@ def files_under(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[
 
 def by_class(root: Path) -> dict[str, list[Path]]:
     """The files in each class folder."""
-    folders = [entry for entry in _entries(root) if entry.is_dir()]
-    loose = [entry for entry in _entries(root) if entry.suffix.lower() in _SUFFIXES and entry.is_file()]
+    folders = [entry for entry in entries(root) if entry.is_dir()]
+    loose = [entry for entry in entries(root) if entry.suffix.lower() in SUFFIXES and entry.is_file()]
     if not folders:
         raise ValueError(
             f"{root} {'has images but no class folders' if loose else 'is empty, or has no images'}. Put each "
             f"class's images in a folder of its own, such as {root / 'cat'} and {root / 'dog'}."
         )
-    if lost := [entry for entry in _entries(root) if not entry.suffix and not entry.exists()]:
+    if lost := [entry for entry in entries(root) if not entry.suffix and not entry.exists()]:
         raise ValueError(f"{lost[0]} links to a folder that is not there. Mount its disk, or remove the link.")
     if loose:
         warnings.warn(f"{len(loose)} image(s) in {root} are in no class folder, and are left out.", stacklevel=3)
     return {normal(folder.name): list(files_under(folder, frozenset({root.resolve()}))) for folder in folders}
 
 
-def sort_out(files: list[Path], max_pixels: int, strict: bool) -> tuple[set[Path], dict[Path, str]]:
-    """The usable images, and why each other image is not. Files that never were images are in neither."""
+def sort_out(
+    files: list[Path], max_pixels: int, strict: bool, may_be_others: bool = True
+) -> tuple[set[Path], dict[Path, str]]:
+    """The usable images, and why each other image is not. Other files, if there may be any, are in neither."""
     with warnings.catch_warnings(), concurrent.futures.ThreadPoolExecutor(4) as pool:
         warnings.simplefilter("ignore")  # Pillow's own, about single files
         problems = dict(zip(files, pool.map(lambda path: _problem(path, max_pixels), files), strict=True))
-    others = {path for path in files if problems[path] == _NOT_AN_IMAGE and path.suffix.lower() not in _SUFFIXES}
-    skipped = {path: problem for path, problem in problems.items() if problem and path not in others}
+    others = {path for path in files if problems[path] == _NOT_AN_IMAGE and path.suffix.lower() not in SUFFIXES}
+    skipped = {
+        path: problem for path, problem in problems.items() if problem and not (may_be_others and path in others)
+    }
     if skipped:
-        listed = "".join(f"\n  {path}: {problem}" for path, problem in list(skipped.items())[:_NAMED_IN_WARNING])
-        listed += f"\n  and {len(skipped) - _NAMED_IN_WARNING} more" * (len(skipped) > _NAMED_IN_WARNING)
+        listed = as_lines([f"{path}: {problem}" for path, problem in skipped.items()])
         if strict:
             raise ValueError(f"{len(skipped)} image(s) cannot be read. Remove them, or pass strict=False:{listed}")
         message = f"{len(skipped)} image(s) cannot be read and are left out; `skipped` lists all:{listed}"
         warnings.warn(message, stacklevel=3)
     return {path for path, problem in problems.items() if not problem}, skipped
+
+
+def as_lines(problems: list[str]) -> str:
+    """The first few, indented, for the end of a message."""
+    more = [f"and {len(problems) - _MOST_LISTED} more"] * (len(problems) > _MOST_LISTED)
+    return "".join(f"\n  {each}" for each in problems[:_MOST_LISTED] + more)
 
 
 def _problem(path: Path, max_pixels: int) -> str | None:
@@ -100,7 +110,7 @@ def _problem(path: Path, max_pixels: int) -> str | None:
     return None
 
 
-def read(path: Path, height: int, width: int, crop: bool) -> np.ndarray:
+def read(path: Path, height: int, width: int, crop: bool, interpolation: str) -> np.ndarray:
     """RGB bytes of the given size: stretched, or with `crop`, cut from the centre."""
     with _open(path) as file:
         file.draft(None, (max(height, width),) * 2)  # a JPEG decodes at 1/2 to 1/8 scale where that is enough
@@ -109,8 +119,8 @@ def read(path: Path, height: int, width: int, crop: bool) -> np.ndarray:
             ImageOps.exif_transpose(file, in_place=True)
         image = _as_rgb(file)
     if crop:
-        return np.asarray(ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR))
-    return np.asarray(image.resize((width, height), Image.Resampling.BILINEAR, reducing_gap=3))
+        return np.asarray(ImageOps.fit(image, (width, height), INTERPOLATIONS[interpolation]))
+    return np.asarray(image.resize((width, height), INTERPOLATIONS[interpolation], reducing_gap=3))
 
 
 def _open(path: Path) -> Image.Image:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import itertools
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -27,32 +26,46 @@ MAX_PIXELS = 150_000_000
 
 
 @dataclasses.dataclass(frozen=True)
-class _Listing:
+class Listing:
     root: Path
     paths: list[Path]  # below the root
     labels: np.ndarray
     class_names: list[str]
     skipped: list[str]
+    split_names: Sequence[str] = ()
 
 
 class ImageFolder(Pipeline):
-    """A `Pipeline` of `(images, labels)`, made by `image_folder`. Images are float32 RGB from 0 to 255.
+    """A `Pipeline` of `(images, labels)`, made by `image_folder` or `image_table`.
+
+    Images are float32 RGB from 0 to 255.
 
     Attributes:
         class_names: The classes. A label is an index into this list.
         paths: The images' files, in unshuffled order.
-        labels: The label of each of `paths`, as an int32 array.
+        labels: The label of each of `paths`, as an int32 array. If an image can have several, each has a float32 row
+            with a 0 or 1 for each class.
+        split_names: Those of "train", "validation" and "test" that a table's split column has.
         skipped: The files that are left out because they cannot be read.
         root: The folder that holds the files. For a URL, it is the copy on this host.
     """
 
     _block = 16  # a call into Python for each image would cost a third as much as decoding it
 
-    def __init__(self, listing: _Listing, image_size: int | Sequence[int], crop: bool, **options: Any) -> None:
+    def __init__(
+        self, listing: Listing, image_size: int | Sequence[int], crop: bool, interpolation: str, **options: Any
+    ) -> None:
+        if interpolation not in image_files.INTERPOLATIONS:
+            raise ValueError(f"interpolation is {interpolation!r}. Choose one of {list(image_files.INTERPOLATIONS)}.")
+        self.split_names, self._interpolation = list(listing.split_names), interpolation
         self.paths, self.labels = [str(listing.root / path) for path in listing.paths], listing.labels
         self.root, self.class_names, self.skipped = listing.root, listing.class_names, listing.skipped
         self._listing, self._shape = listing, (*_height_and_width(image_size), crop)
-        self._options: dict[str, Any] = options | {"image_size": image_size, "crop": crop}
+        self._options: dict[str, Any] = options | {
+            "image_size": image_size,
+            "crop": crop,
+            "interpolation": interpolation,
+        }
         self._names = [os.fsencode(image_files.normal(path.as_posix())) for path in listing.paths]
         # The names' checksums are a column so that workers with different files are found out.
         names = np.array([int.from_bytes(hashlib.sha256(name).digest()[:7]) for name in self._names], np.int64)
@@ -62,7 +75,8 @@ class ImageFolder(Pipeline):
         """Returns a pipeline over the same images with other options, without reading the folder again.
 
         Args:
-            **options: New values for `image_size`, `batch_size`, `shuffle`, `augment`, `cache`, `seed` or `crop`.
+            **options: New values for `image_size`, `batch_size`, `shuffle`, `augment`, `cache`, `seed`, `crop` or
+                `interpolation`.
         """
         return ImageFolder(self._listing, **self._options | options)
 
@@ -76,14 +90,18 @@ class ImageFolder(Pipeline):
         Returns:
             The remaining images, and the held-out ones, which are neither shuffled nor augmented.
         """
-
-        def subset(chosen: np.ndarray, **options: Any) -> ImageFolder:
-            paths = list(itertools.compress(self._listing.paths, chosen))
-            listing = dataclasses.replace(self._listing, paths=paths, labels=self.labels[chosen])
-            return ImageFolder(listing, **self._options | options)
-
         held_out = _stratified(self.labels, fraction, seed)
-        return subset(~held_out), subset(held_out, shuffle=False, augment=None)
+        kept, held = (self.subset(np.flatnonzero(each)) for each in (~held_out, held_out))
+        return kept, held.with_options(shuffle=False, augment=None)
+
+    def subset(self, indices: Sequence[int] | np.ndarray) -> "ImageFolder":
+        """Returns a pipeline with the same options over some of the images.
+
+        Args:
+            indices: Their places in `paths`.
+        """
+        paths, labels = [self._listing.paths[index] for index in indices], self.labels[np.asarray(indices, int)]
+        return ImageFolder(dataclasses.replace(self._listing, paths=paths, labels=labels), **self._options)
 
     def _load(self, indices: tf.Tensor, labels: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         images = tf.numpy_function(lambda own: np.stack([*map(self._read, own)]), [indices], tf.uint8, stateful=False)
@@ -91,13 +109,15 @@ class ImageFolder(Pipeline):
 
     def _read(self, index: int) -> np.ndarray:
         try:
-            return image_files.read(Path(self.paths[index]), *self._shape)
+            return image_files.read(Path(self.paths[index]), *self._shape, self._interpolation)
         except Exception as error:
             raise ValueError(f"{self.paths[index]!r} cannot be decoded ({error}). Replace or remove it.") from None
 
     def _of_examples(self, seen: Contents) -> Digests:
         files = file_digests.of_files([*map(os.fsencode, self.paths)])
-        return Digests(hashed((self._names, files, self.labels.tolist())), order="", functions=hashed(self._shape))
+        # Checkpoints have this digest without the default interpolation.
+        reading = self._shape if self._interpolation == "bilinear" else (*self._shape, self._interpolation)
+        return Digests(hashed((self._names, files, self.labels.tolist())), order="", functions=hashed(reading))
 
     def _cache_key(self) -> str:
         return hashed((self._of_examples(Contents()), PIL.__version__))
@@ -117,6 +137,7 @@ def image_folder(
     class_names: Sequence[str] | None = None,
     labelled: bool = True,
     crop: bool = False,
+    interpolation: str = "bilinear",
     strict: bool = False,
     max_pixels: int = MAX_PIXELS,
 ) -> Any:
@@ -137,6 +158,7 @@ def image_folder(
         class_names: The classes in the order of their labels. By default, the folders' names, sorted.
         labelled: False reads every image under `root`, in folders or not, with the label -1.
         crop: Cuts the centre out of each image instead of stretching it.
+        interpolation: "bilinear", or "bicubic", which keeps enlarged images sharper.
         strict: Refuses unreadable images instead of leaving them out.
         max_pixels: A larger image counts as unreadable.
 
@@ -163,10 +185,9 @@ def image_folder(
     label_of = {name: label for label, name in enumerate(names)}
     labels = {path: label_of.get(name, -1) for name, files in found.items() for path in files if path in usable}
     paths = [path.relative_to(root) for path in labels]
-    listing = _Listing(root, paths, np.array([*labels.values()], np.int32), names, [*map(str, skipped)])
-    images = ImageFolder(
-        listing, image_size, crop, batch_size=batch_size, shuffle=shuffle, augment=augment, cache=cache, seed=seed
-    )
+    listing = Listing(root, paths, np.array([*labels.values()], np.int32), names, [*map(str, skipped)])
+    options = {"batch_size": batch_size, "shuffle": shuffle, "augment": augment, "cache": cache, "seed": seed}
+    images = ImageFolder(listing, image_size, crop, interpolation, **options)
     if not validation_split:
         return images
     training, validation = images.split(validation_split, seed or 0)
@@ -186,6 +207,8 @@ def _stratified(labels: np.ndarray, fraction: float, seed: int) -> np.ndarray:
     """Which examples to hold out: `fraction` of each class, but never a class's last."""
     if not 0 < fraction < 1:
         raise ValueError(f"validation_split is {fraction}. Pass a fraction between 0 and 1.")
+    if labels.ndim == 2:  # an image counts for its rarest class
+        labels = np.where(labels.any(1), np.where(labels, labels.sum(0), np.inf).argmin(1), -1)
     held_out, generator = np.zeros(len(labels), bool), np.random.default_rng(seed)
     for label in np.unique(labels):
         members = generator.permutation(np.flatnonzero(labels == label))
