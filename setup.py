@@ -5,7 +5,12 @@ from setuptools import find_packages, setup
 # recipes/ stays at the top of the repository, where people look for examples,
 # and is installed as tfpar.recipes.
 setup(
-    packages=[*find_packages(include=["tfpar", "tfpar.*"]), "tfpar.recipes", "tfpar.recipes.data"],
+    packages=[
+        *find_packages(include=["tfpar", "tfpar.*"]),
+        "tfpar.recipes",
+        "tfpar.recipes.classifier",
+        "tfpar.recipes.data",
+    ],
     package_dir={"tfpar.recipes": "recipes"},
     package_data={
         "tfpar": ["py.typed"],

@@ -1,32 +1,35 @@
 """Trains an image classifier with `tfpar.fit`. `--helpfull` lists the flags.
 
 python -m tfpar.recipes.image_classification
-tfpar launch -n 2 -m tfpar.recipes.image_classification --dataset=photos --pretrained=timm/resnet18.a1_in1k
+tfpar launch -n 2 -m tfpar.recipes.image_classification --dataset=labels.csv --pretrained=timm/resnet18.a1_in1k
 """
 
-import time
-
 import keras
-from tfpar.recipes import results, sweeping, training
+from tfpar.recipes.classifier import sweeping
+from tfpar.recipes.classifier.training import Listener, Training
 
 import tfpar
 
 
-def main(on_epoch_end: results.Listener | None = None) -> None:
-    data, settings, model = training.prepare()
-    run = results.Run("fit", settings, data, on_epoch_end)
-    model.compile(training.make_optimizer(settings, data), training.make_loss(settings), metrics=["accuracy"])
-    started = time.perf_counter()
+def main(listener: Listener | None = None) -> None:
+    training = Training("fit", listener)
+    model, epochs = training.model, training.epochs
+    accuracy = keras.metrics.BinaryAccuracy("accuracy") if training.is_multi_label else "accuracy"
+    model.compile(training.optimizer, training.loss, metrics=[accuracy])
+
+    def end_epoch(epoch: int, logs: dict[str, float]) -> None:
+        logs |= training.validate(epoch, logs)
+        model.stop_training = training.should_stop(epoch)
+
     history = tfpar.fit(
         model,
-        data.train,
-        epochs=settings.epochs,
-        validation_data=data.validation,
-        callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=run.log_epoch)],
-        batch_norm=settings.batch_norm,
-        **run.checkpoints,
+        training.batches,
+        initial_epoch=epochs.start,
+        epochs=epochs.stop,
+        callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=end_epoch)],
+        **training.options,
     )
-    run.finish(model, history.history, time.perf_counter() - started)
+    training.finish(history.history)
 
 
 if __name__ == "__main__":

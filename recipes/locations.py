@@ -1,12 +1,15 @@
 """A flag's folder or file, which may be on a disk or in an object store."""
 
+import io
 import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tfpar.storage import outputs, paths
 
-as_path, is_url = paths.as_path, paths.is_url
+as_path, is_url, drafting = paths.as_path, paths.is_url, outputs.drafting
 
 
 def has_contents(path: Path) -> bool:
@@ -19,7 +22,7 @@ def has_contents(path: Path) -> bool:
 
 def write(path: Path, data: bytes) -> None:
     """Writes atomically, through any link, and keeps the permissions that the file had."""
-    with outputs.drafting(path) as draft:
+    with drafting(path) as draft:
         draft.write_bytes(data)
 
 
@@ -30,3 +33,16 @@ def read_json(path: Path) -> dict[str, Any] | None:
     except (FileNotFoundError, json.JSONDecodeError, UnicodeError):
         return None
     return value if isinstance(value, dict) else None
+
+
+def write_arrays(path: Path, arrays: list[np.ndarray]) -> None:
+    with drafting(path) as draft:
+        np.savez(draft, *arrays)
+
+
+def read_arrays(path: Path) -> list[np.ndarray] | None:
+    """None if the file is missing."""
+    try:
+        return list(np.load(io.BytesIO(path.read_bytes())).values())
+    except FileNotFoundError:
+        return None

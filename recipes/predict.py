@@ -1,17 +1,20 @@
-"""Classifies a folder of images with a saved run, into a CSV file.
+"""Classifies a folder of images with a saved run, into a CSV file. Its memory does not grow with the folder.
 
 python -m tfpar.recipes.predict --run_dir=runs/flowers --images=new_photos --output=predictions.csv
 """
 
 import csv
-import io
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
+import keras
+import numpy as np
 import tensorflow as tf
 from absl import flags
 from tfpar.recipes import command, locations
+from tfpar.recipes.classifier.scores import THRESHOLD
 
 import tfpar
 
@@ -22,26 +25,43 @@ BATCH_SIZE = flags.DEFINE_integer("batch_size", 128, "The global batch.", lower_
 
 
 def main() -> None:
-    run, root = locations.as_path(RUN_DIR.value), locations.as_path(IMAGES.value)
+    run, output = locations.as_path(RUN_DIR.value), locations.as_path(OUTPUT.value)
     if not (run / "model.keras").is_file():
         raise ValueError(f"{run} has no model.keras. Pass the --output_dir of a run that has finished.")
-    names = json.loads((run / "class_names.json").read_text(encoding="utf-8-sig"))
-    model = tfpar.load(run / "model.keras", compile=False)
-    _, height, width, channels = model.input_shape
-    to_grey = (lambda images, labels: (tf.image.rgb_to_grayscale(images), labels)) if channels == 1 else None
-    size = height, width
-    images = tfpar.data.image_folder(root, size, BATCH_SIZE.value, labelled=False, cache=None, augment=to_grey)
-    probabilities = tfpar.predict(model, images)
     if not tfpar.init().is_chief:
+        for _ in rows(run):
+            pass
         return
-    table = csv.writer(text := io.StringIO(newline=""))
-    table.writerow(["file", "class", "probability"])
-    for path, row in zip(images.paths, probabilities, strict=True):
-        name = as_text(str(Path(path).relative_to(images.root)))
-        table.writerow([name, no_formula(names[row.argmax()]), f"{row.max():.4f}"])
-    output = locations.as_path(OUTPUT.value)
-    locations.write(output, text.getvalue().encode("utf-8-sig", "backslashreplace"))  # Excel needs the byte order mark
-    print(f"Classified {len(images.paths)} images. The results are in {output}")
+    count = 0
+    # Excel needs the byte order mark.
+    with locations.drafting(output) as draft, draft.open("w", -1, "utf-8-sig", "backslashreplace", "") as file:
+        table = csv.writer(file)
+        table.writerow(["file", "class", "probability"])
+        for row in rows(run):
+            table.writerow(row)
+            count += 1
+    print(f"Classified {count} images. The results are in {output}")
+
+
+def rows(run: Path) -> Iterator[list[str]]:
+    """If an image can have several labels, a cell lists them with semicolons, the most probable first."""
+    names = json.loads((run / "class_names.json").read_text(encoding="utf-8-sig"))
+    interpolation = (locations.read_json(run / "run.json") or {}).get("interpolation", "bilinear")
+    model = tfpar.load(run / "model.keras", compile=False)
+    is_multi_label = getattr(model.layers[-1], "activation", None) is keras.activations.sigmoid
+    _, *size, channels = model.input_shape
+    to_grey = (lambda images, labels: (tf.image.rgb_to_grayscale(images), labels)) if channels == 1 else None
+    root, chunk = locations.as_path(IMAGES.value), None
+    for chunk in tfpar.data.image_chunks(root, size, BATCH_SIZE.value, augment=to_grey, interpolation=interpolation):
+        for path, row in zip(chunk.paths, tfpar.predict(model, chunk), strict=True):
+            chosen = np.argsort(-row)[: (row >= THRESHOLD).sum()] if is_multi_label else [row.argmax()]
+            yield [
+                as_text(str(Path(path).relative_to(chunk.root))),
+                no_formula("; ".join(names[index] for index in chosen)),
+                "; ".join(f"{row[index]:.4f}" for index in chosen),
+            ]
+    if chunk is None:
+        raise ValueError(f"{root} has no readable images. Check the path.")
 
 
 def as_text(path: str) -> str:

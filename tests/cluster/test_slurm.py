@@ -74,7 +74,7 @@ def test_one_task_on_each_node_uses_all_of_its_gpus(slurm):
 
 def test_the_shipped_script_is_requeued_after_sigterm_and_resumes(slurm, tmp_path):
     flags = [f"--dataset={photos(tmp_path / 'photos')}", "--epochs=8", "--batch_size=8", "--precision=float32"]
-    flags += ["--learning_rate=0.0003", "--shift=0", "--noflip"]  # each worker's random augmentation differs
+    flags += ["--learning_rate=0.0003"]
     options = ["--parsable", "--ntasks-per-node=1", "--array=7", f"--output={tmp_path}/log"]
     job = slurm.ask("sbatch", *options, SBATCH, *flags, f"--output_dir={tmp_path}/run%a", "--checkpoint_every=2")
     assert wait_until(lambda: list(tmp_path.glob("run7/checkpoints/*.zip")), 120), (tmp_path / "log").read_text()

@@ -20,18 +20,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from processes import PROGRAMS, launch, run
-from tfpar.recipes import (
-    command,
-    custom_loop,
-    idx,
-    image_classification,
-    locations,
-    networks,
-    results,
-    settings,
-    sweeping,
-    training,
-)
+from tfpar.recipes import command, custom_loop, idx, image_classification, locations
+from tfpar.recipes.classifier import defaults, optimizing, results, settings, sweeping, training
 
 import tfpar
 from tfpar.data.pipelines import tfds
@@ -54,8 +44,18 @@ def photos(root, names=NAMES, count=24):
 def prepare(**values):
     flags.FLAGS.mark_as_parsed()
     with flagsaver.flagsaver(**{name: str(v) if isinstance(v, Path) else v for name, v in values.items()}):
-        data, chosen, model = training.prepare()
-        return data, chosen, model, "output_dir" in values and results.Run("fit", chosen, data)
+        data, chosen, backbone = training.prepare(settings.requested())
+        return data, chosen, backbone, "output_dir" in values and results.Run("fit", chosen, data, backbone)
+
+
+def resolve(name, native_size, count):
+    return defaults.resolve(settings.requested(), defaults.Facts(name, native_size, count, np.arange(2)), None)
+
+
+def timm_weights(file, size):
+    """Enough of them to choose the settings."""
+    safetensors.numpy.save_file({"conv1.weight": np.float32([[[[-size, size]]]])}, file)
+    return file
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +73,8 @@ def test_a_run_leaves_its_results_and_says_where(trained):
     folder = options["output_dir"]
     assert output.splitlines()[-1].endswith(f"The results are in {folder}") and "[1]" not in output
     metrics = json.loads((folder / "metrics.json").read_text())
-    assert metrics["test_accuracy"] == 1 and metrics["train_seconds"] > 0
+    assert metrics["test_accuracy"] == metrics["balanced_accuracy"] == 1 and metrics["train_seconds"] > 0
+    assert metrics["per_class"] == {name: {"images": 2, "recall": 1, "precision": 1, "f1": 1} for name in NAMES}
     assert json.loads((folder / "class_names.json").read_text()) == NAMES
     assert "--epochs=12\n" in (folder / "flags.txt").read_text() and list(folder.glob("tensorboard/events*"))
     assert all(Image.open(folder / f"{name}.png").width > 400 for name in ("curves", "confusion_matrix"))
@@ -122,13 +123,11 @@ def test_a_folder_answers_for_the_same_images_only_wherever_they_are(begun, spli
     assert (begun["output_dir"] / "run.json").read_bytes() == stored
 
 
-def test_a_folder_answers_for_the_same_pretrained_weights_only(begun, tmp_path, monkeypatch):
-    monkeypatch.setattr(networks, "load_pretrained", lambda *_: 0.035)
-    monkeypatch.setattr(networks, "build", lambda *_: None)
+def test_a_folder_answers_for_the_same_pretrained_weights_only(begun, tmp_path):
     options = begun | {"pretrained": tmp_path / "a.safetensors", "output_dir": tmp_path / "tuned"}
-    options["pretrained"].write_bytes(b"first")
+    timm_weights(options["pretrained"], 1)
     prepare(**options)
-    options["pretrained"].write_bytes(b"other")
+    timm_weights(options["pretrained"], 2)
     with pytest.raises(ValueError, match="other pretrained weights"):
         prepare(**options)
 
@@ -208,7 +207,7 @@ def test_a_sweep_of_flags(trained, tmp_path):
     (trial,) = optuna.load_study(study_name="sweep", storage=f"sqlite:///{tmp_path}/sweep.db").trials
     used, metrics = (json.loads((tmp_path / "trial-0" / f"{name}.json").read_text()) for name in ("run", "metrics"))
     assert trial.params == {"learning_rate": used["learning_rate"], "flip": False} and not used["flip"]
-    assert trial.value == trial.intermediate_values[0] == metrics["validation_accuracy"]
+    assert trial.value == trial.intermediate_values[0] == metrics["validation_score"]
     with pytest.raises(ValueError, match="holds the sweep of"):
         sweeping._claim(str(tmp_path), "another")
 
@@ -259,13 +258,13 @@ def test_the_sample_is_small_and_the_rate_follows_the_batch():
     (data, small, *_), (_, large, *_) = prepare(batch_size=32), prepare(batch_size=512)
     assert (len(data.class_names), data.channels, small.image_size) == (10, 1, 28)
     assert large.learning_rate == pytest.approx(4 * small.learning_rate)
-    assert isinstance(training.make_optimizer(prepare(batch_size=2048)[1], data), keras.optimizers.Lamb)
+    assert isinstance(optimizing.make_optimizer(prepare(batch_size=2048)[1], None, 10), keras.optimizers.Lamb)
 
 
 @pytest.mark.parametrize(
     ("begun", "given", "expected"),
     [
-        (None, {}, (9, False)),
+        (None, {}, (18, True)),
         ({"epochs": 9, "flip": False}, {}, (9, False)),
         ({"epochs": 12, "flip": True}, {}, (12, True)),
         ({"epochs": 3, "flip": True}, {"epochs": 3}, (3, True)),
@@ -277,13 +276,13 @@ def test_a_run_keeps_the_defaults_that_it_was_begun_with(tmp_path, begun, given,
         (tmp_path / "run.json").write_text(json.dumps({"format": 1} | begun))
     flags.FLAGS.mark_as_parsed()
     with flagsaver.flagsaver(output_dir=str(tmp_path), **given):
-        chosen = settings.resolve(settings.requested(), "fashion-mnist", 28, 60_000)
+        chosen = resolve("fashion-mnist", 28, 60_000)
     assert (chosen.epochs, chosen.flip) == expected
 
 
 @pytest.fixture
 def many_small_images(tmp_path):
-    """Enough for the defaults that have changed: once 12 epochs with flips, and now 9 without."""
+    """Enough for the defaults that have changed."""
     (folder := tmp_path / "shapes").mkdir()
     for split, count in ("train", 20_000), ("t10k", 10):
         idx.write(folder / f"{split}-images-idx3-ubyte.gz", np.zeros((count, 8, 8)))
@@ -311,17 +310,15 @@ def test_a_run_of_an_earlier_commit_resumes_with_its_own_settings(name, expected
 def test_the_default_folder_keeps_its_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     data, chosen, *_ = prepare(precision="float32")
-    assert results.Run("fit", chosen, data).folder == Path("runs/fashion_mnist_sample-small_cnn-2c92a9")
+    assert results.Run("fit", chosen, data, None).folder == Path("runs/fashion_mnist_sample-small_cnn-2c92a9")
 
 
 def test_a_resumed_run_needs_no_flag_but_its_folder(begun, tmp_path, monkeypatch):
-    monkeypatch.setattr(networks, "load_pretrained", lambda *_: 0.07)  # which doubles the default rate, but only once
-    monkeypatch.setattr(networks, "build", lambda *_: None)
-    (weights := tmp_path / "a.safetensors").write_bytes(b"weights")
+    weights = timm_weights(tmp_path / "a.safetensors", 0.07)  # which doubles the default rate, but only once
     folder = tmp_path / "tuned"
-    monkeypatch.setattr(settings, "_fastest_precision", lambda: "mixed_bfloat16")
+    monkeypatch.setattr(defaults, "_fastest_precision", lambda: "mixed_bfloat16")
     first = prepare(dataset=begun["dataset"], output_dir=folder, pretrained=weights, seed=3, batch_norm="local")[1]
-    monkeypatch.setattr(settings, "_fastest_precision", lambda: "float32")  # on another machine
+    monkeypatch.setattr(defaults, "_fastest_precision", lambda: "float32")  # on another machine
     assert prepare(output_dir=folder)[1] == prepare(output_dir=folder, precision="auto")[1] == first
     with flagsaver.flagsaver():
         command._parse(["recipe", f"--flagfile={folder}/flags.txt"])
@@ -346,8 +343,8 @@ def test_split_folders_are_used_and_must_agree(tmp_path):
     photos(tmp_path / "Train")
     photos(tmp_path / "val", count=3)
     data = prepare(dataset=tmp_path)[0]
-    assert all("val" in Path(path).parts for path in data.test.paths) and len(data.test.paths) == 6
-    assert len({*data.train.paths, *data.validation.paths}) == 48 > len(data.train.paths)
+    assert all("val" in Path(path).parts for path in data.test.batches.paths) and len(data.test.batches.paths) == 6
+    assert len({*data.train.batches.paths, *data.validation.batches.paths}) == 48 > len(data.train.batches.paths)
     photos(tmp_path / "test", ["light", "other"], 2)
     with pytest.raises(ValueError, match=r"Only in test: \['other'\]. Only in train: \['=dark'\]"):
         prepare(dataset=tmp_path)
@@ -373,36 +370,16 @@ def test_a_flag_file_as_windows_saves_it(tmp_path, first):
     (tmp_path / "flags.txt").write_bytes(f"\ufeff{first}--epochs=3 \r\n\r\n--noflip".encode())
     with flagsaver.flagsaver():
         assert command._parse(["recipe", f"--flagfile={tmp_path}/flags.txt"]) == ["recipe"]
-        chosen = settings.resolve(settings.requested(), "photos", None, 100)
+        chosen = resolve("photos", None, 100)
     assert (chosen.epochs, chosen.flip) == (3, False)
 
 
-@pytest.mark.parametrize(
-    ("name", "parameters"), [("resnet18", 11_176_512), ("resnet50", 23_508_032), ("MobileNetV2", 2_223_872)]
-)
-def test_models_have_their_published_size(name, parameters):
-    model = networks.build(types.SimpleNamespace(model=name, image_size=96, pretrained=""), 1, 2)
-    assert sum(np.prod(weight.shape) for weight in model.trainable_weights[:-2]) == parameters
-
-
-def test_timm_weights_load_from_a_file_and_others_are_refused(tmp_path):
-    def block(name):
-        return [
-            keras.layers.Conv2D(4, (1, 2), use_bias=False, name=f"{name}conv1"),
-            keras.layers.BatchNormalization(name=f"{name}bn1"),
-        ]
-
-    kernel = np.arange(24, dtype="float32").reshape(4, 3, 1, 2)
-    names = "weight", "bias", "running_mean", "running_var"
-    tensors = {f"bn1.{name}": np.full(4, index, "float32") for index, name in enumerate(names)}
-    safetensors.numpy.save_file(tensors | {"conv1.weight": kernel, "fc.bias": kernel}, tmp_path / "model.safetensors")
-    model = keras.Sequential([keras.Input((4, 4, 3)), *block("")])
-    networks.load_pretrained(model, str(tmp_path))
-    assert model.weights[0][0, 1, 2, 3] == kernel[3, 2, 0, 1] and [w[0] for w in model.get_weights()[1:]] == [
-        0,
-        1,
-        2,
-        3,
-    ]
-    with pytest.raises(ValueError, match=r"no fitting layer1\.0\.conv1\.weight"):
-        networks.load_pretrained(keras.Sequential([keras.Input((4, 4, 3)), *block("layer1.0.")]), str(tmp_path))
+def test_one_and_three_workers_end_with_the_same_weights_under_strong_augmentation(tmp_path):
+    options = [f"--dataset={photos(tmp_path / 'photos')}", "--augment=strong", "--epochs=1", "--batch_size=10"]
+    options += ["--precision=float32", "--learning_rate=1e-4"]
+    for name, program in ("one", [sys.executable, *FIT]), ("three", launch("multiworker", 3, *FIT)):
+        code, output = run([*program, *options, f"--output_dir={tmp_path / name}"])
+        assert code == 0 and "Warning" not in output, output
+    one, three = (keras.saving.load_model(tmp_path / name / "model.keras") for name in ("one", "three"))
+    for found, expected in zip(three.get_weights(), one.get_weights(), strict=True):
+        assert np.mean(np.abs(found - expected)) < 1e-6 * max(1, np.abs(expected).mean())

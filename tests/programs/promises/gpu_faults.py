@@ -11,7 +11,7 @@ from keras import layers
 from parity import SIZE, table, tokens
 from stand_in import HOST
 from tensorflow.python.framework import config
-from tfpar.recipes import training
+from tfpar.recipes.classifier import models, optimizing, training
 
 import tfpar
 from promises.gpus import arrays, check, network, traffic_of_a_step
@@ -167,18 +167,21 @@ def a_step_with_dropout_is_one_launch_and_copies_nothing_back(job):
 @check
 def the_recipes_first_steps_equal_plain_keras(job):
     def first_steps(fit):
-        data, settings, model = training.prepare()
-        model.compile(training.make_optimizer(settings, data), training.make_loss(settings))
+        data, settings, _ = training.prepare({})
+        keras.utils.set_random_seed(0)
+        model = models.classifier(settings, data, None, "float32")
+        steps = settings.epochs * len(data.train.batches)
+        model.compile(optimizing.make_optimizer(settings, model, steps), optimizing.make_loss(settings, data))
         before, losses = model.get_weights(), []
         note = keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, logs: losses.append(logs["loss"]))
-        fit(model, (each for each in data.train), steps_per_epoch=4, callbacks=[note], verbose=0)
+        fit(model, (each for each in data.train.batches), steps_per_epoch=4, callbacks=[note], verbose=0)
         return (
             model.jit_compile,
             losses,
             [after - each for after, each in zip(model.get_weights(), before, strict=True)],
         )
 
-    flags.FLAGS(["recipe", "--precision=float32"])
+    flags.FLAGS(["recipe"])
     is_compiled, losses, changes = first_steps(tfpar.fit)
     with stand_in.compiling_by_default(False):
         _, plain_losses, plain_changes = first_steps(keras.Model.fit)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from tfpar.data import image_folder
+from tfpar.data import image_chunks, image_folder
 
 # Four corners of different greys, on a picture that is wider than high.
 CORNERS = np.array([[250, 30], [110, 180]], np.uint8)
@@ -129,3 +129,20 @@ def test_a_changed_photo_is_not_served_from_the_disk_cache(tmp_path):
 def test_a_folder_without_classes_is_explained(tmp_path, files, message):
     with pytest.raises(ValueError, match=message):
         image_folder(write(tmp_path, files))
+
+
+def test_chunks_hold_few_images_and_together_all(tmp_path, monkeypatch):
+    monkeypatch.setattr("tfpar.data.images.image_folder._CHUNK", 3)
+    chunks = list(image_chunks(pets(tmp_path, cats=5), 4, 2))
+    assert [len(each.paths) for each in chunks] == [4, 4, 1]
+    whole = image_folder(tmp_path, 4, 9, shuffle=False)
+    assert [path for each in chunks for path in each.paths] == whole.paths
+    np.testing.assert_array_equal(np.concatenate([x for each in chunks for x, _ in each]), next(iter(whole))[0])
+
+
+def test_bicubic_enlarging_is_sharper_and_has_its_own_cache(tmp_path):
+    Image.fromarray(CORNERS).save(write(tmp_path, {"a/1.png": b""}) / "a/1.png")
+    soft, sharp = (
+        next(iter(image_folder(tmp_path, 8, cache="disk", interpolation=i)))[0] for i in ("bilinear", "bicubic")
+    )
+    assert np.ptp(sharp) > np.ptp(soft)

@@ -2,9 +2,11 @@
 
 import dataclasses
 import hashlib
+import itertools
+import math
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ from tfpar.options import require_count
 from tfpar.storage import copies
 
 MAX_PIXELS = 150_000_000
+_CHUNK = 4096  # images
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,10 +175,7 @@ def image_folder(
     _height_and_width(image_size)
     if subset not in ("both", "training", "validation") or (subset != "both" and not validation_split):
         raise ValueError(f'subset is {subset!r}. Pass "training", "validation" or "both", with a validation_split.')
-    given, root = root, copies.local(root)
-    if not root.is_dir():
-        raise ValueError(f"{given} is not a folder. Pass the folder that holds one folder for each class.")
-
+    root = _local_folder(root)
     found = image_files.by_class(root) if labelled else {"": list(image_files.files_under(root))}
     usable, skipped = image_files.sort_out([path for files in found.values() for path in files], max_pixels, strict)
     if not usable:
@@ -192,6 +192,40 @@ def image_folder(
         return images
     training, validation = images.split(validation_split, seed or 0)
     return {"training": training, "validation": validation, "both": (training, validation)}[subset]
+
+
+def image_chunks(
+    root: str | os.PathLike[str],
+    image_size: int | Sequence[int] = 224,
+    batch_size: int = 32,
+    *,
+    augment: Callable[..., Batch] | None = None,
+    crop: bool = False,
+    interpolation: str = "bilinear",
+    max_pixels: int = MAX_PIXELS,
+) -> Iterator[ImageFolder]:
+    """Yields the images under `root` a few thousand at a time, to predict on a folder of any size in fixed memory.
+
+    Each chunk is an unshuffled, uncached `ImageFolder` whose labels are -1. The options are `image_folder`'s.
+
+    Raises:
+        ValueError: If `root` is not a folder.
+    """
+    require_count("batch_size", batch_size)
+    folder = _local_folder(root)
+    files = image_files.files_under(folder)
+    while chunk := list(itertools.islice(files, batch_size * math.ceil(_CHUNK / batch_size))):
+        usable, skipped = image_files.sort_out(chunk, max_pixels, strict=False)
+        if paths := [path.relative_to(folder) for path in chunk if path in usable]:
+            listing = Listing(folder, paths, np.full(len(paths), -1, np.int32), [], [*map(str, skipped)])
+            options = {"batch_size": batch_size, "shuffle": False, "augment": augment, "cache": None, "seed": 0}
+            yield ImageFolder(listing, image_size, crop, interpolation, **options)
+
+
+def _local_folder(root: str | os.PathLike[str]) -> Path:
+    if not (folder := copies.local(root)).is_dir():
+        raise ValueError(f"{root} is not a folder. Pass the folder that holds the images, or a folder for each class.")
+    return folder
 
 
 def _height_and_width(image_size: int | Sequence[int]) -> tuple[int, int]:

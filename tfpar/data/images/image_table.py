@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -104,7 +105,7 @@ class _Finder:
     def __init__(self, root: Path, names: pd.Series) -> None:
         self._root, self._listed = root, functools.cache(_by_loose_name)
         foreign = [PureWindowsPath(name).parent.parts for name in names if name[1:2] == ":" or name[:2] == "\\\\"]
-        self._common = len(os.path.commonprefix(foreign)) if foreign else 0
+        self._common = len([*itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*foreign, strict=False))])
 
     def find(self, name: str) -> Path | None:
         """The file's path from the root, or an absolute one."""

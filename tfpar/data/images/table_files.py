@@ -32,10 +32,7 @@ def read(path: Path, header_keys: Collection[str]) -> pd.DataFrame:
     data = path.read_bytes()
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise ValueError(f"{path} is a workbook or an archive. Save the sheet as CSV.")
-    if data.startswith(b"PAR1"):
-        table = _parquet(path, data)
-    else:
-        table = _under_header(path, _cells(path, data), header_keys)
+    table = _parquet(path, data) if data[:4] == b"PAR1" else _under_header(path, _cells(path, data), header_keys)
     table = table.loc[(table != "").any(axis=1), (table != "").any() | (table.columns != "")]
     if table.empty:
         raise ValueError(f"{path} has no rows of images. Give it a header, and a row for each image.")

@@ -1,4 +1,4 @@
-"""`--sweep`: trains a recipe once for each trial of its flags, and names the best by validation accuracy."""
+"""`--sweep`: trains a recipe once for each trial of its flags, and names the best by validation score."""
 
 import functools
 import hashlib
@@ -8,8 +8,9 @@ from pathlib import Path
 
 import optuna
 from absl import flags
-from tfpar.recipes import command, datasets, locations, results
-from tfpar.recipes.settings import NAMES, read_run, refusal
+from tfpar.recipes import command, locations
+from tfpar.recipes.classifier import results, training
+from tfpar.recipes.classifier.settings import NAMES, read_run, refusal
 
 import tfpar
 
@@ -20,7 +21,7 @@ flags.DEFINE_integer("workers_per_trial", 1, "The replicas of each trial.", lowe
 
 _SOURCE = ("dataset", "pretrained", "validation_fraction", "seed")  # what decides the splits and the weights
 Suggest = Callable[[optuna.Trial], object]
-Main = Callable[[results.Listener | None], None]
+Main = Callable[[training.Listener | None], None]
 
 
 def run(main: Main, recipe: str) -> None:
@@ -57,7 +58,11 @@ def _sweep(main: Main, recipe: str) -> None:
     identity = "\n".join([f"# {recipe}", *fixed, *sorted(f"--sweep={each}" for each in given.sweep), ""])
     folder = _claim(given.output_dir or f"runs/sweep-{hashlib.sha256(identity.encode()).hexdigest()[:6]}", identity)
     _require_same_contents(folder)
-    arguments = [sys.argv[0], *fixed, *filter(None, [given["checkpoint_every"].serialize()])]
+    arguments = [
+        sys.argv[0],
+        *fixed,
+        *filter(None, (given[name].serialize() for name in ("checkpoint_every", "export"))),
+    ]
     study = tfpar.sweep(
         functools.partial(_trial, main, arguments, ranges, folder),
         given.trials,
@@ -68,7 +73,7 @@ def _sweep(main: Main, recipe: str) -> None:
     )
     if not study.get_trials(states=[optuna.trial.TrialState.COMPLETE]):
         raise ValueError(f"No trial was completed; the causes are above. Remove {folder} to run them again.")
-    print(f"The best run, by validation accuracy, is in {folder / f'trial-{study.best_trial.number}'}")
+    print(f"The best run, by validation score, is in {folder / f'trial-{study.best_trial.number}'}")
 
 
 def _claim(output_dir: str, identity: str) -> Path:
@@ -86,8 +91,8 @@ def _require_same_contents(folder: Path) -> None:
     """Refuses a sweep whose images or weights have changed, which its finished trials would not notice."""
     runs = filter(None, (read_run(each) for each in folder.glob("trial-*") if each.is_dir()))
     for stored in {tuple(run[name] for name in _SOURCE): run for run in runs if run["contents"]}.values():
-        data, chosen = datasets.load({name: stored[name] for name in NAMES})
-        if problem := results.other_contents(stored, results.contents(data, chosen.pretrained)):
+        data, _, backbone = training.prepare({name: stored[name] for name in NAMES})
+        if problem := results.other_contents(stored, results.contents(data, backbone)):
             raise refusal(folder, problem)
 
 
@@ -97,8 +102,8 @@ def _trial(main: Main, arguments: list[str], ranges: dict[str, Suggest], folder:
     for name, suggest in ranges.items():
         setattr(flags.FLAGS, name, suggest(trial))  # which also marks the flag as given
     try:
-        main(tfpar.PruningCallback(trial, "val_accuracy").on_epoch_end)
+        main(tfpar.PruningCallback(trial, "val_score").on_epoch_end)
     except SystemExit as stop:  # it had finished when the sweep was killed
         if stop.code:
             raise
-    return results.read_metrics(own_folder)["validation_accuracy"]
+    return results.read_metrics(own_folder)["validation_score"]

@@ -1,0 +1,1 @@
+"""What the two image-classification recipes share. Start at `training.py`."""

@@ -1,0 +1,61 @@
+"""Joins a network and a head to a model that takes pixels from 0 to 255, and gives probabilities."""
+
+import math
+
+import keras
+import numpy as np
+from tfpar.recipes.classifier import networks
+from tfpar.recipes.classifier.backbones import Backbone
+from tfpar.recipes.classifier.datasets import Data
+from tfpar.recipes.classifier.settings import Settings
+
+_SHRINKAGE = 0.9  # of the features' covariance, towards a multiple of the identity
+_MARGIN = 4.0  # of a class's mean logit over the others' in a new head
+
+
+def classifier(settings: Settings, data: Data, backbone: Backbone | None, precision: str) -> keras.Model:
+    network = features(settings, data, backbone, precision)
+    return keras.Model(network.input, head(settings, data)(network.output))
+
+
+def features(settings: Settings, data: Data, backbone: Backbone | None, precision: str) -> keras.Model:
+    images = keras.Input((settings.image_size, settings.image_size, data.channels), name="image")
+    before = keras.config.dtype_policy()
+    keras.config.set_dtype_policy(precision)
+    try:
+        x = backbone.features(images) if backbone else networks.untrained(images, settings.model)
+    finally:
+        keras.config.set_dtype_policy(before)
+    network = keras.Model(images, x)
+    for layer in networks.layers_in(network):
+        if isinstance(layer, keras.layers.BatchNormalization):
+            layer.trainable = not settings.freeze_batch_norm
+    return network
+
+
+def head(settings: Settings, data: Data) -> keras.layers.Dense:
+    """After a backbone it is not random, since its first gradients would then disturb the features."""
+    options: dict[str, object] = {"kernel_initializer": "zeros"} if settings.pretrained else {}
+    if data.is_multi_label:  # it starts with the answer "mostly no"
+        rate = float(data.train.labels.mean().clip(1e-4, 0.5))
+        options["bias_initializer"] = keras.initializers.Constant(math.log(rate / (1 - rate)))
+    activation = "sigmoid" if data.is_multi_label else "softmax"
+    return keras.layers.Dense(len(data.class_names), activation, dtype="float32", name="classifier", **options)
+
+
+def discriminant(features: np.ndarray, labels: np.ndarray, classes: int) -> list[np.ndarray]:
+    """A head's first kernel and bias, by linear discriminant analysis, which needs only a few images of each class."""
+    counts = np.bincount(labels, minlength=classes).clip(1)
+    np.add.at(means := np.zeros((classes, features.shape[1])), labels, features / counts[labels, None])
+    deviations = features - means[labels]
+    covariance = deviations.T @ deviations / len(labels)
+    shrunk = (1 - _SHRINKAGE) * covariance + _SHRINKAGE * (covariance.diagonal().mean() + 1e-9) * np.eye(
+        len(covariance)
+    )
+    centre = means.mean(0)
+    kernel = np.linalg.solve(shrunk, (means - centre).T)
+    distances = np.einsum("cf,fc->c", means - centre, kernel)
+    # The noise in the mean of few images makes it seem further from all others than it is.
+    noise = np.trace(np.linalg.solve(shrunk, covariance)) / counts
+    scale = _MARGIN / max(distances.mean(), 1e-9)
+    return [scale * kernel, scale * ((noise - distances) / 2 - centre @ kernel)]
