@@ -91,7 +91,7 @@ def _for_fine_tuning(given: Mapping[str, Any], data: Facts, backbone: Backbone) 
     """The fewer the images, the less the backbone may change."""
     epochs = 10 if data.count < _FEW else 2 if backbone.is_transformer else 5
     return {
-        "image_size": backbone.size_near(max(96, 4 * data.native_size) if data.native_size else math.inf),
+        "image_size": backbone.size_near(max(96, 3.5 * data.native_size) if data.native_size else math.inf),
         "epochs": epochs,
         "learning_rate": backbone.learning_rate * min(1.0, max(0.3, math.sqrt(data.count / 8000))),
         "freeze_batch_norm": data.count < _FEW,

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from absl import flags
-from tfpar.recipes import command, locations
+from tfpar.recipes import locations
 
 import tfpar
 
@@ -67,20 +67,21 @@ def require_tools() -> None:
 
 def export(folder: Path, test: tfpar.data.Pipeline, renews: bool) -> None:
     """With `renews`, the model has changed, so the formats that the folder has are written again too."""
-    names = [
-        each for each in _FORMATS if each in flags.FLAGS.export or (renews and (folder / _FORMATS[each].file).exists())
-    ]
-    if not names:
+    stale = [name for name, kind in _FORMATS.items() if renews and (folder / kind.file).exists()]
+    if not (kinds := [kind for name, kind in _FORMATS.items() if name in (*flags.FLAGS.export, *stale)]):
         return
-    model, images = tfpar.load(folder / "model.keras", compile=False), next(iter(test))[0][:_CHECKED_IMAGES].numpy()
-    expected, failures = model(images).numpy(), []
-    for name in names:
-        target = folder / _FORMATS[name].file
-        try:
-            error = _write(model, _FORMATS[name], target, images, expected)
-            command.say(f"Wrote {target}. On {len(images)} test images, it is within {error:.0e} of the Keras model.")
-        except Exception as error:  # the converters raise many types
-            failures.append(f"{target} was not written: {' '.join(str(error).split())[:400]}")
+    images, failures = next(iter(test))[0][:_CHECKED_IMAGES].numpy(), []
+    with tf.device("CPU"):  # a GPU rounds more than the tolerance allows
+        model = tfpar.load(folder / "model.keras", compile=False)
+        expected = model(images).numpy()
+        for kind in kinds:
+            target = folder / kind.file
+            try:
+                error = _write(model, kind, target, images, expected)
+                print(f"Wrote {target}. On {len(images)} test images, it is within {error:.0e} of the Keras model.")
+            except Exception as error:  # the converters raise many types
+                left = ", and is still the earlier model" if renews and target.exists() else ""
+                failures.append(f"{target} was not written{left}: {' '.join(str(error).split())[:400]}")
     if failures:
         raise ValueError("\n".join([*failures, f"The run itself has finished. Its results are in {folder}"]))
 
@@ -88,7 +89,7 @@ def export(folder: Path, test: tfpar.data.Pipeline, renews: bool) -> None:
 def _write(model: keras.Model, kind: _Format, target: Path, images: np.ndarray, expected: np.ndarray) -> float:
     """Returns the largest difference from `expected`."""
     with locations.drafting(target) as draft, warnings.catch_warnings(action="ignore"):
-        with contextlib.redirect_stdout(io.StringIO()), tf.device("CPU"):
+        with contextlib.redirect_stdout(io.StringIO()):
             model.export(str(draft), kind.keras_name, verbose=False)
         error = float(np.abs(kind.run(draft, images) - expected).max())
         if not error <= _TOLERANCE:

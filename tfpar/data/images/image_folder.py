@@ -206,7 +206,16 @@ def image_chunks(
 ) -> Iterator[ImageFolder]:
     """Yields the images under `root` a few thousand at a time, to predict on a folder of any size in fixed memory.
 
-    Each chunk is an unshuffled, uncached `ImageFolder` whose labels are -1. The options are `image_folder`'s.
+    Each chunk is an unshuffled, uncached `ImageFolder` whose labels are -1.
+
+    Args:
+        root: A folder with images at any depth, or an s3:// or gs:// URL.
+        image_size: The size that every image is resized to: one number, or height and width.
+        batch_size: The global batch.
+        augment: Maps a batch's `(images, labels)`.
+        crop: Cuts the centre out of each image instead of stretching it.
+        interpolation: "bilinear" or "bicubic".
+        max_pixels: A larger image counts as unreadable, and is left out with a warning.
 
     Raises:
         ValueError: If `root` is not a folder.
