@@ -40,7 +40,9 @@ class Split:
             names = [path.removeprefix(f"{chosen.root}/") for path in chosen.paths]
             return list(zip(names, np.concatenate([images for images, _ in chosen]), strict=True))
         wanted, every = set(indices), (image for images, _ in self.batches for image in images.numpy())
-        found = {index: image.copy() for index, image in enumerate(every) if index in wanted}
+        found = {
+            index: image.copy() for index, image in zip(range(max(wanted) + 1), every, strict=False) if index in wanted
+        }
         return [(f"image {index}", found[index]) for index in indices]
 
 

@@ -42,17 +42,31 @@ def _run_onnx(path: Path, images: np.ndarray) -> np.ndarray:
     return session.run(None, {session.get_inputs()[0].name: images})[0]
 
 
+def _teach_tf2onnx_gelu() -> None:
+    """TensorFlow's GELU, which every transformer has, uses an op that tf2onnx does not know."""
+    from tf2onnx import graph, handler
+
+    @handler.tf_op("Erfc")
+    class Erfc:
+        @classmethod
+        def version_9(cls, converted: graph.Graph, node: graph.Node, **_: object) -> None:
+            one = converted.make_const(f"{node.name}/one", np.ones((), np.float32))
+            node.type = "Sub"
+            converted.replace_inputs(node, [one.output[0], converted.make_node("Erf", node.input).output[0]])
+
+
 class _Format(NamedTuple):
     file: str
     keras_name: str
     run: Callable[[Path, np.ndarray], np.ndarray]
     modules: tuple[str, ...] = ()
+    prepare: Callable[[], None] = lambda: None
 
 
 _FORMATS = {
     "savedmodel": _Format("saved_model", "tf_saved_model", _run_saved_model),
     "tflite": _Format("model.tflite", "litert", _run_tflite, ("ai_edge_litert",)),
-    "onnx": _Format("model.onnx", "onnx", _run_onnx, ("tf2onnx", "onnxruntime")),
+    "onnx": _Format("model.onnx", "onnx", _run_onnx, ("tf2onnx", "onnxruntime"), _teach_tf2onnx_gelu),
 }
 
 
@@ -90,6 +104,7 @@ def _write(model: keras.Model, kind: _Format, target: Path, images: np.ndarray, 
     """Returns the largest difference from `expected`."""
     with locations.drafting(target) as draft, warnings.catch_warnings(action="ignore"):
         with contextlib.redirect_stdout(io.StringIO()):
+            kind.prepare()
             model.export(str(draft), kind.keras_name, verbose=False)
         error = float(np.abs(kind.run(draft, images) - expected).max())
         if not error <= _TOLERANCE:

@@ -9,6 +9,7 @@ from tfpar.recipes.classifier.backbones import Backbone
 from tfpar.recipes.classifier.datasets import Data
 from tfpar.recipes.classifier.settings import Settings
 
+_MOST_ROUNDING = 0.05
 _SHRINKAGE = 0.9  # of the features' covariance, towards a multiple of the identity
 _MARGIN = 4.0  # of a class's mean logit over the others' in a new head
 
@@ -31,6 +32,17 @@ def features(settings: Settings, data: Data, backbone: Backbone | None, precisio
         if isinstance(layer, keras.layers.BatchNormalization):
             layer.trainable = not settings.freeze_batch_norm
     return network
+
+
+def bears_mixed_precision(settings: Settings, data: Data, backbone: Backbone) -> bool:
+    """Whether it keeps the backbone's features. In bfloat16, those of timm's MobileNetV3 are off by their own size."""
+    pictures = data.test.pictures(np.arange(min(4, len(data.test.labels))), settings.image_size)
+    images = np.stack([pixels for _, pixels in pictures])
+    exact, mixed = (
+        np.asarray(features(settings, data, backbone, each)(images), "float32")
+        for each in ("float32", settings.precision)
+    )
+    return bool(np.linalg.norm(mixed - exact) <= _MOST_ROUNDING * np.linalg.norm(exact))
 
 
 def head(settings: Settings, data: Data) -> keras.layers.Dense:

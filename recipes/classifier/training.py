@@ -1,5 +1,6 @@
 """What the `fit` recipe and the custom loop share: all but the loop over the epochs."""
 
+import dataclasses
 import time
 from collections.abc import Callable
 
@@ -23,7 +24,12 @@ def prepare(given: dict[str, object]) -> tuple[Data, Settings, backbones.Backbon
     if not source or source == "imagenet":
         networks.require_known(model or "small_cnn")
     backbone = backbones.find(source, model) if source else None
-    return *datasets.load(given, backbone), backbone
+    data, settings = datasets.load(given, backbone)
+    if backbone and "precision" not in given and settings.precision != "float32":
+        job = tfpar.init()
+        if not job.broadcast(job.is_chief and models.bears_mixed_precision(settings, data, backbone)):
+            settings = dataclasses.replace(settings, precision="float32")
+    return data, settings, backbone
 
 
 class Training:

@@ -8,6 +8,7 @@ import socket
 import sys
 import types
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
@@ -21,7 +22,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from processes import PROGRAMS, launch, run
 from tfpar.recipes import command, custom_loop, idx, image_classification, locations
-from tfpar.recipes.classifier import defaults, optimizing, results, settings, sweeping, training
+from tfpar.recipes.classifier import defaults, models, optimizing, results, settings, sweeping, training
 
 import tfpar
 from tfpar.data.pipelines import tfds
@@ -43,7 +44,8 @@ def photos(root, names=NAMES, count=24):
 
 def prepare(**values):
     flags.FLAGS.mark_as_parsed()
-    with flagsaver.flagsaver(**{name: str(v) if isinstance(v, Path) else v for name, v in values.items()}):
+    values = {name: str(v) if isinstance(v, Path) else v for name, v in values.items()}
+    with flagsaver.flagsaver(**values), mock.patch.object(models, "bears_mixed_precision", lambda *_: True):
         data, chosen, backbone = training.prepare(settings.requested())
         return data, chosen, backbone, "output_dir" in values and results.Run("fit", chosen, data, backbone)
 

@@ -16,7 +16,7 @@ from absl.testing import flagsaver
 from keras import layers
 from PIL import Image
 from tfpar.recipes import custom_loop, image_classification
-from tfpar.recipes.classifier import exporting, optimizing, training
+from tfpar.recipes.classifier import defaults, exporting, optimizing, training
 from tfpar.recipes.classifier.scores import Scores
 
 pytestmark = pytest.mark.slow
@@ -39,7 +39,12 @@ def root(tmp_path_factory):
         with open(root / f"{name}.csv", "w", newline="") as out:
             csv.writer(out).writerows(table)
     keras.utils.set_random_seed(0)
-    body = [layers.Rescaling(1 / 20), layers.Conv2D(16, 1), layers.GlobalAveragePooling2D(), layers.Dense(2)]
+    body = [
+        layers.Rescaling(1 / 20),
+        layers.Conv2D(16, 1, activation="gelu"),
+        layers.GlobalAveragePooling2D(),
+        layers.Dense(2),
+    ]
     keras.Sequential([keras.Input((8, 8, 3)), *body]).save(root / "tiny.keras")
     return root
 
@@ -150,3 +155,12 @@ def test_muon_steps_about_equally_far_in_every_direction():
     optimizing.Muon(1.0, weight_decay=0.0).apply([tf.constant(gradient, "float32")], [kernel])
     sizes = np.linalg.svd(kernel.numpy().reshape(16, 4), compute_uv=False) / (0.2 * 16**0.5)
     assert sizes.min() > 0.6 and sizes.max() < 1.25 and np.sum(kernel.numpy() * gradient) < 0
+
+
+@pytest.mark.parametrize(("offset", "expected"), [(0.0, "mixed_bfloat16"), (1e5, "float32")])
+def test_a_backbone_that_rounding_would_ruin_stays_in_float32(root, tmp_path, monkeypatch, offset, expected):
+    monkeypatch.setattr(defaults, "_fastest_precision", lambda: "mixed_bfloat16")
+    stack = [layers.Rescaling(1.0, offset), layers.Rescaling(1.0, -offset), layers.Flatten(), layers.Dense(2)]
+    keras.Sequential([keras.Input((8, 8, 3)), *stack]).save(tmp_path / "a.keras")
+    flags.FLAGS.mark_as_parsed()
+    assert training.prepare(tuning(root, "rare", pretrained=str(tmp_path / "a.keras")))[1].precision == expected
