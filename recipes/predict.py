@@ -57,7 +57,7 @@ def rows(run: Path) -> Iterator[list[str]]:
             chosen = np.argsort(-row)[: (row >= THRESHOLD).sum()] if is_multi_label else [row.argmax()]
             yield [
                 as_text(str(Path(path).relative_to(chunk.root))),
-                no_formula("; ".join(names[index] for index in chosen)),
+                class_as_text("; ".join(names[index] for index in chosen)),
                 "; ".join(f"{row[index]:.4f}" for index in chosen),
             ]
     if chunk is None:
@@ -69,8 +69,10 @@ def as_text(path: str) -> str:
     return path if re.fullmatch(r"\w.*\.[A-Za-z]\w{2,}", path, re.DOTALL) else f"./{path}"
 
 
-def no_formula(text: str) -> str:
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+def class_as_text(name: str) -> str:
+    """A spreadsheet would run a formula, and change a name such as 007 or 3-4. It shows a plain number as it is."""
+    is_changed = re.fullmatch(r"\.?\d[\d.,:/%eE+-]*", name) and not re.fullmatch(r"0|[1-9]\d{0,10}", name)
+    return f"'{name}" if is_changed or name.lstrip().startswith(("=", "+", "-", "@")) else name
 
 
 if __name__ == "__main__":

@@ -185,6 +185,12 @@ def test_predictions_keep_file_names_as_text(trained, tmp_path):
     assert rows[1:] == [["./0012", "'=dark"], ["./=1+1.png", "light"], ['a, "b" é.png', "light"]]
 
 
+def test_class_names_that_a_spreadsheet_would_change_are_quoted():
+    names = "7 10 007 3-4 1e5 1.50 @a 3D cat"
+    program = f"from tfpar.recipes.predict import class_as_text; print(*map(class_as_text, {names.split()}))"
+    assert run([sys.executable, "-c", program])[1].splitlines()[-1] == "7 10 '007 '3-4 '1e5 '1.50 '@a 3D cat"
+
+
 def test_the_custom_loop_on_a_tfds_data_set_that_two_workers_prepare_once(tmp_path):
     arguments = [
         "--dataset=shades",

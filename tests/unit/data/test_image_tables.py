@@ -79,7 +79,7 @@ def test_one_label_for_each_image(root, name):
         *(table(["file", "tags"], [[mark.join(each)] for each in SEVERAL.values()]) for mark in (";", "|", ", ", " ")),
         table(["file", "label"], [[",".join(each)] for each in SEVERAL.values()], ";"),
         table(["file", "label"], [[each] for each in SEVERAL.values()]),
-        table(["file", "cat", "dog", "hen"], [[1, 0, 0], [1, 1, 0], [0, "TRUE", 0], [1.0, 1, 1]]),
+        table(["file", "dog", "cat", "hen", "Notes"], [[0, 1, 0, "?"], [1, 1, 0], ["TRUE", 0, 0], [1.0, 1, 1]]),
         pd.DataFrame({"file": FILES, "labels": [*SEVERAL.values()]}).to_parquet(),
     ],
     ids=range(8),
@@ -98,8 +98,9 @@ def test_a_name_with_a_comma_or_a_space_is_one_label(root):
 
 def test_numbers_keep_their_order_and_case_is_merged(root):
     assert load(root, table(["file", "label"], zip([10, 9, "007", 2]))).class_names == ["2", "007", "9", "10"]
-    with pytest.warns(UserWarning, match="'Cat' as 'cat'"):
-        assert load(root, table(["file", "label"], zip(["cat", "Cat", "cat", "A"]))).class_names == ["A", "cat"]
+    assert load(root, table(["file", "label"], zip([10.0, 9.0, "2E+00", 2]))).class_names == ["2", "9", "10"]
+    with pytest.warns(UserWarning, match="'Cat.' as 'cat'"):
+        assert load(root, table(["file", "label"], zip(["cat", "Cat.", "cat", "A"]))).class_names == ["A", "cat"]
 
 
 def test_a_split_column_keeps_test_rows_out_of_training(root):
@@ -132,12 +133,14 @@ def test_repeated_rows_and_broken_images_are_left_out_with_a_warning(root):
         (table(["file", "a", "b"], [[0, 1]] * 3 + [[1, ""]]), r"under 'b' are not 0 or 1.*\n  row 5"),
         (table(["file", "animal", "blurred", "dark"], [["cat", 0, 1]] * 4), "not clear .* label_column"),
         (table(["file", "label", "Label"], [["a", "b"]] * 4), "not clear"),
+        (table(["file", "label"], zip([1, 2, "NaN", 1])), r"not numbers like the others.*\n  row 4"),
+        (CLEAN.replace("café", "#N/A"), r"empty or errors.*\n  row 3"),
         ("file,label\n", "no rows"),
         ("", "fewer than two columns"),
         (b"PK\x03\x04", "Save the sheet as CSV"),
         (SAVED["parquet"][:-9], "damaged"),
     ],
-    ids=range(14),
+    ids=range(16),
 )
 def test_bad_tables(root, content, message):
     with pytest.raises(ValueError, match=message):
@@ -145,7 +148,7 @@ def test_bad_tables(root, content, message):
 
 
 @given(
-    st.lists(st.text("abé狗ß=+@'\"\\<&0", min_size=1, max_size=6), min_size=4, max_size=4),
+    st.lists(st.text("abé狗泵兜箔ß=+@'\"\\<&0", min_size=1, max_size=6), min_size=4, max_size=4),
     st.sampled_from(",;\t"),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
 )

@@ -4,6 +4,7 @@ import ast
 import collections
 import contextlib
 import re
+import unicodedata
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,7 +23,10 @@ _LABEL_KEYS = [*_PLURALS, "label", "labelname", "class", "classname", "category"
 _SPLIT_KEYS = ["split", "set", "subset", "partition", "dataset"]
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "validation")
-_TRUTH = dict.fromkeys(("1", "1.0", "true", "yes"), 1) | dict.fromkeys(("0", "0.0", "false", "no"), 0)
+_NO_LABELS = [*_IDS, "note", "notes", "remark", "remarks", "comment", "comments"]
+_NO_NUMBER = ["", "na", "nan", "null", "none", "inf"]
+_SPREADSHEET_ERROR = r"#(N/A|NAME\?|[A-Z/0]+!)"
+_TRUTH = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 
 
 class Columns:
@@ -53,16 +57,13 @@ class Columns:
         """The labels and the class names. A label is an index, or if there can be several, a row of 0 and 1."""
         columns = [*map(self._named, names)] if names else self._label_columns()
         if len(columns) > 1:
-            values = [each.astype(str).str.lower().map(_TRUTH) for each in columns]
+            values = [*map(_as_truth, columns)]
             for column, found in zip(columns, values, strict=True):
                 self.require(found.notna(), column, f"cells under {column.name!r} are not 0 or 1")
             return np.stack(values, 1).astype(np.float32), [each.name for each in columns]
-        (column,) = columns
-        self.require(column != "", column, "labels are empty")
-        self.require(~column.astype(str).str.contains("[\r\n]"), column, "labels span lines, as after a stray quote")
-        cells = [*map(_as_list, column)]
+        cells = [*map(_as_list, self._checked(columns[0]))]
         if separator is None:
-            separator = _separator({each for each in cells if isinstance(each, str)}, key(column.name) in _PLURALS)
+            separator = _separator({each for each in cells if isinstance(each, str)}, key(columns[0].name) in _PLURALS)
         lists = [each if isinstance(each, tuple) else _cut(each, separator) for each in cells]
         spelling = _usual_spellings([label for each in lists for label in each])
         classes = _in_order(set(spelling.values()))
@@ -79,19 +80,29 @@ class Columns:
             fix = fix or "Correct or remove these rows"
             raise ValueError(f"In {self._path}, {len(bad)} {problem}. {fix}:{as_lines(bad)}")
 
+    def _checked(self, column: pd.Series) -> pd.Series:
+        """Among numbers, `1.0` is 1 and `NA` is missing. Among names, both are names."""
+        text = column.astype(str)
+        self.require((text != "") & ~text.str.fullmatch(_SPREADSHEET_ERROR), column, "labels are empty or errors")
+        self.require(~text.str.contains(r"[\x00-\x1f]"), column, "labels have control characters or a stray quote")
+        numbers = pd.to_numeric(text, errors="coerce")
+        is_whole = numbers.abs().lt(2**53) & (numbers % 1 == 0)
+        if not is_whole.any() or not (is_whole | text.map(key).isin(_NO_NUMBER)).all():
+            return column
+        self.require(is_whole, column, "labels are not numbers like the others")
+        return text.where(text.str.isdecimal(), numbers.astype(np.int64).astype(str))
+
     def _label_columns(self) -> list[pd.Series]:
-        others = [each for each in self._left if key(each.name) not in _IDS and (each != "").any()]
-        is_binary = [each[each != ""].astype(str).str.lower().isin(_TRUTH).all() for each in others]
+        others = [each for each in self._left if key(each.name) not in _NO_LABELS and (each != "").any()]
         plain = [each for each in self._left if key(each.name) in ("label", "labels")]
-        named = [
-            each for each, flag in zip(others, is_binary, strict=True) if key(each.name) in _LABEL_KEYS and not flag
-        ]
+        named = [each for each in others if key(each.name) in _LABEL_KEYS and _as_truth(each).isna().any()]
         for found in plain, named, others:
             if len(found) == 1:
                 return found
-        if plain or not others or not all(is_binary) or len({each.name for each in others}) < len(others):
+        are_classes = all(_as_truth(each).notna().mean() > 0.5 for each in others)
+        if plain or not others or not are_classes or len({each.name for each in others}) < len(others):
             raise self._unclear("labels", "label")
-        return others
+        return sorted(others, key=lambda each: each.name)
 
     def _named(self, name: str) -> pd.Series:
         found = [each for each in self._left if each.name == name]
@@ -109,6 +120,12 @@ class Columns:
             f"It is not clear which of the columns {self._names} of {self._path} has the {content}. Name exactly one "
             f"column {name!r}, or pass its name as {name}_column."
         )
+
+
+def _as_truth(column: pd.Series) -> pd.Series:
+    """0 or 1; NaN for anything else."""
+    numbers = pd.to_numeric(column.astype(str).str.lower().replace(_TRUTH), errors="coerce")
+    return numbers.where(numbers.isin([0, 1]))
 
 
 def _as_list(cell: str | tuple[str, ...]) -> str | tuple[str, ...]:
@@ -144,12 +161,16 @@ def _labels_in(cells: set[str], separator: str) -> list[str]:
 
 
 def _usual_spellings(labels: list[str]) -> dict[str, str]:
-    """`Cat` and `cat` are one class, with the more frequent spelling. Single letters keep their case."""
+    """`cat`, `Cat` and `cat.` are one class, with the most frequent spelling. Single letters keep their case."""
+
+    def loosely(label: str) -> str:
+        plain = unicodedata.normalize("NFKC", label)
+        return plain.casefold().removesuffix(".") if len(label) > 1 else plain
+
     usual: dict[str, str] = {}
-    by_count = [label for label, _ in collections.Counter(labels).most_common()]
-    found = {label: usual.setdefault(label.casefold() if len(label) > 1 else label, label) for label in by_count}
+    found = {label: usual.setdefault(loosely(label), label) for label, _ in collections.Counter(labels).most_common()}
     if merged := [f"{label!r} as {name!r}" for label, name in found.items() if label != name]:
-        warnings.warn(f"Labels that differ only in letter case are read as one:{as_lines(merged)}", stacklevel=4)
+        warnings.warn(f"Labels that are spelt almost alike are read as one:{as_lines(merged)}", stacklevel=4)
     return found
 
 

@@ -7,13 +7,13 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-import charset_normalizer
+import bs4
 import numpy as np
 import pandas as pd
 
 from tfpar.data.images import image_files
 
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # what spreadsheets write
+_ENCODINGS = ["utf-8", "cp1252"]  # what spreadsheets write without a byte order mark, in the order to try
 _DELIMITERS = ",;\t|"
 _SAMPLED_ROWS = 50
 
@@ -49,10 +49,7 @@ def _parquet(path: Path, data: bytes) -> pd.DataFrame:
 
 
 def _cells(path: Path, data: bytes) -> pd.DataFrame:
-    decoded = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1.0).best()
-    if decoded is None:
-        raise ValueError(f"{path} is not text in a known encoding. Save it as CSV in UTF-8, or as Parquet.")
-    text = str(decoded).removeprefix("\ufeff")
+    text = bs4.UnicodeDammit(data, user_encodings=_ENCODINGS).unicode_markup or ""
     lines = text.splitlines() or [""]
     try:
         delimiter = max(_DELIMITERS, key=lambda each: _equally_wide(lines[:_SAMPLED_ROWS], each))
