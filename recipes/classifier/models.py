@@ -9,7 +9,7 @@ from tfpar.recipes.classifier.backbones import Backbone
 from tfpar.recipes.classifier.datasets import Data
 from tfpar.recipes.classifier.settings import Settings
 
-_MOST_ROUNDING = 0.05
+_MOST_ROUNDING = 0.1  # bfloat16 changes the features of DINOv2 by 0.07, and costs it no accuracy
 _SHRINKAGE = 0.9  # of the features' covariance, towards a multiple of the identity
 _MARGIN = 4.0  # of a class's mean logit over the others' in a new head
 

@@ -38,7 +38,7 @@ class Augmentation:
     def divided(self, workers: int) -> DividedMap | None:
         """None if workers cannot compute just their own rows."""
         if workers not in self._divided:
-            self._divided[workers] = self._compiled and self._compiled.divided(workers)
+            self._divided[workers] = self._compiled.divided(workers) if self._compiled else None
         return self._divided[workers]
 
     def apply(self, batches: tf.data.Dataset, seed: int, first_step: int, lanes: Lanes) -> tf.data.Dataset:
@@ -77,8 +77,9 @@ class Augmentation:
         return self._functions[key]
 
     def _augment(self, batch: Batch, seed: tf.Tensor) -> Batch:
-        keywords = {"seed": seed} if takes(self._function, "seed") else {}
+        keywords: dict[str, Batch] = {"seed": seed} if takes(self._function, "seed") else {}
         if takes(self._function, "partner"):
+            assert isinstance(batch, tuple)
             batch, keywords["partner"] = batch
         with _SeededBy(seed):
             if not isinstance(self._function, keras.Layer):
