@@ -11,11 +11,11 @@ from tfpar.recipes.classifier.settings import Settings
 
 _MOST_ROUNDING = 0.1  # bfloat16 changes the features of DINOv2 by 0.07, and costs it no accuracy
 _SHRINKAGE = 0.9  # of the features' covariance, towards a multiple of the identity
+_WIDEST = 8192  # features, whose covariance then takes 0.5 GB
 _MARGIN = 4.0  # of a class's mean logit over the others' in a new head
 
 
-def classifier(settings: Settings, data: Data, backbone: Backbone | None, precision: str) -> keras.Model:
-    network = features(settings, data, backbone, precision)
+def with_head(network: keras.Model, settings: Settings, data: Data) -> keras.Model:
     return keras.Model(network.input, head(settings, data)(network.output))
 
 
@@ -57,13 +57,14 @@ def head(settings: Settings, data: Data) -> keras.layers.Dense:
 
 def discriminant(features: np.ndarray, labels: np.ndarray, classes: int) -> list[np.ndarray]:
     """A head's first kernel and bias, by linear discriminant analysis, which needs only a few images of each class."""
-    counts = np.bincount(labels, minlength=classes).clip(1)
-    np.add.at(means := np.zeros((classes, features.shape[1])), labels, features / counts[labels, None])
-    deviations = features - means[labels]
+    counts, width = np.bincount(labels, minlength=classes).clip(1), features.shape[1]
+    if width > _WIDEST:
+        return [np.zeros((width, classes)), np.zeros(classes)]
+    np.add.at(means := np.zeros((classes, width)), labels, features)
+    means /= counts[:, None]
+    deviations = features - means.astype("float32")[labels]
     covariance = deviations.T @ deviations / len(labels)
-    shrunk = (1 - _SHRINKAGE) * covariance + _SHRINKAGE * (covariance.diagonal().mean() + 1e-9) * np.eye(
-        len(covariance)
-    )
+    shrunk = (1 - _SHRINKAGE) * covariance + _SHRINKAGE * (covariance.diagonal().mean() + 1e-9) * np.eye(width)
     centre = means.mean(0)
     kernel = np.linalg.solve(shrunk, (means - centre).T)
     distances = np.einsum("cf,fc->c", means - centre, kernel)

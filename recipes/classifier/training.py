@@ -44,21 +44,22 @@ class Training:
     def __init__(self, recipe: str, listener: Listener | None = None) -> None:
         data, settings, self._backbone = prepare(requested())
         self._data, self._settings, self._listener = data, settings, listener
+        # Built first, so that settings which the network refuses do not claim the folder.
+        exact = models.features(settings, data, self._backbone, "float32")
         run = self._run = results.Run(recipe, settings, data, self._backbone)
         self.epochs, self.is_multi_label = range(run.first_epoch, settings.epochs), data.is_multi_label
         self.options = {**run.checkpoints, "batch_norm": settings.batch_norm}
         self._started = time.perf_counter()
         keras.utils.set_random_seed(settings.seed)
         if settings.freeze:
-            self._prepare_head()
+            self._prepare_head(exact)
         else:
-            self.model = models.classifier(settings, data, self._backbone, settings.precision)
-            # The weights are validated and saved in a twin.
-            self._twin = self._whole = models.classifier(settings, data, self._backbone, "float32")
-            self.batches = data.train.batches
+            network = models.features(settings, data, self._backbone, settings.precision)
+            self.model, self.batches = models.with_head(network, settings, data), data.train.batches
+            self._twin = self._whole = models.with_head(exact, settings, data)  # which is validated and saved
             self._validation: object = data.validation.batches
             if self._backbone and not run.earlier:
-                self._start_head_on_a_sample()
+                self._start_head_on_a_sample(exact)
         self._selection = Selection(
             run.folder / results.BEST, settings.epochs, settings.patience, data.validation.labels
         )
@@ -93,22 +94,18 @@ class Training:
         scores = Scores(self._data.test.labels, tfpar.predict(self._whole, self._data.test.batches, verbose=0))
         self._run.finish(self._whole, scores, history, selection, seconds)
 
-    def _start_head_on_a_sample(self) -> None:
-        images, settings = self._data.train.batches, self._settings
+    def _start_head_on_a_sample(self, exact: keras.Model) -> None:
+        images, settings, classes = self._data.train.batches, self._settings, len(self._data.class_names)
         if self.is_multi_label or not isinstance(images, tfpar.data.ImageFolder):
             return
-        classes, order = (
-            len(self._data.class_names),
-            np.random.default_rng(settings.seed).permutation(len(images.paths)),
-        )
-        chosen = [order[images.labels[order] == label][: max(5, _SAMPLE // classes)] for label in range(classes)]
-        sample = images.subset(np.concatenate(chosen)).with_options(
-            image_size=settings.image_size, augment=None, cache=None
-        )
-        features = tfpar.predict(keras.Model(self._twin.input, self._twin.layers[-1].input), sample, verbose=0)
+        order = np.random.default_rng(settings.seed).permutation(len(images.paths))
+        labels = images.labels[order]
+        chosen = np.concatenate([order[labels == label][: max(5, _SAMPLE // classes)] for label in range(classes)])
+        sample = images.subset(chosen).with_options(image_size=settings.image_size, augment=None, cache=None)
+        features = tfpar.predict(exact, sample, verbose=0)
         self.model.layers[-1].set_weights(models.discriminant(features, sample.labels, classes))
 
-    def _prepare_head(self) -> None:
+    def _prepare_head(self, exact: keras.Model) -> None:
         """The features are kept in a file, so that a resumed run has the very same ones."""
         settings, data, job, file = self._settings, self._data, tfpar.init(), self._run.folder / "features.npz"
         found = job.broadcast(locations.read_arrays(file) if job.is_chief else None)
@@ -126,9 +123,8 @@ class Training:
         )
         if not self.is_multi_label:
             self.model.set_weights(models.discriminant(train, data.train.labels, len(data.class_names)))
-        features = models.features(settings, data, self._backbone, "float32")
-        standardized = networks.standardized(features.output, mean, deviation)
-        self._whole = keras.Model(features.input, self._twin.layers[-1](standardized))
+        standardized = networks.standardized(exact.output, mean, deviation)
+        self._whole = keras.Model(exact.input, self._twin.layers[-1](standardized))
 
     def _go_on_from_the_saved_model(self) -> None:
         """It stays the result unless a later epoch does at least as well."""

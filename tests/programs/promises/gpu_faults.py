@@ -169,7 +169,7 @@ def the_recipes_first_steps_equal_plain_keras(job):
     def first_steps(fit):
         data, settings, _ = training.prepare({})
         keras.utils.set_random_seed(0)
-        model = models.classifier(settings, data, None, "float32")
+        model = models.with_head(models.features(settings, data, None, "float32"), settings, data)
         steps = settings.epochs * len(data.train.batches)
         model.compile(optimizing.make_optimizer(settings, model, steps), optimizing.make_loss(settings, data))
         before, losses = model.get_weights(), []

@@ -86,7 +86,7 @@ def test_workers_get_the_batches_of_one(name):
 @pytest.mark.parametrize("name", GLOBAL)
 def test_what_mixes_rows_is_not_divided(name):
     data = pipeline(IMAGES, 5, augment=GLOBAL[name])
-    assert not data._can_divide(Lanes(11, 5, 2, 1)) and len(rows(data)) >= 11
+    assert not data._can_divide(Lanes(11, 5, 2, 1)) and len(rows(data._batches(Lanes(11, 5, 2, 1), 0, 0))) >= 11
 
 
 @settings(max_examples=8)

@@ -47,7 +47,9 @@ def test_timm_weights_load_from_a_file_or_folder_and_others_are_refused(tmp_path
 @pytest.mark.parametrize("name", ["VGG16", "MobileNet", "DenseNet121", "EfficientNetB0"])
 def test_an_application_gets_its_own_preprocessing(name, monkeypatch):
     monkeypatch.setattr(networks, "size_of", lambda _: 32)
-    monkeypatch.setattr(networks, "application", lambda *_: keras.Sequential([layers.Flatten()]))
+    monkeypatch.setattr(
+        networks, "application", lambda *_: keras.Sequential([keras.Input((32, 32, 3)), layers.Flatten()])
+    )
     expected = networks.preprocessing_of(name)(PIXELS.copy()).reshape(2, -1)
     np.testing.assert_allclose(features_of(backbones.find("imagenet", name)), expected, atol=1e-4)
 

@@ -164,3 +164,9 @@ def test_a_backbone_that_rounding_would_ruin_stays_in_float32(root, tmp_path, mo
     keras.Sequential([keras.Input((8, 8, 3)), *stack]).save(tmp_path / "a.keras")
     flags.FLAGS.mark_as_parsed()
     assert training.prepare(tuning(root, "rare", pretrained=str(tmp_path / "a.keras")))[1].precision == expected
+
+
+def test_a_size_that_the_backbone_refuses_leaves_the_folder_free(root, tmp_path):
+    with pytest.raises(ValueError, match="takes only 8"):
+        run(image_classification.main, tmp_path / "run", **tuning(root, "rare", image_size=16))
+    assert not (tmp_path / "run").exists()

@@ -24,7 +24,7 @@ _SPLIT_KEYS = ["split", "set", "subset", "partition", "dataset"]
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "validation")
 _NO_LABELS = [*_IDS, "note", "notes", "remark", "remarks", "comment", "comments"]
-_NO_NUMBER = ["", "na", "nan", "null", "none", "inf"]
+_NO_NUMBER = ["na", "n/a", "nan", "null", "inf"]
 _SPREADSHEET_ERROR = r"#(N/A|NAME\?|[A-Z/0]+!)"
 _TRUTH = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 
@@ -87,7 +87,7 @@ class Columns:
         self.require(~text.str.contains(r"[\x00-\x1f]"), column, "labels have control characters or a stray quote")
         numbers = pd.to_numeric(text, errors="coerce")
         is_whole = numbers.abs().lt(2**53) & (numbers % 1 == 0)
-        if not is_whole.any() or not (is_whole | text.map(key).isin(_NO_NUMBER)).all():
+        if not is_whole.any() or not (is_whole | text.str.lower().isin(_NO_NUMBER)).all():
             return column
         self.require(is_whole, column, "labels are not numbers like the others")
         return text.where(text.str.isdecimal(), numbers.astype(np.int64).astype(str))

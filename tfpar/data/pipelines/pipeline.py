@@ -112,7 +112,8 @@ class Pipeline:
         return hashed((function, records.cache_key(), files)) if seen.is_complete else None
 
     def _batches(self, lanes: Lanes, number: int, seed: int, skip: int = 0, ordered: bool = False) -> tf.data.Dataset:
-        """One worker's batches of pass `number`, from step `skip`."""
+        """One worker's batches of pass `number`, from step `skip`; or global ones, if `augment` cannot be divided."""
+        lanes = lanes if self._can_divide(lanes) else lanes.on_one_worker()
         seed, read = seed if self._seed is None else self._seed, self._to_read(lanes)
         self._fill(read)
         seeds = [seed, number] if self._shuffle and not ordered else None
