@@ -116,3 +116,13 @@ def test_rand_augment_gives_the_layers_result_with_a_fraction_of_its_ops():
     np.testing.assert_allclose(on_workers(data, 1), found, atol=1e-3)
     assert len(list(functions.all_ops(compiled.graph))) < 4000
     assert "ImageProjectiveTransformV3" not in {op.type for op in compiled.graph.get_operations()}
+
+
+def test_a_choice_between_tensors_of_unknown_rank_still_broadcasts():
+    def augment(x):
+        hidden = tf.squeeze(x)  # of unknown rank, since the batch may have one row
+        return tf.reshape(
+            tf.where(tf.size(x) > 0, tf.squeeze(x[:, :1, :1, :1] * 0)[..., None], hidden[..., 0, 0, :]), [-1, 3]
+        )
+
+    np.testing.assert_array_equal(rows(pipeline(IMAGES[:6], 3, augment=augment)), np.zeros((6, 3)), strict=False)

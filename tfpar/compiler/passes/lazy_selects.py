@@ -20,7 +20,8 @@ def _chooses_whole_tensors(node: Node) -> bool:
     if node.type != "SelectV2" or node.control_inputs:
         return False
     flag, chosen, other = node.inputs
-    return flag.dims == () and chosen.dims == other.dims and not node.output.shape.is_fully_defined()
+    are_alike = chosen.dims is not None and chosen.dims == other.dims  # or `where` might broadcast one
+    return flag.dims == () and are_alike and not node.output.shape.is_fully_defined()
 
 
 def _only_for_first_choice(graph: Graph, select: Node) -> list[Node]:
