@@ -6,9 +6,11 @@ A third, the stranger, has a link of its own to each. The file `stranger` in the
 import contextlib
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 
+import pytest
 from processes import wait_until
 
 ADDRESSES = {"a": "10.77.0.1", "b": "10.77.0.2"}
@@ -20,6 +22,16 @@ TOWARDS_STRANGER = {
 
 def shell(*command):
     return subprocess.run([*map(str, command)], check=True, capture_output=True, text=True, timeout=30).stdout
+
+
+@contextlib.contextmanager
+def two_hosts(folder):
+    """For a test, which is skipped outside CI if they cannot be made."""
+    tools = all(shutil.which(tool, path=os.environ["PATH"] + ":/usr/sbin") for tool in ("ip", "nft", "sshd", "mpirun"))
+    if not os.environ.get("CI") and (os.geteuid() or not tools):
+        pytest.skip("needs root, iproute2, nftables, sshd and Open MPI")
+    with contextlib.ExitStack() as stack:
+        yield Cluster(folder, stack)
 
 
 class Cluster:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:  # `__getattr__` imports each on first use, so that the comman
     from tfpar.training.loop import Loop
     from tfpar.training.report import Report
     from tfpar.training.saving import load, save
+    from tfpar.training.trackers import chief_only
 
 __all__ = [
     "Explanation",
@@ -36,6 +37,7 @@ __all__ = [
     "Verification",
     "VerificationError",
     "WorkerError",
+    "chief_only",
     "data",
     "evaluate",
     "explain",
@@ -65,6 +67,7 @@ _NAMES_BY_MODULE = {
     "training.loop": ["Loop"],
     "training.report": ["Report"],
     "training.saving": ["load", "save"],
+    "training.trackers": ["chief_only"],
 }
 
 

@@ -22,7 +22,7 @@ def prepare_process() -> None:
     _handle_signals_as_pid_one()
     _garbage.spare_imports()
     program = _program()
-    if program in ("tfpar", "tfpar.cluster.launcher.horovod_services"):
+    if program in ("tfpar", "tfpar.cluster.launcher.horovod_services", "tfpar.launching.fork_server"):
         return
     # A bad environment is reported by init(), where the program can catch the error.
     with contextlib.suppress(SetupError):
@@ -35,6 +35,10 @@ def prepare_process() -> None:
             imports.import_tensorflow_quietly()
         if not is_worker:
             return
+        if place.rank:  # so that `wandb.init` on every worker makes one run
+            os.environ["WANDB_MODE"] = "disabled"
+        if "ray.train" in sys.modules:  # Ray Train sets it for its own use of Keras 2, and `tf.keras` would obey
+            os.environ.pop("TF_USE_LEGACY_KERAS", None)
         imports.require_tensorflow_keras()
         from tfpar.backends import job
 

@@ -3,18 +3,17 @@
 import contextlib
 import functools
 import json
-import os
 import re
-import shutil
 import signal
 import sys
 
+import namespaces
 import numpy as np
 import pytest
 import resumable
 from hypothesis import given
 from hypothesis import strategies as st
-from namespaces import ADDRESSES, Cluster
+from namespaces import ADDRESSES
 from processes import PROGRAMS, Started, run, wait_until
 
 from tfpar import SetupError
@@ -33,11 +32,8 @@ on_one_device = functools.cache(resumable.train)
 
 @pytest.fixture(scope="module")
 def two_hosts(tmp_path_factory):
-    tools = all(shutil.which(tool, path=os.environ["PATH"] + ":/usr/sbin") for tool in ("ip", "nft", "sshd", "mpirun"))
-    if not os.environ.get("CI") and (os.geteuid() or not tools):
-        pytest.skip("needs root, iproute2, nftables, sshd and Open MPI")
-    with contextlib.ExitStack() as stack:
-        yield Cluster(tmp_path_factory.mktemp("hosts"), stack)
+    with namespaces.two_hosts(tmp_path_factory.mktemp("hosts")) as cluster:
+        yield cluster
 
 
 @pytest.fixture

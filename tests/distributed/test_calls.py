@@ -20,7 +20,7 @@ from tfpar.launching.calls import Call
 CALLERS = [sys.executable, PROGRAMS / "callers.py"]
 
 
-@pytest.mark.parametrize("caller", ["calls", "failures"])
+@pytest.mark.parametrize("caller", ["calls", "warm_calls", "failures"])
 def test_callers(caller, tmp_path):
     code, output = run([*CALLERS, caller, tmp_path])
     assert code == 0 and "Traceback" not in output, output

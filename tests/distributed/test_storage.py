@@ -559,7 +559,7 @@ def test_tfrecords(url, tmp_path):
     ):
         data = tfpar.data.pipeline(source, 8, tf.strings.to_number, shuffle=False)
         assert next(iter(data)).numpy().tolist() == expected
-    with pytest.raises(ValueError, match="No TFRecord file matches"):
+    with pytest.raises(ValueError, match="No file matches"):
         tfpar.data.pipeline(f"{url}/test-*")
 
 

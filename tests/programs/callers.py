@@ -1,4 +1,4 @@
-"""Callers of `launch` and `sweep` that never import TensorFlow, so that their jobs start at once.
+"""Callers of `launch` and `sweep` that never import TensorFlow themselves.
 
 Each runs as a program of its own: python callers.py NAME [FOLDER]
 """
@@ -47,8 +47,43 @@ def calls(_):
     with concurrent.futures.ThreadPoolExecutor() as pool:
         assert list(pool.map(lambda each: tfpar.launch(abs, 1, (each,)), [-1, -2])) == [1, 2]
     assert psutil.Process().num_fds() == descriptors and "tensorflow" not in sys.modules
-    assert [each.pid for each in psutil.Process().children()] == [bystander.pid] and bystander.poll() is None
+    assert started() == [bystander.pid] and bystander.poll() is None
     bystander.kill()
+
+
+def started():
+    """This process's descendants, apart from the servers that wait for its next call."""
+    servers = [each for each in psutil.Process().children() if "tfpar.launching.fork_server" in each.cmdline()]
+    assert len(servers) <= 2
+    deadline = time.monotonic() + 5  # a fork tells its exit code just before it ends
+    while any(each.children() for each in servers) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return [each.pid for each in psutil.Process().children(recursive=True) if each not in servers]
+
+
+def warm_calls(folder):
+    def look():
+        was_imported = "keras" in sys.modules
+        import tensorflow as tf
+
+        left = getattr(tf, "left", None), os.environ.get("LEFT"), tf.config.threading.get_inter_op_parallelism_threads()
+        tf.config.threading.set_inter_op_parallelism_threads(3)
+        tf.left, os.environ["LEFT"] = 1, "1"
+        server = psutil.Process().parent().ppid()
+        return was_imported and server, left, float(tf.random.uniform([])), os.getcwd(), os.environ.get("OWN")
+
+    first, second = tfpar.launch(look, n=1), tfpar.launch(look, n=1)
+    assert first[0] and first[:2] == second[:2] == (first[0], (None, None, 0)) and first[2] != second[2]
+    os.chdir(folder)
+    assert tfpar.launch(look, n=1)[::3] == (first[0], folder)
+    Path(folder, "new_module.py").write_text("VALUE = 5")
+    assert tfpar.launch(lambda: __import__("new_module").VALUE, n=1) == 5
+    again, *_, own = tfpar.launch(look, n=1, env={"OWN": "x"})
+    assert again not in (False, first[0]) and own == "x"
+    psutil.Process(again).kill()
+    assert tfpar.launch(abs, 1, (-1,), env={"OWN": "x"}) == 1  # although its server has just ended
+    assert not tfpar.launch(lambda: "keras" in sys.modules, n=1, env={"TFPAR_WARM_WORKERS": "0"})
+    assert tfpar.launch(abs, 1, (-2,), env={"KERAS_BACKEND": "jax"}) == 2  # no server can import that
 
 
 SCALE = 1
@@ -87,7 +122,7 @@ def waits(folder):
     try:
         tfpar.launch(stubborn, n=int(os.environ["WORKERS"]))
     except KeyboardInterrupt:
-        assert not psutil.Process().children() and not list(Path(folder).glob("tfpar-*"))
+        assert not started() and not list(Path(folder).glob("tfpar-*"))
         print("interrupted, and then", tfpar.launch(abs, 1, (-3,)))
 
 

@@ -2,8 +2,8 @@
 
 import contextlib
 import types
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -13,6 +13,7 @@ from tensorflow.python.distribute import collective_all_reduce_strategy, distrib
 from tensorflow.python.eager import cancellation, context, record
 from tensorflow.python.framework import config, function_def_to_graph, op_def_registry, tensor_util
 from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.ops.parallel_for import pfor
 from tensorflow.python.saved_model import save_context
 
 T = TypeVar("T")
@@ -23,6 +24,11 @@ T = TypeVar("T")
 def runtime_has_started() -> bool:
     """Devices and clusters can only be configured before this; the public calls fail obscurely after."""
     return context.context()._context_handle is not None
+
+
+def has_looked_for_devices() -> bool:
+    """That starts CUDA, which does not work in a fork afterwards."""
+    return context.context()._physical_devices is not None
 
 
 def op_determinism_enabled() -> bool:
@@ -281,3 +287,24 @@ def mapped_function(dataset: tf.data.Dataset) -> Callable[[object], object]:
         return structure.from_compatible_tensor_list(wrapper.output_structure, tf.nest.flatten(outputs))
 
     return apply
+
+
+# tf.vectorized_map
+
+Converted: TypeAlias = pfor._PforInput  # an op that it is converting, with its inputs for all rows
+
+
+@contextlib.contextmanager
+def converting(converters: Mapping[str, Callable[[Converted], list[tuple[tf.Tensor, bool]]]]) -> Iterator[None]:
+    """In the block it converts these ops too, and logs no failure. Each output says whether it has an axis of rows."""
+    registry, logger = pfor._pfor_converter_registry, tf.get_logger()
+    added, was_disabled = converters.keys() - registry.keys(), logger.disabled
+    for name in added:
+        registry[name] = lambda op, name=name: [pfor.wrap(*each) for each in converters[name](op)]
+    logger.disabled = True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
+        for name in added:
+            del registry[name]

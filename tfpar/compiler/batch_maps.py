@@ -21,7 +21,7 @@ from tfpar.compiler.lowering.kernels.transfers import Collectives
 from tfpar.compiler.passes import dead_code, lazy_selects
 from tfpar.compiler.passes.speedups import histograms
 from tfpar.compiler.spmd import empty_shards
-from tfpar.compiler.spmd.canonicalize import STATELESS
+from tfpar.compiler.spmd.canonicalize import STATELESS, cross_densely
 from tfpar.compiler.spmd.partial_sums import PartialSums
 from tfpar.compiler.spmd.partitioner import partition
 from tfpar.compiler.spmd.placements import Sharded
@@ -47,6 +47,7 @@ class BatchMap:
         graph = self._graph = importer.read(function)
         _seed_random_ops(graph, seed=graph.params[-1], traced=function.graph)
         histograms.count_bins_at_once(graph)
+        cross_densely(graph)
         dead_code.remove_dead_code(graph)
         self.is_pure = all(node.effect not in (Effect.WRITE, Effect.ONCE) for node in graph.walk())
         self._inputs = [*[Input(0)] * (len(graph.params) - 1), Input()]
@@ -79,19 +80,21 @@ class BatchMap:
 
 
 class DividedMap:
-    """`counts` has each worker's rows of the batch. This worker must have at least one."""
+    """`counts` has each worker's rows of the batch. A worker that has none borrows one."""
 
     def __init__(self, whole: BatchMap, local: Graph, flags: Graph, workers: int) -> None:
         self._whole, self._local, self._flags, self._workers = whole, local, flags, workers
         self.needs_global_batch = bool(flags.results)  # since some seeds mix its rows
 
     def on_shard(self, tensors: Sequence[tf.Tensor], seed: tf.Tensor, counts: tf.Tensor, rank: int) -> list[tf.Tensor]:
+        counts = self._with_borrowed(counts, rank)
         return _run(self._local, [*tensors, seed, counts[None]], rank, self._workers)
 
     def on_global_batch(
         self, tensors: Sequence[tf.Tensor], seed: tf.Tensor, counts: tf.Tensor, rank: int
     ) -> list[tf.Tensor]:
         """This worker's rows of the result. It computes the others only if the seed mixes rows."""
+        counts = self._with_borrowed(counts, rank)
         start = tf.minimum(tf.reduce_sum(counts[:rank]), tf.shape(tensors[0])[0] - 1)
 
         def own(whole: Sequence[tf.Tensor]) -> list[tf.Tensor]:
@@ -100,6 +103,9 @@ class DividedMap:
         mixes = functools.reduce(tf.logical_or, _run(self._flags, [seed, counts[None]], rank, self._workers))
         branches = lambda: own(self._whole(tensors, seed)), lambda: self.on_shard(own(tensors), seed, counts, rank)
         return tf.nest.flatten(tf.cond(mixes, *branches))
+
+    def _with_borrowed(self, counts: tf.Tensor, rank: int) -> tf.Tensor:
+        return tf.maximum(counts, tf.one_hot(rank, self._workers, 1, 0))
 
 
 def _is_avoided_by_some_seeds(node: Node, batch: Sequence[Value]) -> bool:

@@ -143,6 +143,7 @@ PASSES = (
     Pass(readings.sort_results, needs=ONE_DEVICE, keeps=ALL),
     Pass(_split_batch_norm, needs=ONE_DEVICE, keeps=ONE_DEVICE, when=lambda u: u.splits_batch),
     Pass(on_graph(canonicalize.shrink_numeric_checks), needs=ONE_DEVICE, keeps=ONE_DEVICE, when=_must_canonicalize),
+    Pass(on_graph(canonicalize.cross_densely), needs=ONE_DEVICE, keeps=ONE_DEVICE, when=lambda u: u.splits_batch),
     Pass(canonicalize.make_random_ops_stateless, needs=ONE_DEVICE, keeps=ONE_DEVICE,
          when=lambda u: _must_canonicalize(u) and u.step.generator),
     Pass(on_graph(canonicalize.change_shared_tables_once), needs=ONE_DEVICE, keeps=ALL,

@@ -15,6 +15,7 @@ from tfpar.launching.calls import Call, Outcome
 def main() -> None:
     rank = detection.detect(os.environ).rank
     folder, known = Path(sys.argv[1 + rank]), []
+    os.environ[calls.FOLDER] = str(folder)
     del sys.argv[1:]
     try:
         call = _receive(folder)

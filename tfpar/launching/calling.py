@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib.util
 import numbers
 import os
 import pickle
@@ -9,17 +10,20 @@ import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tfpar.cluster.environments import timeouts
-from tfpar.cluster.launcher import commands, host_folders, jobs, output, probe
+from tfpar.cluster.launcher import commands, output, probe
 from tfpar.cluster.launcher import hosts as host_lists
 from tfpar.cluster.launcher.commands import Launch
 from tfpar.cluster.launcher.hosts import Host
 from tfpar.cluster.launcher.supervisor import Supervisor, catching_signals
 from tfpar.errors import Interrupted, SetupError, WorkerError
-from tfpar.launching import calls, pickling
+from tfpar.launching import calls, pickling, sites
 from tfpar.launching.calls import Generators, Outcome
+
+if TYPE_CHECKING:
+    from tfpar.launching.ray_site import RayCluster
 
 T = TypeVar("T")
 _GROWTH = "TF_FORCE_GPU_ALLOW_GROWTH"
@@ -33,6 +37,7 @@ def launch(
     hosts: str | Sequence[str] | Mapping[str, int] | None = None,
     *,
     env: Mapping[str, str] | None = None,
+    ray: bool | Mapping[str, float] = False,
 ) -> T:
     """Runs `function(*args)` on every worker of a new job, and returns the chief's result.
 
@@ -47,6 +52,8 @@ def launch(
         backend: "multiworker", "horovod", "mirrored" or "single". By default `TFPAR_BACKEND`, or else "multiworker".
         hosts: Where to run, over ssh: "a:2,b:2", ["a:2", "b:2"] or {"a": 2, "b": 2}. By default this machine.
         env: Environment variables for every worker.
+        ray: Takes the workers from the Ray cluster of `ray.init` or `RAY_ADDRESS`. True gives each one CPU, and one GPU
+            if the cluster has any. Or pass each worker's resources, as in {"CPU": 4, "GPU": 1}.
 
     Raises:
         SetupError: The job cannot start with these replicas, hosts and backend.
@@ -54,11 +61,16 @@ def launch(
         pickle.PicklingError: The function or its result holds something that cannot be copied, such as a dataset.
     """
     listed = _read_hosts(hosts)
-    if n is None and not (n := sum(host.slots for host in listed) or len(probe.gpu_ids())):
+    if listed and ray:
+        raise SetupError("Both hosts and ray are given. Pass one: Ray chooses the hosts itself.")
+    if n is None and (ray or not (n := sum(host.slots for host in listed) or len(probe.gpu_ids()))):
         raise SetupError("Say how many replicas to start, as in tfpar.launch(function, n=2), or name hosts.")
-    job = FunctionJob(function, args, require_count("n", n), backend, listed)
-    with stoppable() as signals:
-        outcome = job.run(signals, Generators.take(), env or {})
+    job = FunctionJob(function, args, require_count("n", n), backend, listed, ray)
+    with stoppable() as signals, contextlib.ExitStack() as stack:
+        site: sites.Site = sites.Hosts(listed) if listed else sites.ThisMachine()
+        if job.on_ray:
+            (site,) = stack.enter_context(job.on_ray.reserved(job.launch, 1, signals))
+        outcome = job.run(site, signals, Generators.take(), env or {})
     result = job.read(outcome)
     if outcome.dropped_models:
         warnings.warn(
@@ -73,7 +85,13 @@ class FunctionJob:
     """A function that is ready to be run as a job, any number of times and from any thread."""
 
     def __init__(
-        self, function: object, args: Sequence[object], replicas: int, backend: str | None, listed: Sequence[Host] = ()
+        self,
+        function: object,
+        args: Sequence[object],
+        replicas: int,
+        backend: str | None,
+        listed: Sequence[Host] = (),
+        ray: object = False,
     ) -> None:
         if calls.IMPORTING in os.environ:
             raise SetupError(
@@ -86,29 +104,34 @@ class FunctionJob:
         if not isinstance(args, tuple | list):
             raise TypeError(f"args is a {type(args).__name__}. Pass a tuple, as in args=(value,).")
         backend = commands.choose_backend(backend, replicas, bool(listed))
-        self._launch = Launch(backend, replicas, ["-m", "tfpar.launching.callee"], timeouts.silence())
-        self._listed, self.processes = listed, 1 if backend == "mirrored" else replicas
+        self.launch = Launch(backend, replicas, ["-m", "tfpar.launching.callee"], timeouts.silence())
+        self.on_ray = _ray_cluster(ray, backend) if ray else None
         commands.require_backend(backend)
         self._call, self._known = calls.pack(function, args)
         if not listed or any(host.is_local() for host in listed):
             _leave_gpu_memory()
 
-    def run(self, signals: list[int], generators: Generators, env: Mapping[str, str], name: str = "") -> Outcome:
+    def run(
+        self,
+        site: sites.Site,
+        signals: list[int],
+        generators: Generators,
+        env: Mapping[str, str],
+        name: str = "",
+        answer: sites.Answer | None = None,
+    ) -> Outcome:
         """The chief's outcome, or that of the worker that failed. It raises `Interrupted` once there are `signals`."""
-        launch = self._launch
-        places = jobs.find_places(launch, self._listed)
-        with contextlib.ExitStack() as stack:
-            by_rank: list[host_folders.LocalFolder | host_folders.RemoteFolder] = []
-            for host in places or [Host("localhost", launch.replicas)]:
-                folder = stack.enter_context(host_folders.folder_on(host, launch.ssh))
+        launch = self.launch
+        with site.prepared(launch, signals, answer) as prepared:
+            by_rank = prepared.folders
+            for folder in dict.fromkeys(by_rank):
                 folder.write(calls.CALL_FILE, self._call)
                 folder.write(calls.GENERATORS_FILE, pickle.dumps(generators))
-                by_rank += [folder] * host.slots
             exported = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
             exported |= {name: str(value) for name, value in env.items()}
             program = [*launch.program, *(folder.path for folder in by_rank)]
-            planned = commands.plan(dataclasses.replace(launch, program=program, exported=exported), places)
-            supervisor = Supervisor(planned, launch.timeout, signals, name)
+            planned = prepared.plan(dataclasses.replace(launch, program=program, exported=exported))
+            supervisor = Supervisor(planned, launch.timeout, signals, name, prepared.start)
             failures = supervisor.run()
             if signals:
                 raise Interrupted(128 + signals[0])
@@ -163,6 +186,16 @@ def stoppable() -> Iterator[list[int]]:
     if signals:
         signal.raise_signal(signals[0])
         raise KeyboardInterrupt if signals[0] == signal.SIGINT else Interrupted(128 + signals[0])
+
+
+def _ray_cluster(asked: object, backend: str) -> "RayCluster":
+    if backend == "horovod":
+        raise SetupError("tfpar does not run Horovod on Ray. Use the multiworker backend.")
+    if importlib.util.find_spec("ray") is None:
+        raise SetupError("Ray is not installed. Install tfpar with its `ray` extra.")
+    from tfpar.launching.ray_site import RayCluster
+
+    return RayCluster(asked)
 
 
 def require_count(name: str, value: object) -> int:

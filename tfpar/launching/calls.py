@@ -13,6 +13,7 @@ import numpy as np
 from tfpar.launching import pickling
 
 CALL_FILE, GENERATORS_FILE = "call", "generators"
+FOLDER = "TFPAR_CALL_FOLDER"  # an environment variable, with the worker's folder
 IMPORTING = "TFPAR_IMPORTING_THE_FUNCTION"  # an environment variable, set while a worker unpacks the call
 
 

@@ -1,22 +1,17 @@
 """Gives a trial's workers the Optuna trial, which stays in the sweep's process with the sampler and the storage.
 
-Each worker asks through two named pipes of its own, so it needs no other worker, and no port is opened.
+Each worker asks by itself, so it needs no other worker.
 """
 
 import collections
-import contextlib
 import functools
 import inspect
-import os
-import tempfile
 import threading
-from collections.abc import Iterator
-from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 import optuna
 
-from tfpar.launching import pickling
+from tfpar.launching import pickling, questions
 
 _PRUNED = "pruned"
 _Call = tuple[tuple[Any, ...], dict[str, Any]]  # a method's arguments and keywords
@@ -33,34 +28,13 @@ class Server:
         self._verdicts_given: collections.Counter[int] = collections.Counter()
         self.is_pruned = self.stops_study = False
 
-    @contextlib.contextmanager
-    def serving(self, workers: int) -> Iterator[str]:
-        """Yields the folder of the pipes, for each worker's `Client`."""
-        with tempfile.TemporaryDirectory(prefix="tfpar-") as folder, contextlib.ExitStack() as stack:
-            for rank in range(workers):
-                pipes = _pipes(folder, rank)
-                for path in pipes:
-                    os.mkfifo(path)
-                # These hold the pipes open until the worker comes. Closing them lets the thread see that it has left.
-                stand_ins = [os.open(path, os.O_RDWR) for path in pipes]
-                ends = _open(pipes[0], os.O_RDONLY), _open(pipes[1], os.O_WRONLY)
-                thread = threading.Thread(target=self._serve, args=(rank, *ends), name="tfpar-trial", daemon=True)
-                thread.start()
-                stack.callback(thread.join, 10)
-                for descriptor in stand_ins:
-                    stack.callback(os.close, descriptor)
-            yield folder
-
-    def _serve(self, rank: int, questions: Connection, answers: Connection) -> None:
-        with questions, answers, contextlib.suppress(EOFError, OSError):
-            while True:
-                question = questions.recv_bytes()
-                try:
-                    with self._lock:
-                        answer: tuple[object, Exception | None] = self._answer(rank, *pickling.unpack(question)), None
-                except Exception as error:  # it is the objective's to handle
-                    answer = None, error
-                answers.send_bytes(pickling.pack(answer).data)
+    def answer(self, rank: int, question: bytes) -> bytes:
+        try:
+            with self._lock:
+                answer: tuple[object, Exception | None] = self._answer(rank, *pickling.unpack(question)), None
+        except Exception as error:  # it is the objective's to handle
+            answer = None, error
+        return pickling.pack(answer).data
 
     def _answer(self, rank: int, target: str, name: str, call: _Call | None) -> object:
         if name == _PRUNED:
@@ -93,15 +67,10 @@ class Server:
 
 class Client:
     def __init__(self, folder: str, rank: int) -> None:
-        questions, answers = _pipes(folder, rank)
-        self._questions, self._answers = _open(questions, os.O_WRONLY), _open(answers, os.O_RDONLY)
-        self._lock = threading.Lock()
-        self.trial = _Trial(self)
+        self._ask, self.trial = questions.asking(folder, rank), _Trial(self)
 
     def ask(self, target: str, name: str, call: _Call | None = None) -> object:
-        with self._lock:
-            self._questions.send_bytes(pickling.pack((target, name, call)).data)
-            answer, error = pickling.unpack(self._answers.recv_bytes())
+        answer, error = pickling.unpack(self._ask(pickling.pack((target, name, call)).data))
         if error:
             raise error
         return answer
@@ -138,11 +107,3 @@ class _Trial(_Proxy, optuna.Trial):
 
 class _Study(_Proxy, optuna.Study):
     _target = "study"
-
-
-def _pipes(folder: str, rank: int) -> tuple[str, str]:
-    return os.path.join(folder, f"questions-{rank}"), os.path.join(folder, f"answers-{rank}")
-
-
-def _open(path: str, mode: int) -> Connection:
-    return Connection(os.open(path, mode), readable=mode == os.O_RDONLY, writable=mode == os.O_WRONLY)

@@ -5,7 +5,7 @@ import functools
 import os
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +14,11 @@ import optuna
 from tfpar.cluster.environments import detection
 from tfpar.cluster.launcher import output, slots
 from tfpar.errors import Interrupted, WorkerError
+from tfpar.launching import calls, sites
 from tfpar.launching.calling import FunctionJob, require_count, stoppable
 from tfpar.launching.calls import Generators
 from tfpar.sweeps import failures, remote_trials, studies
 from tfpar.sweeps.failures import Failures
-
-_PIPES = "TFPAR_TRIAL_PIPES"
 
 
 def sweep(
@@ -34,6 +33,7 @@ def sweep(
     sampler: optuna.samplers.BaseSampler | None = None,
     pruner: optuna.pruners.BasePruner | None = None,
     backend: str | None = None,
+    ray: bool | Mapping[str, float] = False,
 ) -> optuna.Study:
     """Runs `objective(trial)` for each trial of an Optuna study, and prints the best trials.
 
@@ -52,6 +52,7 @@ def sweep(
         sampler: An Optuna sampler; by default TPE.
         pruner: An Optuna pruner; by default the median rule. `tfpar.PruningCallback` reports to it.
         backend: The backend of each trial's job: "single", "mirrored", "multiworker" or "horovod".
+        ray: Takes the workers from a Ray cluster, as in `tfpar.launch`. By default `n` then fills what is free there.
 
     Returns:
         The study, with all its trials.
@@ -61,17 +62,23 @@ def sweep(
         tfpar.SetupError: The storage cannot be opened, or another sweep is using it.
     """
     trials, replicas = require_count("trials", trials), require_count("workers_per_trial", workers_per_trial)
-    n = slots.most_jobs(replicas) if n is None else require_count("n", n)
+    n = None if n is None else require_count("n", n)
     if not callable(objective):
         raise TypeError(f"The objective is a {type(objective).__name__}. Pass a function that takes a trial.")
-    job = FunctionJob(functools.partial(_in_worker, objective), (), replicas, backend)
-    own_slots = slots.partition(n, replicas, job.processes)
-    with studies.opened(storage, study_name, direction, sampler, pruner) as study, stoppable() as signals:
+    job = FunctionJob(functools.partial(_in_worker, objective), (), replicas, backend, ray=ray)
+    n = n or (max(1, job.on_ray.free_workers() // replicas) if job.on_ray else slots.most_jobs(replicas))
+    here = [] if job.on_ray else slots.partition(n, replicas, job.launch.processes)
+    with contextlib.ExitStack() as stack:
+        study = stack.enter_context(studies.opened(storage, study_name, direction, sampler, pruner))
+        signals = stack.enter_context(stoppable())
         remaining = max(0, trials - sum(each.state.is_finished() for each in study.get_trials(deepcopy=False)))
+        places: Sequence[sites.Site] = [*map(sites.ThisMachine, here)]
+        if job.on_ray:
+            places = stack.enter_context(job.on_ray.reserved(job.launch, min(n, remaining), signals))
         failed = Failures(remaining, n)
         try:
             with failures.without_optunas_reports():
-                study.optimize(_Trials(job, own_slots, signals, failed), remaining, n_jobs=n, catch=(Exception,))
+                study.optimize(_Trials(job, places, signals, failed), remaining, n_jobs=n, catch=(Exception,))
         finally:
             output.flush(2)
             if not failed.are_all_alike:
@@ -82,23 +89,22 @@ def sweep(
 
 
 class _Trials:
-    """Optuna's objective, which it calls on as many threads as there are slots."""
+    """Optuna's objective, which it calls on as many threads as there are sites."""
 
-    def __init__(self, job: FunctionJob, own_slots: list[slots.Slot], signals: list[int], failed: Failures) -> None:
+    def __init__(self, job: FunctionJob, places: Sequence[sites.Site], signals: list[int], failed: Failures) -> None:
         self._job, self._signals, self._failed, self._lock = job, signals, failed, threading.Lock()
-        self._free: queue.SimpleQueue[slots.Slot] = queue.SimpleQueue()
-        for slot in own_slots:
-            self._free.put(slot)
+        self._free: queue.SimpleQueue[sites.Site] = queue.SimpleQueue()
+        for site in places:
+            self._free.put(site)
 
     def __call__(self, trial: optuna.Trial) -> list[float]:
         self._failed.began(trial.number)
-        server, slot = remote_trials.Server(trial), self._free.get()
+        server, site = remote_trials.Server(trial), self._free.get()
         with self._lock:
             generators = Generators.take()
         try:
-            with server.serving(self._job.processes) as pipes, slot.entered():
-                env = slot.environment | {_PIPES: pipes}
-                value = self._job.read(self._job.run(self._signals, generators, env, f"trial {trial.number}"))
+            outcome = self._job.run(site, self._signals, generators, {}, f"trial {trial.number}", server.answer)
+            value = self._job.read(outcome)
         except BaseException as error:
             if self._signals:  # Optuna passes a SystemExit on, and leaves the trial unfinished
                 raise Interrupted(128 + self._signals[0]) from None
@@ -109,7 +115,7 @@ class _Trials:
                     raise
                 raise WorkerError(f"The trial ended with {error!r}.") from error
         finally:
-            self._free.put(slot)
+            self._free.put(site)
             if server.stops_study or self._failed.are_all_alike:
                 trial.study.stop()
         self._failed.succeeded()
@@ -122,7 +128,7 @@ def _in_worker(objective: Callable[[optuna.Trial], object]) -> list[float] | Non
     with contextlib.suppress(OSError):  # when memory runs out, the kernel is to end a trial and not the sweep
         Path("/proc/self/oom_score_adj").write_text("1000")
     rank = detection.detect(os.environ).rank
-    client = remote_trials.Client(os.environ.pop(_PIPES), rank)
+    client = remote_trials.Client(os.environ[calls.FOLDER], rank)
     try:
         value = objective(client.trial)
     except optuna.TrialPruned:

@@ -20,7 +20,7 @@ from tfpar.runtime.results import Totals
 from tfpar.runtime.runner import Runner
 from tfpar.runtime.variables import sharding
 from tfpar.runtime.variables.inventory import storage
-from tfpar.training import porting
+from tfpar.training import porting, trackers
 
 
 def _kinds(names: str) -> tuple[type, ...]:
@@ -49,7 +49,7 @@ _NEVER, _NOW_AND_THEN, _EVERY_BATCH = range(3)
 
 
 class Callbacks:
-    """The callbacks of one call. Those that write files or print progress run on the chief alone."""
+    """The callbacks of one call. Those that write files, print progress or feed a tracker run on the chief alone."""
 
     def __init__(
         self, job: Communicator, model: keras.Model, callbacks: GivenCallbacks, history: bool = False, **params: object
@@ -145,6 +145,7 @@ class BatchHooks(Observer):
 def _hooks_that_look(callback: Callback) -> list[str]:
     """Those in which it may use the model's variables."""
     is_blind = type(callback) in _BLIND or (type(callback) in _MAY_COPY_WEIGHTS and not _copies_weights(callback))
+    is_blind |= trackers.only_logs_numbers(callback)
     if is_blind or type(callback) is CallbackList or isinstance(callback, _Synchronous):
         return []
     found = [
@@ -184,11 +185,11 @@ def _gathered(job: Communicator, owner: str, name: str, hook: Callable, *args: o
 def _members(job: Communicator, callbacks: GivenCallbacks) -> list[Callback]:
     given = callbacks.callbacks if isinstance(callbacks, CallbackList) else callbacks
     own = (each for each in keras.tree.flatten(given or []) if not isinstance(each, _Synchronous))
-    return [each for each in own if job.is_chief or not only_writes(each)]
+    return [each for each in own if job.is_chief or not (only_writes(each) or trackers.is_chief_only(each))]
 
 
 def only_writes(callback: Callback) -> bool:
-    return isinstance(callback, _WRITERS)
+    return isinstance(callback, _WRITERS) or trackers.is_a_trackers(callback)
 
 
 class _Synchronous(Callback):
@@ -250,7 +251,7 @@ def _need(callback: Callback, mode: str) -> int:
     def inherits(base: type) -> bool:
         return _inherits(callback, base, _BATCH_HOOKS[mode])
 
-    if isinstance(callback, _Synchronous) or inherits(Callback):
+    if isinstance(callback, _Synchronous) or inherits(Callback) or trackers.ignores_batches(callback):
         return _NEVER
     if inherits(keras.callbacks.ProgbarLogger) or inherits(keras.callbacks.TerminateOnNaN):
         return _NOW_AND_THEN

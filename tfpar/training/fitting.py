@@ -14,7 +14,7 @@ from tfpar.data.adapters.inputs import as_source
 from tfpar.data.stream import Position
 from tfpar.options import Auto, BatchNorm, Compression, Options, ShardMode, Xla, require_count
 from tfpar.runtime.sessions import session
-from tfpar.training import model_steps, models, overrides, porting, saving
+from tfpar.training import model_steps, models, overrides, porting, saving, trackers
 from tfpar.training.callbacks import Callbacks, GivenCallbacks
 from tfpar.training.epochs import Epochs, Resumption
 from tfpar.training.inference import Validation
@@ -65,7 +65,8 @@ def fit(
         batch_size: The rows of the global batch, over all replicas, if `x` holds arrays. By default 32.
         epochs: The number of the epoch after which training ends.
         verbose: 0 is silent, 1 and "auto" show a progress bar on the chief, and 2 a line for each epoch.
-        callbacks: Keras callbacks. Those of Keras that write files or print progress run on the chief alone.
+        callbacks: Keras callbacks. Those of Keras that write files or print progress run on the chief alone, as do
+            MLflow's, W&B's and those from `tfpar.chief_only`.
         validation_split: The fraction of the arrays, taken from their end, to validate on.
         validation_data: `(x, y)`, `(x, y, sample_weight)` or batches to validate on. It overrides `validation_split`.
         shuffle: Gives arrays and PyDatasets a new order in each epoch.
@@ -124,6 +125,7 @@ def fit(
             warnings.warn(f"keras.config limits training to {most} epochs.", stacklevel=3)
             epochs = most
         saving.make_saves_atomic(job, [model])
+        trackers.nest_runs(job)
 
         data, held_out = models.pack(x, y, sample_weight), validation_data
         if validation_data is None and validation_split:

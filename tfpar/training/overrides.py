@@ -14,7 +14,7 @@ from tfpar.runtime.sessions import session
 from tfpar.runtime.tracing.hooks import Method
 from tfpar.runtime.variables.inventory import Inventory
 from tfpar.runtime.variables.state import State
-from tfpar.training import models
+from tfpar.training import models, trackers
 
 Call = TypeVar("Call", bound=Method)
 _set_class = vars(object)["__class__"].__set__
@@ -27,12 +27,13 @@ def overridable(call: Call) -> Call:
 
     @functools.wraps(call)
     def dispatch(model: keras.Model, *args: object, **kwargs: object) -> object:
-        if not is_overridden(model, name) or _is_running(model, name):
-            return call(model, *args, **kwargs)
         options = {key: kwargs.pop(key) for key in option_names if key in kwargs}
+        inner = functools.partial(trackers.autologged, name, functools.partial(call, **options), model)
+        if not is_overridden(model, name) or _is_running(model, name):
+            return inner(*args, **kwargs)
         with session(communicator(), f"the model's own {name}"):
             models.require_model(model, name, compiled=False)
-            return run(model, name, functools.partial(call, model, **options), args, kwargs, bool(options))
+            return run(model, name, inner, args, kwargs, bool(options))
 
     return cast(Call, dispatch)
 

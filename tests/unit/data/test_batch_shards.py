@@ -141,6 +141,17 @@ def test_a_loop_goes_on_when_the_leaves_lengths_diverge():
     assert sums.numpy().tolist() == [36, 21]
 
 
+@functools.cache
+def feature_space():
+    kinds = keras.utils.FeatureSpace
+    with tf.init_scope():
+        features = {"a": kinds.float_discretized(3), "b": kinds.integer_categorical()}
+        space = kinds(features, crosses=[kinds.cross(("a", "b"), 7)])
+        space.adapt(tf.data.Dataset.from_tensors({"a": X[:, 0], "b": IDS}))
+        space.get_encoded_features()
+    return space
+
+
 def noisy():
     return examples().map(lambda x, y: (x + 0 * tf.random.normal([3]), y))
 
@@ -156,7 +167,9 @@ def noisy():
         (lambda: noisy().batch(5).map(lambda x, y: (x - tf.reduce_mean(x, 0), y)), False),
         (lambda: noisy().batch(5).map(lambda x, y: (x[::-1], y)).map(lambda x, y: (x + 1, y)), False),
         (lambda: examples().batch(5).map(lambda x, y: (tf.cumsum(x) + 0 * tf.random.normal([]), y)), False),
-        (lambda: examples().batch(5, drop_remainder=True).map(lambda x, y: (x * X[:5], y)), False),
+        (lambda: examples().batch(5, drop_remainder=True).map(lambda x, y: (x * X[:5], y)), True),
+        (lambda: examples().batch(5).map(lambda x, y: (x / tf.cast(tf.shape(x)[0], x.dtype), y)), True),
+        (lambda: examples().batch(5).map(lambda x, y: (feature_space()({"a": x[:, 0], "b": y}), y)), True),
         (lambda: examples().batch(5).map(lambda x, y: (tf.concat([x, -x], 0), y)), False),
         (lambda: tf.data.Dataset.zip(examples().batch(5), examples().batch(2)), False),
         (lengths_that_diverge, False),
@@ -166,7 +179,8 @@ def test_only_row_wise_maps_run_on_shards(make, on_shards, workers):
     expected = list(make())
     assert_same(joined(make, workers), expected)
     assert_same(joined(make, workers, skip=1), expected[1:])
-    sharded = inspection.sharded(make(), Replicas(workers, (0,)))
+    replicas = Replicas(workers, (0,))
+    sharded = inspection.sharded(make(), replicas, inspection.divided_maps(make(), replicas))
     assert (sharded is not None and isinstance(sharded.element_spec[0], BatchShards)) == on_shards
 
 

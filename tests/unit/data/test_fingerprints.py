@@ -100,7 +100,7 @@ def test_a_table_that_a_map_fills_is_no_data_and_keeps_the_map_from_being_sharde
     data = Dataset.range(4).map(number).batch(2)
     before = fingerprint(data)
     assert int(seen.size()) == 0 and len([*data]) == 2 and fingerprint(data) == before
-    assert inspection.sharded(data, Replicas(2, (0,))) is None
+    assert inspection.sharded(data, Replicas(2, (0,)), []) is None
 
 
 @given(st.integers(0, 99), st.sampled_from(["arrays", "ragged", "sparse", "text"]))

@@ -189,7 +189,7 @@ def test_randomness_before_a_cache_gets_a_warning():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (lambda: {"source": "./nothing-*.tfrecord"}, "No TFRecord file"),
+        (lambda: {"source": "./nothing-*.tfrecord"}, "No file matches"),
         (lambda: {"source": IMAGES, "cache": "memroy"}, '"memory"'),
         (lambda: {"source": tf.data.Dataset.range(2).repeat()}, "never ends"),
         (lambda: {"source": (IMAGES, np.zeros(3))}, "differ in length"),

@@ -47,7 +47,8 @@ def test_callbacks_keep_their_counters():
 
 def test_runtime_and_cluster():
     tf.ones(1)
-    assert _private.runtime_has_started() and not _private.op_determinism_enabled()
+    assert _private.runtime_has_started() and _private.has_looked_for_devices()
+    assert not _private.op_determinism_enabled()
     scope, cancel = _private.cancellation_scope()
     function = tf.function(lambda: tf.raw_ops.QueueDequeueV2(handle=queue.queue_ref, component_types=[tf.int32]))
     queue = tf.queue.FIFOQueue(1, [tf.int32])

@@ -47,9 +47,11 @@ def _explain(supervisor: Supervisor, failures: list[Failure]) -> int:
         return 0
     cause, *others = failures
     output.show(cause.rank, cause.text)
-    for other in others:
-        if other.text and other.text != cause.text and other.rank is not None:
-            output.show(other.rank, other.text.strip().splitlines()[-1])
+    shown = set(cause.text.splitlines())
+    for other in (each for each in others if each.text.strip() and each.rank is not None):
+        if (line := other.text.strip().splitlines()[-1]) not in shown:
+            output.show(other.rank, line)
+            shown.add(line)
     output.say(supervisor.describe(cause))
     return cause.code
 

@@ -1,15 +1,18 @@
 """Shows workers' output as it comes, each line labelled with its rank. A slow reader never blocks a worker."""
 
 import codecs
+import collections
 import contextlib
 import json
+import math
 import os
 import queue
 import re
 import select
 import sys
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from typing import IO, TextIO
 
 from tfpar.cluster.launcher.worker import MARK, Report
@@ -24,6 +27,7 @@ _CHATTER = re.compile(
     r"|Process \d+ exit with status code|Terminated$"
 )
 _LONGEST_LINE = 2**16
+_REMEMBERED_LINES, _HELD_SECONDS = 500, 0.5
 # The standard streams belong to the process, so all of its jobs share these.
 _lock = threading.Lock()
 _spools: dict[TextIO, "_Spool"] = {}
@@ -46,42 +50,86 @@ def flush(seconds: float | None = None) -> None:
             _spools[stream].flush(seconds)
 
 
-def forward(
-    pipe: IO[bytes], target: TextIO, rank: int | None, on_report: Callable[[int | None, Report], None], job_name: str
-) -> None:
-    """Copies `pipe` to `target` until it closes. Without a `rank`, lines carry horovodrun's labels.
+class JobOutput:
+    """A job with a name runs beside others, so it shows a progress bar only once that is complete."""
 
-    A job with a name runs beside others, so it shows a progress bar only once that is complete.
-    """
-    shows_bars = not job_name and target is not None and (_is_notebook(target) or target.isatty())
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    pending = ""
-    while chunk := os.read(pipe.fileno(), 65536):
-        text = pending + decoder.decode(chunk)
-        if rank is not None and _HEARTBEAT in text:  # it may come in the middle of the worker's own line
-            text = text.replace(_HEARTBEAT, "")
-            on_report(rank, {"alive": True})
-        # horovodrun joins one worker's line to another's unfinished one.
-        *lines, pending = (text if rank is not None else _JOINED_LINES.sub("\n", text)).split("\n")
-        if len(pending) > _LONGEST_LINE and MARK[0] not in pending:
-            lines, pending = [*lines, pending], ""
-        for line in lines:
-            line, marked, facts = line.partition(MARK)
-            source, text = _visible(line, rank)
-            if (text or not marked) and not _CHATTER.match(text):
-                _write(target, f"{_label(source, job_name)}{text}\n")
-            if marked:
-                with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):  # it was no report
-                    on_report(source, json.loads(facts))
-        if "\r" in pending:  # a progress bar: only its newest state matters
-            pending = "\r".join(pending.split("\r")[-2:])
-            if shows_bars:
-                source, text = _visible(pending, rank)
-                _write(target, f"{_label(source, job_name)}{text}")
-    if pending:
-        source, text = _visible(pending, rank)
-        _write(target, f"{_label(source, job_name)}{text}\n")
-    pipe.close()
+    def __init__(self, name: str, on_report: Callable[[int | None, Report], None]) -> None:
+        self._name, self._on_report = name, on_report
+        self._first_writers: collections.OrderedDict[str, int | None] = collections.OrderedDict()  # of lines on stderr
+
+    def forward(self, pipe: IO[bytes], target: TextIO, rank: int | None, is_stderr: bool) -> None:
+        """Copies `pipe` to `target` until it closes. Without a `rank`, lines carry horovodrun's labels.
+
+        A line that another worker has written to stderr waits for a moment, with those after it. If this worker then
+        fails, the line was part of an error that they share, and is not shown again.
+        """
+        held: dict[int | None, list[str]] = {}
+        due = math.inf
+
+        def release(source: int | None, has_failed: bool = False) -> None:
+            for text in held.pop(source, ()):
+                if not (has_failed and self._is_repeated(source, text)):
+                    _write(target, f"{_label(source, self._name)}{text}")
+
+        for source, text, report in self._lines(pipe, target, rank):
+            if text and is_stderr and (source in held or self._is_repeated(source, text)):
+                held.setdefault(source, []).append(text)
+                due = min(due, time.monotonic() + _HELD_SECONDS)
+            elif text:
+                _write(target, f"{_label(source, self._name)}{text}")
+            if report:
+                self._on_report(source, report)
+                if "code" in report:
+                    release(source, has_failed=bool(report["code"]))
+            if time.monotonic() > due:  # heartbeats bring it here
+                due = math.inf
+                for each in list(held):
+                    release(each)
+        for each in list(held):
+            release(each)
+
+    def _is_repeated(self, source: int | None, line: str) -> bool:
+        with _lock:
+            if len(self._first_writers) > _REMEMBERED_LINES:
+                self._first_writers.popitem(last=False)
+            return line.endswith("\n") and self._first_writers.setdefault(line, source) != source
+
+    def _lines(
+        self, pipe: IO[bytes], target: TextIO, rank: int | None
+    ) -> Iterator[tuple[int | None, str, Report | None]]:
+        """Each line's writer, text and report. A progress bar's text has no line end."""
+        shows_bars = not self._name and target is not None and (_is_notebook(target) or target.isatty())
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        pending = ""
+        while chunk := os.read(pipe.fileno(), 65536):
+            text = pending + decoder.decode(chunk)
+            if rank is not None and _HEARTBEAT in text:  # it may come in the middle of the worker's own line
+                text = text.replace(_HEARTBEAT, "")
+                yield rank, "", {"alive": True}
+            # horovodrun joins one worker's line to another's unfinished one.
+            *lines, pending = (text if rank is not None else _JOINED_LINES.sub("\n", text)).split("\n")
+            if len(pending) > _LONGEST_LINE and MARK[0] not in pending:
+                lines, pending = [*lines, pending], ""
+            for line in lines:
+                line, marked, facts = line.partition(MARK)
+                source, text = _visible(line, rank)
+                is_shown = (text or not marked) and not _CHATTER.match(text)
+                yield source, f"{text}\n" if is_shown else "", _as_report(facts) if marked else None
+            if "\r" in pending:  # a progress bar: only its newest state matters
+                pending = "\r".join(pending.split("\r")[-2:])
+                if shows_bars:
+                    yield *_visible(pending, rank), None
+        if pending:
+            source, text = _visible(pending, rank)
+            yield source, f"{text}\n", None
+        pipe.close()
+
+
+def _as_report(text: str) -> Report | None:
+    with contextlib.suppress(ValueError, AttributeError):  # it was no report
+        report: Report = json.loads(text)
+        return report if report.keys() & {"alive", "code"} else None
+    return None
 
 
 def _visible(line: str, rank: int | None) -> tuple[int | None, str]:

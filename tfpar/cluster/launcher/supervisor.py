@@ -2,18 +2,14 @@
 
 import contextlib
 import dataclasses
-import os
 import signal
-import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-import psutil
-
 from tfpar import _signals
-from tfpar.cluster.launcher import output, worker
+from tfpar.cluster.launcher import output, processes, worker
 from tfpar.cluster.launcher.commands import Command
 from tfpar.errors import OUT_OF_MEMORY_ADVICE
 
@@ -36,10 +32,17 @@ class Supervisor:
     It stops the job once `signals` has an entry, and touches no process that it has not started.
     """
 
-    def __init__(self, commands: Sequence[Command], timeout: float, signals: list[int], job_name: str = "") -> None:
+    def __init__(
+        self,
+        commands: Sequence[Command],
+        timeout: float,
+        signals: list[int],
+        job_name: str = "",
+        start: processes.Start = processes.Child,
+    ) -> None:
         self._commands, self._timeout, self._hosts = commands, timeout, commands[0].hosts
-        self._signals, self._job_name = signals, job_name
-        self._processes: list[subprocess.Popen[bytes]] = []
+        self._signals, self._starter, self._output = signals, start, output.JobOutput(job_name, self._on_report)
+        self._processes: list[processes.Process] = []
         self._readers: list[threading.Thread] = []
         self._failures: dict[int | None, Failure] = {}
         self._heard: dict[int | None, float] = {}  # when each running worker last sent a heartbeat
@@ -58,7 +61,7 @@ class Supervisor:
             self._wait(lambda: len(self._signals) > asked, _STOP_SECONDS if asked else _SETTLE_SECONDS)
         finally:
             for process in self._processes:
-                _kill_tree(process)
+                process.end()
             for reader in self._readers:
                 reader.join(2)
         return sorted(failures, key=lambda each: (each.rank is None, each.bystander))
@@ -73,23 +76,10 @@ class Supervisor:
         return text
 
     def _start(self, command: Command) -> None:
-        alone = len(self._hosts) == 1 and command.rank == 0
-        process = subprocess.Popen(
-            command.arguments,
-            env=command.environment,
-            stdin=subprocess.PIPE if command.orders else None if alone else subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            bufsize=0,
-            start_new_session=True,
-        )
-        self._processes.append(process)
-        if process.stdin:
-            with contextlib.suppress(BrokenPipeError):  # its exit code will tell
-                process.stdin.write(f"{command.orders}\n".encode())
+        self._processes.append(process := self._starter(command))
         for pipe, target in (process.stdout, sys.stdout), (process.stderr, sys.stderr):
-            arguments = (pipe, target, command.rank, self._on_report, self._job_name)
-            self._readers.append(threading.Thread(target=output.forward, args=arguments, daemon=True))
+            arguments = pipe, target, command.rank, pipe is process.stderr
+            self._readers.append(threading.Thread(target=self._output.forward, args=arguments, daemon=True))
             self._readers[-1].start()
 
     def _on_report(self, rank: int | None, report: worker.Report) -> None:
@@ -144,26 +134,3 @@ def catching_signals() -> Iterator[list[int]]:
     numbers = [each for each in worker.STOP_SIGNALS if not (each == signal.SIGHUP and is_under_nohup)]
     with _signals.handling(numbers, lambda number, _: caught.append(number)):
         yield caught
-
-
-def _kill_tree(process: subprocess.Popen[bytes]) -> None:
-    """Kills the descendants first, while the process still adopts orphans. One that has exited has killed its own."""
-    deadline = time.monotonic() + 5  # one that is stuck in the kernel ends when it returns
-    while process.poll() is None and time.monotonic() < deadline and _kill_descendants(process.pid):
-        time.sleep(0.01)
-    process.kill()
-    if process.wait() < 0:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-    if process.stdin:
-        process.stdin.close()
-
-
-def _kill_descendants(pid: int) -> bool:
-    """Whether any was alive."""
-    found = False
-    for each in psutil.Process(pid).children(recursive=True):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            found |= each.status() != psutil.STATUS_ZOMBIE
-            each.kill()
-    return found

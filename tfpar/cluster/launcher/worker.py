@@ -15,6 +15,7 @@ import signal
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from typing import TypedDict, Unpack
 
 MARK = "\x1etfpar "  # opens a line on stderr that is for the launcher
@@ -88,9 +89,10 @@ def _watch(child: int, remote: bool) -> int:
     return 128 + signal.SIGTERM
 
 
-def _run(arguments: list[str]) -> None:
+def run(arguments: list[str], prepare: Callable[[], None] = lambda: None) -> None:
     pid = os.getpid()
     try:
+        prepare()
         if arguments[0] == "-m":
             sys.argv, sys.path[0] = arguments[1:], os.getcwd()
             runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
@@ -118,13 +120,8 @@ def traceback_of(error: BaseException, *own_files: str) -> str:
     return "".join(traceback.format_exception(type(error), error, frames))
 
 
-def main() -> None:
-    if sys.argv[1] == READ_ORDERS:
-        orders = json.loads(sys.stdin.readline())
-        os.chdir(orders["folder"])
-        environment = os.environ | orders["environment"] | {_REMOTE: "1"}
-        os.execve(sys.executable, [sys.executable, __file__, *orders["program"]], environment)
-    remote = os.environ.pop(_REMOTE, None) is not None
+def fork_watched(remote: bool = False) -> int | None:
+    """Returns None in the child, and later its exit code in the parent."""
     adopt_orphans()
     if child := os.fork():
         code = _watch(child, remote)
@@ -132,12 +129,23 @@ def main() -> None:
             signal.signal(number, signal.SIG_IGN)
         report(code=code)
         kill_children()
-        sys.exit(code)
+        return code
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # shells ignore it in background jobs
     if remote:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    _run(sys.argv[1:])
+    return None
+
+
+def main() -> None:
+    if sys.argv[1] == READ_ORDERS:
+        orders = json.loads(sys.stdin.readline())
+        os.chdir(orders["folder"])
+        environment = os.environ | orders["environment"] | {_REMOTE: "1"}
+        os.execve(sys.executable, [sys.executable, __file__, *orders["program"]], environment)
+    if (code := fork_watched(remote=os.environ.pop(_REMOTE, None) is not None)) is not None:
+        sys.exit(code)
+    run(sys.argv[1:])
 
 
 if __name__ == "__main__":

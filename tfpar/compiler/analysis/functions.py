@@ -14,13 +14,6 @@ _MOVES_PIXELS = re.compile(
     r"Cast|Identity|EnsureShape|Reshape|Squeeze|ExpandDims|(Strided)?Slice|Pad|ReverseV2|Transpose|Tile"
     r"|ResizeNearestNeighbor"
 )
-_POINTWISE = re.compile(
-    r"Identity|Cast|AddV2|Sub|Mul|RealDiv|DivNoNan|FloorDiv|FloorMod|Pow|Maximum|Minimum|ClipByValue|SelectV2|Neg|Abs"
-    r"|Sign|Square|Sqrt|Rsqrt|Exp|Log|Log1p|Tanh|Sigmoid|Relu|Round|Floor|Ceil|IsNan|IsFinite|(Not)?Equal"
-    r"|(Less|Greater)(Equal)?|Logical(And|Or|Not)"
-)
-_RESIZES = re.compile(r"Resize(Area|Bicubic|Bilinear|NearestNeighbor)")
-_AXES_IN_LAST_INPUT = re.compile(r"Sum|Mean|Max|Min|Any|All|ArgMax|ArgMin|ReverseV2|ConcatV2")
 
 
 def all_ops(graph: tf.Graph) -> Iterator[tf.Operation]:
@@ -97,53 +90,3 @@ def _averages_pixels(op: tf.Operation) -> bool:
     if op.type == "ScaleAndTranslate":
         return op.get_attr("kernel_type") in (b"triangle", b"box", b"gaussian")
     return op.type in ("ResizeBilinear", "ResizeArea")
-
-
-def is_row_wise(function: Function) -> bool:
-    """Whether the function provably gives, for some rows of its arguments, just those rows of its results."""
-    graph = function.graph
-    arguments = graph.inputs[: len(graph.inputs) - len(graph.internal_captures)]
-    # A trace for a fixed number of rows may have that number built in.
-    if not all(each.shape.rank and each.shape[0] is None for each in arguments):
-        return False
-    with_rows = {each.name for each in arguments}
-    for op in graph.get_operations():
-        has_rows = [each.name in with_rows for each in op.inputs]
-        if any(has_rows):
-            if not _keeps_rows_apart(op, has_rows):
-                return False
-            with_rows.add(op.outputs[0].name)
-        elif op.op_def.is_stateful:
-            return False
-    return all(each.name in with_rows for each in graph.outputs)
-
-
-def _keeps_rows_apart(op: tf.Operation, has_rows: list[bool]) -> bool:
-    """`has_rows` tells the inputs whose first axis is the batch from those that do not depend on the batch."""
-    if len(op.outputs) != 1 or any(each.shape.rank is None for each in (*op.inputs, *op.outputs)):
-        return False
-    rank = op.outputs[0].shape.rank
-    if _POINTWISE.fullmatch(op.type):
-        pairs = zip((each.shape for each in op.inputs), has_rows, strict=True)
-        return all(shape.rank == rank if rows else shape.rank < rank or shape[0] == 1 for shape, rows in pairs)
-    if op.type == "ExpandDims" or _AXES_IN_LAST_INPUT.fullmatch(op.type):
-        axes = tf.get_static_value(op.inputs[-1])
-        return all(has_rows[:-1]) and axes is not None and bool((axes % max(rank, op.inputs[0].shape.rank)).all())
-    if any(has_rows[1:]):
-        return False
-    if op.type == "OneHot":
-        return op.get_attr("axis") != 0
-    if op.type == "StridedSlice":
-        return _slices_later_axes(op)
-    return bool(_RESIZES.fullmatch(op.type))
-
-
-def _slices_later_axes(op: tf.Operation) -> bool:
-    """Whether the index starts with `:`, or with a `...` that stands for at least one axis."""
-    strides, new_axes = tf.get_static_value(op.inputs[3]), op.get_attr("new_axis_mask")
-    if strides is None:
-        return False
-    if op.get_attr("ellipsis_mask") & 1:
-        return len(strides) - 1 - new_axes.bit_count() < op.inputs[0].shape.rank
-    is_open = op.get_attr("begin_mask") & op.get_attr("end_mask") & ~(new_axes | op.get_attr("shrink_axis_mask"))
-    return bool(is_open & 1 and strides[0] == 1)

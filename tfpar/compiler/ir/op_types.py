@@ -48,6 +48,7 @@ OWN = {
     "CheckedIds": OpType("Passes ids on to XLA, and raises for one that is out of range."),
     "SumToShape": OpType("The gradient of a broadcast.", suits_xla=True),
     "Stamp": OpType("Flags with their row's place, so that a maximum finds the last.", suits_xla=True),
+    "DenseCross": OpType("The hashed cross of some matrices, row by row."),
     "Unstamp": OpType("The flags again.", suits_xla=True),
     # Speed-ups. Each is one op, so that pacing, recomputation and XLA's clusters do not pull it apart.
     "FlatMatMul": OpType("The product of all rows of a tensor with one matrix.", suits_xla=True),

@@ -1,5 +1,6 @@
 """Rewrites a few patterns of ops into equal ones that can be partitioned."""
 
+import math
 from collections.abc import Mapping
 
 import tensorflow as tf
@@ -95,6 +96,24 @@ def resolve_broadcasts(new: NewOps, node: Node, x: Value, axes: Value, shape: Va
 def _sum_to_shape(node: Node, tensor: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
     _, axes = tf.raw_ops.BroadcastGradientArgs(s0=tf.shape(tensor, shape.dtype), s1=shape)
     return tf.reshape(tf.reduce_sum(tensor, axes), shape)
+
+
+@rewrite(Op("SparseToDense", Op("SparseCross", name="cross", N=0)))
+def cross_densely(new: NewOps, node: Node, cross: Node) -> Value | None:
+    """SparseToDense(SparseCross(dense inputs)) -> DenseCross, since such a cross has an entry everywhere."""
+    widths = [value.shape[1] if value.shape.rank == 2 else None for value in cross.inputs]
+    if node.inputs[1:3] != [cross.outputs[2], cross.outputs[1]] or not all(widths):
+        return None
+    crossed = Value(node.output.dtype, [None, math.prod(widths)])
+    return new.node("DenseCross", cross.inputs, [crossed], origin=cross.origin, cross=cross.attrs).output
+
+
+@ops.kernel("DenseCross")
+def _dense_cross(node: Node, *columns: tf.Tensor) -> tf.Tensor:
+    with tf.device("/device:CPU:0"):
+        types = [tf.int64, node.output.dtype, tf.int64]
+        _, values, _ = ops.create_op("SparseCross", columns, types, node.attr("cross")).outputs
+        return tf.reshape(values, [-1, math.prod(each.shape[1] for each in node.inputs)])
 
 
 def densify_updates(unit: Unit) -> None:

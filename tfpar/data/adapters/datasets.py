@@ -71,7 +71,7 @@ class DatasetBatches(Source):
         rest = dataset.skip(skip) if skip else dataset
         if job.num_workers == 1:
             return Prefetched(rest, DatasetReader(replicas, lengths, may_block=self._may_block))
-        sharded = inspection.sharded(dataset, replicas) if self._is_alike else None
+        sharded = inspection.sharded(dataset, replicas, self._divided_maps) if self._is_alike else None
         if all(job.exchange("dataset plan", sharded is not None)):
             assert sharded is not None
             unsure = (self.length is None and not self.endless) or inspection.may_reorder(self._dataset)
@@ -80,6 +80,10 @@ class DatasetBatches(Source):
             if cursor.matches():
                 return cursor
         return ChiefsBatches(job, replicas, iter(rest))
+
+    @functools.cached_property
+    def _divided_maps(self) -> list[inspection.OnShards] | None:
+        return inspection.divided_maps(self._dataset, self.replicas)
 
     @functools.cached_property
     def _may_block(self) -> bool:

@@ -8,12 +8,15 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from tfpar import _private
+from tfpar._garbage import without_collections
 from tfpar._private import dataset_argument as argument
 from tfpar._private import dataset_kind as kind
 from tfpar.compiler.analysis import function_digests, functions
+from tfpar.compiler.batch_maps import BatchMap
 from tfpar.data.batch_shards import Batch, BatchShards, Replicas, Spec
 
 Dataset: TypeAlias = tf.data.Dataset
+OnShards: TypeAlias = Callable[[BatchShards], BatchShards]
 _MAPS = {"Map", "ParallelMap"}
 _BATCHES = {"Batch", "ParallelBatch"}
 _INERT = {"Prefetch", "Options"}
@@ -99,14 +102,14 @@ def has_random_map(dataset: Dataset) -> bool:
     return any(kind(stage) in _MAPS and _applies(stage, functions.has_random_ops) for stage in stages(dataset))
 
 
-def sharded(dataset: Dataset, replicas: Replicas) -> Dataset | None:
+def sharded(dataset: Dataset, replicas: Replicas, divided: list[OnShards] | None) -> Dataset | None:
     """Pairs of a global batch and its checksum, or None if workers may read different batches.
 
     Where the maps next to the last `batch` can run on the worker's own rows only, the pairs hold those rows,
-    as `Replicas.worker_shard` gives them.
+    as `Replicas.worker_shard` gives them. `divided` is from `divided_maps`.
     """
     may_change = replicas.ratios and replicas.ratios.may_change  # so a batch cannot be sharded ahead
-    before, batching, after, head = ([], None, [], dataset) if may_change else _split_tail(dataset)
+    before, batching, head = ([], None, dataset) if may_change or divided is None else _split_tail(dataset)
     if not all(map(_is_predictable, stages(head))):
         return None
 
@@ -120,8 +123,8 @@ def sharded(dataset: Dataset, replicas: Replicas) -> Dataset | None:
         size = argument(batching, "batch_size")
         result = head.batch(size, argument(batching, "drop_remainder")).map(with_checksum)
         result = _map_rows(result, before, rows=max(1, int(replicas.rows(size)[list(replicas.local)].sum())))
-        for stage in after:
-            result = result.map(_on_shards(_private.mapped_function(stage)))
+        for function in divided or ():
+            result = result.map(lambda shards, digest, function=function: (function(shards), digest))
     options = tf.data.Options().merge(dataset.options())
     options.deterministic = True
     return result.with_options(options)
@@ -133,17 +136,16 @@ def summary(*element: object) -> tf.Tensor:
     return tf.concat([tf.fingerprint(tf.reshape(each, [1, -1]))[0] for each in leaves], 0)
 
 
-def _split_tail(dataset: Dataset) -> tuple[list[Dataset], Dataset | None, list[Dataset], Dataset]:
-    """The maps before the last batch, that batch, the maps after it, and the dataset that feeds them."""
+def _split_tail(dataset: Dataset) -> tuple[list[Dataset], Dataset | None, Dataset]:
+    """The maps before the last batch, that batch, and the dataset that feeds them."""
     after, batch = _peel_maps(dataset)
     if kind(batch) in _BATCHES:
         before, head = _peel_maps(_private.dataset_inputs(batch)[0])
         while before and not _is_batchable(head):  # elements of varying shape cannot be cut in blocks
             head = before.pop(0)
-        applied = (each for stage in after for each in _private.dataset_functions(stage))
-        if (before or after) and all(map(functions.is_row_wise, applied)) and _is_batchable(head):
-            return before, batch, after, head
-    return [], None, [], dataset
+        if (before or after) and _is_batchable(head):
+            return before, batch, head
+    return [], None, dataset
 
 
 def _peel_maps(dataset: Dataset) -> tuple[list[Dataset], Dataset]:
@@ -177,8 +179,37 @@ def _map_rows(batches: Dataset, maps: list[Dataset], rows: int) -> Dataset:
     return batched.map(lambda batch, counts, digests: (BatchShards.of_one_length((batch,), counts[0]), digests[0]))
 
 
-def _on_shards(function: Callable[[Batch], Batch]) -> Callable[[BatchShards, tf.Tensor], tuple[BatchShards, tf.Tensor]]:
-    return lambda shards, digest: (shards._replace(batches=(function(shards.batches[0]),)), digest)
+def divided_maps(dataset: Dataset, replicas: Replicas) -> list[OnShards] | None:
+    """The maps after the last `batch`, each for a worker's own rows. None if one of them needs other rows."""
+    after, batch = _peel_maps(dataset)
+    if after and kind(batch) not in _BATCHES:
+        return None
+    found = [_divided(stage, replicas) for stage in after]
+    return None if None in found else [*filter(None, found)]
+
+
+def _divided(stage: Dataset, replicas: Replicas) -> OnShards | None:
+    function, spec = _private.mapped_function(stage), _private.dataset_inputs(stage)[0].element_spec
+    leaves, results = tf.nest.flatten(spec), tf.nest.flatten(stage.element_spec)
+    is_dense = all(isinstance(each, tf.TensorSpec) and each.shape.rank for each in (*leaves, *results))
+    if not is_dense or _applies(stage, functions.has_random_ops):
+        return None
+    workers, rank = replicas.count // len(replicas.local), replicas.local[0] // len(replicas.local)
+    flat = tf.function(lambda tensors, _: tf.nest.flatten(function(tf.nest.pack_sequence_as(spec, tensors))))
+    with without_collections():
+        whole = BatchMap(flat.get_concrete_function(leaves, tf.TensorSpec([2], tf.int32)))
+        divided = whole.divided(workers) if whole.is_pure else None
+    if divided is None or divided.needs_global_batch:
+        return None
+
+    @tf.function(autograph=False, reduce_retracing=True)
+    def on_shards(shards: BatchShards) -> BatchShards:
+        counts = tf.reduce_sum(tf.reshape(shards.rows, [workers, -1]), 1)
+        own = divided.on_shard(tf.nest.flatten(shards.batches[0]), tf.zeros([2], tf.int32), counts, rank)
+        own = [tf.ensure_shape(each, [None, *like.shape[1:]]) for each, like in zip(own, results, strict=True)]
+        return shards._replace(batches=(tf.nest.pack_sequence_as(stage.element_spec, own),))
+
+    return on_shards
 
 
 def _is_predictable(stage: Dataset) -> bool:

@@ -1,21 +1,16 @@
 """Reads a CSV or Parquet file as a table of text, indexed by the row numbers that a spreadsheet shows."""
 
-import collections
 import csv
 import io
 import re
 from collections.abc import Collection
 from pathlib import Path
 
-import bs4
 import numpy as np
 import pandas as pd
 
 from tfpar.data.images import image_files
-
-_ENCODINGS = ["utf-8", "cp1252"]  # what spreadsheets write without a byte order mark, in the order to try
-_DELIMITERS = ",;\t|"
-_SAMPLED_ROWS = 50
+from tfpar.data.tables import csv_text
 
 
 def key(name: str) -> str:
@@ -49,10 +44,10 @@ def _parquet(path: Path, data: bytes) -> pd.DataFrame:
 
 
 def _cells(path: Path, data: bytes) -> pd.DataFrame:
-    text = bs4.UnicodeDammit(data, user_encodings=_ENCODINGS).unicode_markup or ""
+    text = csv_text.decoded(data)[0]
     lines = text.splitlines() or [""]
     try:
-        delimiter = max(_DELIMITERS, key=lambda each: _equally_wide(lines[:_SAMPLED_ROWS], each))
+        delimiter = csv_text.delimiter_of(lines)
         cells = pd.read_csv(
             io.StringIO(text),
             sep=delimiter,
@@ -68,15 +63,9 @@ def _cells(path: Path, data: bytes) -> pd.DataFrame:
     return cells.map(_as_text).astype(object).set_axis(range(1, len(cells) + 1))
 
 
-def _equally_wide(lines: list[str], delimiter: str) -> int:
-    """How many rows the delimiter cuts into the same number of cells."""
-    widths = collections.Counter(len(row) for row in csv.reader(lines, delimiter=delimiter) if len(row) > 1)
-    return max(widths.values(), default=0)
-
-
 def _under_header(path: Path, cells: pd.DataFrame, header_keys: Collection[str]) -> pd.DataFrame:
     """Titles above the header are dropped. A table without a header gets the columns "1", "2" and so on."""
-    rows = [(number, row) for number, *row in cells.head(_SAMPLED_ROWS).itertuples() if sum(map(bool, row)) > 1]
+    rows = [(number, row) for number, *row in cells.head(csv_text.SAMPLED_ROWS).itertuples() if sum(map(bool, row)) > 1]
     if not rows:
         raise ValueError(f"{path} has fewer than two columns. It needs one of image files, and one of labels.")
     first_image = next((number for number, row in rows if any(map(names_an_image, row))), np.inf)

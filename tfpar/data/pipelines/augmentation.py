@@ -65,7 +65,6 @@ class Augmentation:
                 divided = self.divided(lanes.workers)
                 assert divided
                 run = divided.on_global_batch if divided.needs_global_batch else divided.on_shard
-                counts = tf.maximum(counts, tf.one_hot(lanes.rank, lanes.workers, 1, 0))  # it may have borrowed a row
                 results = run(tf.nest.flatten(batch), seed, counts, lanes.rank)
             for result, like in zip(results, tf.nest.flatten(self.traced.structured_outputs), strict=True):
                 result.set_shape(like.shape)

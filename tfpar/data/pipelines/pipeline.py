@@ -6,7 +6,7 @@ import math
 import os
 import random
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,9 @@ from tfpar.data.pipelines.augmentation import Augmentation, takes
 from tfpar.data.pipelines.lanes import Lanes
 from tfpar.data.pipelines.preprocessing import Preprocessing
 from tfpar.data.pipelines.records import Records, Rows, Streamed, as_records
+from tfpar.data.pipelines.table_records import TableRecords
 from tfpar.data.source import Cursor, Source
+from tfpar.data.tables.table import Table
 from tfpar.options import require_count
 from tfpar.storage import paths
 
@@ -64,6 +66,12 @@ class Pipeline:
         function = preprocess or (lambda *x: x if type(records.spec) is tuple else x[0])
         self._preprocessing = Preprocessing(function, records.spec, self._block)
         self._is_ready = preprocess is None and isinstance(records, Rows)
+        if (
+            isinstance(records, TableRecords)
+            and self._cache == "auto"
+            and not records.is_worth_caching(self._preprocessing)
+        ):
+            self._cache = None
         if self._preprocessing.is_random or records.is_random:
             self._do_without_cache(f"{'its source' if records.is_random else '`preprocess`'} {_FREEZES}")
         elif not self._preprocessing.is_dense:
@@ -156,8 +164,10 @@ class Pipeline:
         return tf.data.Dataset.zip(batches, self._plain_batches(lanes, partner_seeds, skip))
 
     def _plain_batches(self, lanes: Lanes, seeds: list[int] | None, skip: int) -> tf.data.Dataset:
-        generator = None if seeds is None else np.random.default_rng(seeds)
-        order, records = lanes.order(generator)[skip * lanes.width :], self._records
+        generator, records = None if seeds is None else np.random.default_rng(seeds), self._records
+        if isinstance(records, TableRecords) and not self._stores[lanes]:
+            return records.batches(lanes, seeds, skip, self._preprocessing)
+        order = lanes.order(generator)[skip * lanes.width :]
         if store := self._stores[lanes]:
             return store.batches(order, lanes.width).map(self._preprocessing.unpack)
         if isinstance(records, Rows):
@@ -252,12 +262,12 @@ class PipelineBatches(Source):
             data._stores[own] = None
         data._fill(read)
         is_cached = all(job.exchange("the cache", data._stores[read] is not None))
-        if isinstance(data._records, Streamed) and not is_cached:  # it is then shuffled in another way
+        if not isinstance(data._records, Rows) and not is_cached:  # it is then shuffled in another way
             data._stores[read] = None
 
     def fingerprint(self, budget: int = fingerprints.THOROUGH) -> fingerprints.Fingerprint:
         data = self._data
-        is_streamed = isinstance(data._records, Streamed) and data._stores.get(data._to_read(self._lanes)) is None
+        is_streamed = not isinstance(data._records, Rows) and data._stores.get(data._to_read(self._lanes)) is None
         if data._augment is not None:
             self.spec()  # which traces it
         if not self._job.is_chief:
@@ -309,26 +319,30 @@ def pipeline(
     seed: int | None = None,
     drop_remainder: bool = False,
     split: str = "train",
+    text_columns: Sequence[str] = (),
 ) -> Any:
     """Builds an input pipeline in which each worker preprocesses only its own shard of the data, and only once.
 
     The stages are always: shard, `preprocess`, cache, shuffle, `augment`, prefetch.
 
     Args:
-        source: Arrays (several as a tuple or dict), a dataset of single examples, TFRecord files (a path,
-            pattern or list), the name of a TFDS data set, or an NVIDIA DALI pipeline. DALI does its own
-            preprocessing, shuffling and seeding.
+        source: Arrays (several as a tuple or dict), a DataFrame, a Hugging Face dataset, a dataset of single examples,
+            CSV, Parquet or TFRecord files (a path, pattern or list), the name of a TFDS data set, or an NVIDIA DALI
+            pipeline. DALI does its own preprocessing, shuffling and seeding.
         batch_size: The global batch. By default 32, or that of all shards of a DALI pipeline together.
-        preprocess: Maps one example, as in `Dataset.map`. Its result is cached, so it must not be random.
+        preprocess: Maps one example, as in `Dataset.map`. A table's row comes as a dict by column. The result is
+            cached, so it must not be random.
         augment: Maps one batch, anew in each pass. If it has a `seed` parameter, it gets a seed for
             stateless random ops. If it has a `partner` parameter, it gets a second batch of other examples, to mix
             with. A Keras layer is applied to the batch's first item.
         cache: Where the preprocessed examples are kept: "memory", "disk" (the folder in `TFPAR_CACHE`), the path of
-            another folder, None for nowhere, or "auto" for memory if they fit and else the disk.
+            another folder, None for nowhere, or "auto" for memory if they fit and else the disk. "auto" streams a table
+            that is large, or quick to preprocess.
         shuffle: Gives each pass a new order. `predict` ignores it.
         seed: Fixes order and augmentation. By default they follow from `keras.utils.set_random_seed`.
         drop_remainder: Leaves out a short last batch.
-        split: The split of a TFDS data set, such as "test" or "train[:80%]".
+        split: The split of a TFDS data set, such as "test" or "train[:80%]", or of a Hugging Face `DatasetDict`.
+        text_columns: Columns of a CSV file to read as text although they look like numbers, such as postcodes.
 
     Returns:
         A `Pipeline`, to pass to `fit`, `evaluate`, `predict` or `Loop`. For DALI, an iterable that they take too.
@@ -341,7 +355,11 @@ def pipeline(
             raise ValueError("A DALI pipeline takes no preprocess, augment or cache. Do that work with its operators.")
         return dali.DaliPipeline(source, batch_size, drop_remainder)
     batch_size = 32 if batch_size is None else batch_size
-    return Pipeline(as_records(source, split), batch_size, preprocess, augment, cache, shuffle, seed, drop_remainder)
+    records = as_records(source, split, [text_columns] if isinstance(text_columns, str) else text_columns)
+    if isinstance(records, Table):
+        records = TableRecords(records, preprocess)
+        preprocess = records.preprocess
+    return Pipeline(records, batch_size, preprocess, augment, cache, shuffle, seed, drop_remainder)
 
 
 def uncached(data: Pipeline) -> Pipeline:

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import keras
@@ -21,6 +21,8 @@ from tfpar.data.digests import dataset_contents, fingerprints
 from tfpar.data.digests.contents import Contents, Digests
 from tfpar.data.pipelines import tfds
 from tfpar.data.pipelines.lanes import Lanes
+from tfpar.data.tables import opening
+from tfpar.data.tables.table import Table
 from tfpar.storage import copies, paths
 
 _BLOCK = 256
@@ -188,19 +190,24 @@ class _FromTfds(Streamed):
         return super().owned(lanes, seed).map(self._decode, num_parallel_calls=tf.data.AUTOTUNE)
 
 
-def as_records(source: Any, split: str) -> Records:
+def as_records(source: Any, split: str, text_columns: Collection[str] = ()) -> Records | Table:
     if isinstance(source, Records):
         return source
+    if table := opening.of_object(source, split):
+        return table
     if isinstance(source, tf.data.Dataset):
         return Streamed(source)
     names = source if isinstance(source, list | tuple) else [source]
     if not names or not all(isinstance(name, str | os.PathLike | UPath) for name in names):
         if not all(map(columns.is_array, tf.nest.flatten(source))):
-            raise ValueError("A pipeline's source is arrays, a dataset of examples, TFRecord files or a TFDS name.")
+            raise ValueError("A pipeline's source is arrays, a table, a dataset of examples, files or a TFDS name.")
         return Rows(source)
-    if isinstance(source, str) and not paths.is_url(source) and tfds.is_name(source) and not os.path.isfile(source):
+    is_name = isinstance(source, str) and not paths.is_url(source) and tfds.is_name(source)
+    if is_name and not (os.path.isfile(source) or opening.is_named_like_one(source) or opening.files_in(source)):
         return _FromTfds(source, split)
     files = [file for name in names for file in _record_files(paths.as_text(name))]
+    if table := opening.of_files(files, text_columns):
+        return table
     with tf.io.gfile.GFile(files[0], "rb") as first:
         compression = "GZIP" if first.read(3) == b"\x1f\x8b\x08" else ""
     return Streamed(tf.data.TFRecordDataset(files, compression))
@@ -209,6 +216,8 @@ def as_records(source: Any, split: str) -> Records:
 def _record_files(pattern: str) -> list[str]:
     files = _copied_files(pattern) if paths.is_url(pattern) else None
     if files is None:
+        if not paths.is_url(pattern) and (tables := opening.files_in(pattern)):
+            return tables
         if tf.io.gfile.isdir(pattern):
             advice = "Name its TFRecord files, or use tfpar.data.image_folder for images."
             raise ValueError(f"{pattern} is a folder. {advice}")
@@ -217,7 +226,7 @@ def _record_files(pattern: str) -> list[str]:
         else:
             files = [*map(str, paths.matching(pattern))]
     if not files:
-        raise ValueError(f"No TFRecord file matches {pattern!r}. Check the path.")
+        raise ValueError(f"No file matches {pattern!r}. Check the path.")
     return files
 
 

@@ -1,6 +1,7 @@
 """Ops that pick or place elements by indices that are data, also in a table that is sharded by row."""
 
 import dataclasses
+import math
 from collections.abc import Hashable
 
 import tensorflow as tf
@@ -230,6 +231,13 @@ def _source(value: Value, skipped: set[str]) -> Node | None:
 
 
 define("Stamp", "b..., b -> b...")  # see `canonicalize.densify_updates`
+
+
+@rule("DenseCross")
+def cross(node: Node) -> Rule:
+    width = math.prod(value.shape[1] for value in node.inputs)
+    inputs = [["row", None]] * len(node.inputs)
+    return Signature(inputs, [["row", "cross"]], unsharded=["cross"], known={"cross": width}, needs_rows=True)
 
 
 @rule("Bincount DenseBincount")

@@ -1,10 +1,11 @@
-"""A function that is called row-wise gives the same rows for a batch shard as for the global batch."""
+"""A map after `batch` that is divided gives the same rows for a batch shard as for the global batch."""
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfpar.compiler.analysis.functions import is_row_wise
+from tfpar.data.adapters.inspection import divided_maps
+from tfpar.data.batch_shards import BatchShards, Replicas
 
 # As many rows as columns, so that a mix-up of the axes raises no error.
 X = np.random.default_rng(0).normal(size=(4, 4)).astype("float32")
@@ -16,6 +17,7 @@ ROW_WISE = {
     "one hot": lambda x: tf.one_hot(tf.argmax(x, 1), 4),
     "slices": lambda x: (x[:, 1:], x[..., 0], x[..., None], x[:, ::-1]),
     "concat": lambda x: tf.concat([x, tf.reverse(x, [1])], 1),
+    "batch size": lambda x: x / tf.cast(tf.shape(x)[0], x.dtype),
     "resize": lambda x: tf.image.resize(tf.expand_dims(tf.expand_dims(x, -1), 1), (2, 2)),
 }
 OTHERS = {
@@ -32,29 +34,25 @@ OTHERS = {
     "later rows": lambda x: x[1:],
     "empty ellipsis": lambda x: x[..., 1:, :],
     "joined rows": lambda x: tf.concat([x, x], 0),
-    "batch size": lambda x: x / tf.cast(tf.shape(x)[0], x.dtype),
     "one random number for all rows": lambda x: x + tf.random.normal([]),
     "nested function": lambda x: tf.function(tf.cumsum)(x),
     "python": lambda x: tf.numpy_function(np.flipud, [x], x.dtype, stateful=False),
 }
 
 
-def traced(function, rows=None):
-    return tf.function(function, autograph=False).get_concrete_function(tf.TensorSpec([rows, 4]))
+def divided(function):
+    """The map for the second of two workers, if it needs no other rows."""
+    return divided_maps(tf.data.Dataset.from_tensor_slices(X).batch(3).map(function), Replicas(2, (1,)))
 
 
 @pytest.mark.parametrize("name", ROW_WISE)
-def test_a_row_wise_function_is_recognised(name):
-    function = traced(ROW_WISE[name])
-    assert is_row_wise(function)
-    for shard, full in zip(*(tf.nest.flatten(function(tf.constant(x))) for x in (X[1:3], X)), strict=True):
-        np.testing.assert_allclose(shard, full[1:3], rtol=1e-6)
+def test_a_row_wise_function_is_divided(name):
+    (on_shards,) = divided(ROW_WISE[name])
+    (shard,) = on_shards(BatchShards.of_one_length((tf.constant(X[1:]),), [1, 3])).batches
+    for own, full in zip(*map(tf.nest.flatten, (shard, ROW_WISE[name](tf.constant(X)))), strict=True):
+        np.testing.assert_allclose(own, full[1:], rtol=1e-6)
 
 
 @pytest.mark.parametrize("name", OTHERS)
-def test_other_functions_are_not_called_row_wise(name):
-    assert not is_row_wise(traced(OTHERS[name]))
-
-
-def test_a_trace_for_a_fixed_number_of_rows_is_not_row_wise():
-    assert not is_row_wise(traced(lambda x: x + 1, rows=4))
+def test_other_functions_get_the_global_batch(name):
+    assert divided(OTHERS[name]) is None
