@@ -16,14 +16,15 @@ if TYPE_CHECKING:  # `__getattr__` imports each on first use, so that the comman
     from tfpar.diagnostics.verification import Verification
     from tfpar.diagnostics.verifying import verify
     from tfpar.launching.calling import launch
-    from tfpar.runtime.variables.creation import sharded
     from tfpar.sweeps.pruning import PruningCallback
     from tfpar.sweeps.sweeping import sweep
     from tfpar.training.fitting import fit
+    from tfpar.training.generation import generate
     from tfpar.training.inference import evaluate, predict
     from tfpar.training.loop import Loop
     from tfpar.training.report import Report
     from tfpar.training.saving import load, save
+    from tfpar.training.sharded_models import sharded
     from tfpar.training.trackers import chief_only
 
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
     "evaluate",
     "explain",
     "fit",
+    "generate",
     "init",
     "launch",
     "load",
@@ -59,14 +61,15 @@ _NAMES_BY_MODULE = {
     "diagnostics.verification": ["Verification"],
     "diagnostics.verifying": ["verify"],
     "launching.calling": ["launch"],
-    "runtime.variables.creation": ["sharded"],
     "sweeps.pruning": ["PruningCallback"],
     "sweeps.sweeping": ["sweep"],
     "training.fitting": ["fit"],
+    "training.generation": ["generate"],
     "training.inference": ["evaluate", "predict"],
     "training.loop": ["Loop"],
     "training.report": ["Report"],
     "training.saving": ["load", "save"],
+    "training.sharded_models": ["sharded"],
     "training.trackers": ["chief_only"],
 }
 

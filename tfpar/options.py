@@ -26,6 +26,7 @@ class Layer(Protocol):
 
 class Shard(enum.Enum):
     CHEAPEST = enum.auto()  # for `explain`: every large weight is sharded in the way that sends less
+    TENSOR_PARALLEL = enum.auto()  # for `generate`: no weight that was built sharded is gathered, if that can be helped
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -48,7 +48,7 @@ def write(folder: Path, rows: int) -> None:
             two.write_table(table)
 
 
-def train(library: str, path: str, batch_size: int) -> None:
+def train(library: str, path: str, batch_size: int, width: int) -> None:
     import tfpar  # isort: skip
     import keras
     import tensorflow as tf
@@ -59,7 +59,7 @@ def train(library: str, path: str, batch_size: int) -> None:
     keras.utils.set_random_seed(0)
     numbers, city = keras.Input([len(NUMBERS)]), keras.Input([], dtype="int64")
     hidden = keras.layers.concatenate([numbers, keras.layers.Embedding(1000, 8)(city)])
-    hidden = keras.layers.Dense(64, "relu")(keras.layers.Dense(128, "relu")(hidden))
+    hidden = keras.layers.Dense(width // 2, "relu")(keras.layers.Dense(width, "relu")(hidden))
     model = keras.Model([numbers, city], keras.layers.Dense(1, "sigmoid")(hidden))
     model.compile("adam", "binary_crossentropy")
     started = time.perf_counter()
@@ -77,19 +77,27 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[10_000_000])
     parser.add_argument("--batch-size", type=int, default=4096)
+    parser.add_argument("--width", type=int, default=256, help="of the first hidden layer")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", help="a part of the names of the contestants to run")
     parser.add_argument("--train", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.train:
-        return train(*options.train, options.batch_size)
+        return train(*options.train, options.batch_size, options.width)
     for rows in options.rows:
         results: dict[str, list[list[float]]] = {name: [] for name in CONTESTANTS if options.only in name}
         with tempfile.TemporaryDirectory() as folder:
             write(Path(folder), rows)
             for number, name in enumerate([*results] * options.rounds):
                 launcher, library, suffix = CONTESTANTS[name]
-                command = [*launcher, __file__, f"--batch-size={options.batch_size}", "--train", library]
+                command = [
+                    *launcher,
+                    __file__,
+                    f"--batch-size={options.batch_size}",
+                    f"--width={options.width}",
+                    "--train",
+                    library,
+                ]
                 variables = os.environ | {"TFPAR_CACHE": f"{folder}/cache{number}"}
                 done = subprocess.run([*command, f"{folder}/t.{suffix}"], env=variables, capture_output=True, text=True)
                 assert "RESULT" in done.stdout, done.stderr

@@ -25,12 +25,13 @@ from tfpar.checkpoints import migrations
 from tfpar.storage import locks, paths
 from tfpar.storage.objects import ObjectPath
 
-FORMAT = 3
+FORMAT = 4
 KEEP = 3
 _NAME = re.compile(r"checkpoint-(\d+)\.zip")
 _SHARDS = re.compile(r"checkpoint-(\d+)-[0-9a-f]+\.parts")
+_FROZEN = re.compile(r"checkpoint-frozen-[0-9a-f]+\.parts")
 _LITTER = re.compile(r"(\.?checkpoint-\d+|\.[0-9a-f]{8})\.partial|probe-[0-9a-f]{8}")
-_UPLOAD = re.compile(r"checkpoint-\d+(-[0-9a-f]+\.parts/\d+)?\.zip")
+_UPLOAD = re.compile(r"checkpoint-(\d+|frozen)(-[0-9a-f]+\.parts/\d+)?\.zip")
 _LOCK_SECONDS = 3  # a job that was just killed may not have let go yet
 _READ_AT_ONCE_BYTES = 2**12
 _WRITTEN_AT_ONCE_BYTES = 2**24  # a store's client copies what it is given
@@ -133,17 +134,33 @@ def read(path: Path) -> dict[str, Any]:
         if damaged := archive.testzip():
             raise Damaged(f"{damaged} has a wrong CRC-32")
         contents = migrations.upgraded(_decode(manifest["contents"], archive, path), manifest["format"])
-    if listed := contents.get("engine", {}).get("parts"):
-        workers = _read_shards(path.parent, listed)
-        with _parsing():
-            for index, axis in listed["axes"].items():
-                shards = [shard for worker in workers for shard in worker["parts"][index]]
-                contents["engine"]["variables"][index] = JoinedArray(axis, shards)
+    engine = contents.get("engine", {})
+    if listed := engine.get("parts"):
+        _join_shards(path.parent, listed, engine["variables"])
+    if listed := engine.get("frozen"):
+        try:
+            _join_shards(path.parent, listed, engine["variables"])
+        except Damaged as error:  # every checkpoint of the run refers to them, so an earlier one would be no help
+            listed["damage"] = str(error)
     return contents
 
 
+def _join_shards(home: Path, listed: dict[str, Any], variables: list[object]) -> None:
+    workers = _read_shards(home, listed)
+    with _parsing():
+        for index, axis in listed["axes"].items():
+            variables[index] = JoinedArray(axis, [shard for worker in workers for shard in worker["parts"][index]])
+
+
+def _frozen_folder(path: Path) -> str | None:
+    """The one that a checkpoint refers to."""
+    with paths.reading(path) as file, _parsing(), zipfile.ZipFile(file) as archive:
+        found = _FROZEN.search(archive.read("manifest.json").decode())
+    return found and found[0]
+
+
 def _read_shards(home: Path, listed: dict[str, Any]) -> list[dict[str, Any]]:
-    if not _SHARDS.fullmatch(listed["folder"]):
+    if not (_SHARDS.fullmatch(listed["folder"]) or _FROZEN.fullmatch(listed["folder"])):
         raise Damaged(f"{listed['folder']!r} is no name for a folder of shards")
     folder, workers = home / listed["folder"], []
     names = paths.names_in(folder)
@@ -199,6 +216,12 @@ class Folder:
         paths.make_folder(self.path / name)
         return name
 
+    def new_frozen(self) -> str:
+        """Makes the folder for the weights that this run does not train."""
+        self._require_held()
+        paths.make_folder(self.path / (name := f"checkpoint-frozen-{secrets.token_hex(4)}.parts"))
+        return name
+
     def add(self, contents: dict[str, Any]) -> None:
         """Old checkpoints, and what killed saves have left, go only once the new one is safe."""
         self._require_held()
@@ -212,6 +235,7 @@ class Folder:
             path.unlink(missing_ok=True)
         self._damaged = []
         self._remove_unlisted_shards()
+        self._remove_unlisted_frozen(but=(contents.get("engine", {}).get("frozen") or {}).get("folder"))
         self._abort_uploads()
 
     def _read(self, path: Path) -> dict[str, Any] | None:
@@ -242,6 +266,12 @@ class Folder:
             if (match := _SHARDS.fullmatch(name)) and int(match[1]) not in numbers and name != but:
                 with contextlib.suppress(OSError):
                     paths.remove(self.path / name)
+
+    def _remove_unlisted_frozen(self, but: str | None) -> None:
+        if others := {*filter(_FROZEN.fullmatch, paths.names_in(self.path))} - {but}:
+            with contextlib.suppress(OSError, Damaged):  # they stay, until every checkpoint can be asked
+                for name in others - {_frozen_folder(path) for _, path in self._numbered()}:
+                    paths.remove(self.path / str(name))
 
     def _next_number(self) -> int:
         return max((number for number, _ in self._numbered()), default=0) + 1

@@ -24,7 +24,7 @@ def completed(contents: dict[str, Any]) -> dict[str, Any]:
     if contents["kind"] == "fit":
         progress = {"callback settings": None, "compiled in": []}
     return contents | {
-        "engine": {"shapes": None} | contents["engine"],
+        "engine": {"shapes": None, "frozen": None} | contents["engine"],
         "progress": progress | contents["progress"],
         "experiment": contents.get("experiment") or _experiment_of(contents),
     }

@@ -17,6 +17,7 @@ from tfpar import _signals
 from tfpar.checkpoints import migrations, snapshots
 from tfpar.checkpoints.experiments import BATCH_SIZE, Experiment, LearningRates, Verdict
 from tfpar.checkpoints.files import Folder, StoredArray
+from tfpar.checkpoints.frozen import Frozen
 from tfpar.checkpoints.holding import Hold
 from tfpar.data.digests.fingerprints import EXAMPLES, ORDER, Fingerprint
 from tfpar.data.source import ANOTHER_ORDER
@@ -54,6 +55,7 @@ class Checkpoints(Observer):
         self._driver, self.runner, self.job = driver, driver.runner, driver.runner.job
         self._folder, self._every, self._kind = Folder(folder), every, kind
         self.path, self.hold = self._folder.path, Hold(self._folder)
+        self._frozen = Frozen(self.runner, self._folder)
         self._newest: int | None = None  # the steps of the last checkpoint that was read or written here
         self._other_start: list[str] = []
         self._is_judged = False  # whether the step was compared with the checkpoint's
@@ -178,6 +180,7 @@ class Checkpoints(Observer):
         with self._driver.restoring(snapshots.run_state(snapshot, saved["data"] == self._data())):
             runner.build(source)
             snapshots.require_same_model(runner, snapshot, self.path)
+            self._frozen.go_on_from(snapshot)
             if not self._is_judged:  # before the weights change, so that a refusal leaves the model as it was
                 snapshots.restore_derived(runner, snapshot)
                 runner.build(source)
@@ -268,10 +271,13 @@ class Checkpoints(Observer):
         self._finish_writing()
         if totals is None:  # a callback may just have compiled the model again
             self.runner.build(self._stream.source)
-        snapshot, progress = snapshots.take(self._driver, totals), self.progress(totals)
+        watched, listed = snapshots.watched(self.runner), None
+        frozen, problem = self._frozen.save(watched)
+        snapshot, progress = snapshots.take(self._driver, totals, frozen), self.progress(totals)
         order = self._stream.source.own_order() if self._stream.position.offset else {}
-        watched, late_hints = snapshots.watched(self.runner), self.late_hints()
-        listed, problem = snapshots.write_shards(self.runner, self._folder, watched)
+        late_hints = self.late_hints()
+        if not problem and (sharded := snapshots.sharded_variables(self.runner, frozen)):
+            listed, problem = snapshots.write_shards(self.job, sharded, self.path, self._folder.new_shards, watched)
         if problem and self.job.is_chief:
             self._warn_of(problem)
         elif snapshot:

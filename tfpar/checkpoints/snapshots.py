@@ -6,7 +6,7 @@ Each worker writes and reads its own weight shards, so with those all workers mu
 import functools
 import itertools
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -29,7 +29,8 @@ class Snapshot(TypedDict):
     """A checkpoint's "engine" entry. The keys belong to the stored format. Arrays may still be in their files."""
 
     model: list[str]
-    variables: list[Any]  # None for a partial one
+    variables: list[Any]  # None for a partial one, and for one in a file of shards until that is read
+    frozen: dict[str, Any] | None  # what `frozen.py` lists
     terms: dict[int, list[Any]]  # each replica's partial sum, by the variable's index
     totals: dict[str, Any] | None  # within an epoch
     xla: Xla | None
@@ -37,7 +38,7 @@ class Snapshot(TypedDict):
     shapes: SeenShapes | None
 
 
-def take(driver: Driver, totals: Totals | None) -> Snapshot | None:
+def take(driver: Driver, totals: Totals | None, frozen: dict[str, Any] | None) -> Snapshot | None:
     """All workers call it, and the chief gets the result. With `totals`, an epoch is under way.
 
     Partial sums are kept as they are, since adding them up and splitting them again would round differently.
@@ -48,9 +49,11 @@ def take(driver: Driver, totals: Totals | None) -> Snapshot | None:
         return None
     run = driver.snapshot()
     partial = {index: [each[place] for each in sums] for place, index in enumerate(state.partial) if index < count}
+    elsewhere = {*partial, *(frozen["axes"] if frozen else ()), *filter(state.is_sharded, range(count))}
     return {
         "model": _describe(driver.runner),
-        "variables": [None if i in partial or state.is_sharded(i) else state.read([i])[0] for i in range(count)],
+        "variables": [None if index in elsewhere else state.read([index])[0] for index in range(count)],
+        "frozen": frozen,
         "terms": partial,
         "totals": {"steps": totals.steps, "rows": totals.rows, "sums": totals.sums} if totals else None,
         "xla": run.config.xla if run.config else None,
@@ -67,7 +70,7 @@ def run_state(snapshot: Snapshot, has_same_data: bool) -> RunState:
 def restore(runner: Runner, snapshot: Snapshot) -> None:
     """Sets every variable, reading one at a time. One that is sharded now may have been saved in any placement."""
     for index, entry in enumerate(runner.state.inventory.entries):
-        if sharding.is_sharded(entry.variable):
+        if sharding.is_sharded(entry.variable) and _is_stored(snapshot, index):
             arrays, axis = _summands(snapshot, index), sharding.axis_of(entry.variable)
             axis = getattr(arrays[0], "axis", None) if axis is None else axis
             sharding.fill(runner.job, entry.variable, axis, functools.partial(_summed_rows, arrays))
@@ -78,6 +81,11 @@ def restore(runner: Runner, snapshot: Snapshot) -> None:
 def _summands(snapshot: Snapshot, index: int) -> list[Any]:
     """The arrays whose sum is a variable's value."""
     return snapshot["terms"].get(index, [snapshot["variables"][index]])
+
+
+def _is_stored(snapshot: Snapshot, index: int) -> bool:
+    """All are, but frozen weights whose file is damaged."""
+    return _summands(snapshot, index)[0] is not None
 
 
 def _summed_rows(arrays: list[Any], start: int, stop: int) -> np.ndarray:
@@ -97,7 +105,7 @@ def _write(runner: Runner, snapshot: Snapshot, indices: Iterable[int]) -> None:
     state = runner.state
     if runner.job.is_chief:
         with derived.following(runner.job, state.inventory):
-            for index in itertools.filterfalse(state.is_sharded, indices):
+            for index in (each for each in indices if not state.is_sharded(each) and _is_stored(snapshot, each)):
                 state.write([index], [functools.reduce(np.add, map(np.asarray, _summands(snapshot, index)))])
     state.sync()
 
@@ -176,30 +184,40 @@ def require_shared(job: Communicator, folder: Path) -> None:
         )
 
 
-def write_shards(runner: Runner, folder: files.Folder, watched: dict[int, str]) -> tuple[object, str | None]:
-    """What the checkpoint must list of the weight shards, if there are any; and what went wrong on any worker.
+def sharded_variables(runner: Runner, frozen: dict[str, Any] | None) -> dict[int, tf.Variable]:
+    """Those of which each checkpoint needs the shards, by index."""
+    entries, left_out = enumerate(runner.state.inventory.entries), frozen["axes"] if frozen else ()
+    return {i: entry.variable for i, entry in entries if sharding.is_sharded(entry.variable) and i not in left_out}
 
-    Training waits for it, because a copy to write from would take the memory that sharding is meant to save.
+
+def write_shards(
+    job: Communicator,
+    variables: dict[int, tf.Variable],
+    home: Path,
+    new_folder: Callable[[], str],
+    watched: dict[int, str],
+) -> tuple[dict[str, Any], str | None]:
+    """What a checkpoint must list of these variables' files, and what went wrong on any worker.
+
+    A replicated variable is one shard, which the chief writes. Training waits for all this, because a copy to write
+    from would take the memory that sharding is meant to save.
     """
-    job, entries = runner.job, enumerate(runner.state.inventory.entries)
-    variables = {index: entry.variable for index, entry in entries if sharding.is_sharded(entry.variable)}
-    if not variables:
-        return None, None
-    unplaced = [each for each in variables.values() if not sharding.local_shards(each)]
-    sharding.arrange(job, [(each, sharding.longest_axis(each.shape)) for each in unplaced])
-    own = {i: [np.asarray(shard.value()) for shard in sharding.local_shards(each)] for i, each in variables.items()}
+    sharding.give_memory(job, variables.values())
+    writers = job.num_workers if any(map(sharding.is_sharded, variables.values())) else 1
+    held = {i: sharding.local_shards(v) if sharding.is_sharded(v) else [v] * job.is_chief for i, v in variables.items()}
+    own = {index: [np.asarray(shard.value()) for shard in shards] for index, shards in held.items()}
     broken = (watched[index] for index in own if index in watched and not all(map(is_finite, own[index])))
     name, problem = None, next((f"{each} is not finite" for each in broken), None)
     try:
-        name = folder.new_shards() if job.is_chief else None
+        name = new_folder() if job.is_chief else None
     except OSError as error:
         problem = str(error)
     name = job.broadcast(name)
     try:
-        if name and not problem:
-            files.write_shards(folder.path / name, job.rank, own)
+        if name and not problem and job.rank < writers:
+            files.write_shards(home / name, job.rank, own)
     except OSError as error:
         problem = f"{error}, on rank {job.rank}"
-    axes = {index: sharding.axis_of(each) for index, each in variables.items()}
-    listed = {"folder": name, "workers": job.num_workers, "axes": axes, "labelled": True}
+    axes = {index: sharding.axis_of(each) or 0 for index, each in variables.items()}
+    listed = {"folder": name, "workers": writers, "axes": axes, "labelled": True}
     return listed, next(filter(None, job.exchange("the shards of a checkpoint", problem)), None)

@@ -24,6 +24,7 @@ from tfpar.compiler.passes import (
     readings,
     recompute,
     reconcile,
+    unstacking,
 )
 from tfpar.compiler.passes.speedups import convolutions, products, slices, sparse_updates, sums
 from tfpar.compiler.spmd import batch_norm, canonicalize, empty_shards
@@ -149,6 +150,10 @@ PASSES = (
     Pass(on_graph(canonicalize.change_shared_tables_once), needs=ONE_DEVICE, keeps=ALL,
          when=lambda u: _must_canonicalize(u) and u.target.shares_process),
     _prune(when=_must_canonicalize),
+    Pass(on_graph(unstacking.unstack_loop_variables), needs=ONE_DEVICE, keeps=ONE_DEVICE),
+    Pass(on_graph(products.fold_weight_transposes), needs=ONE_DEVICE, keeps=ONE_DEVICE,
+         when=lambda u: u.step.returns == "outputs"),
+    _prune(when=lambda u: u.step.returns == "outputs"),
     Pass(_read_weights_once, needs=ONE_DEVICE, keeps=ONE_DEVICE, when=lambda u: u.specs),
     Pass(_infer_shapes, needs=ONE_DEVICE, keeps=ALL, gives=SHAPES),
     Pass(on_graph(canonicalize.resolve_broadcasts), needs=SHAPES, keeps=_SHAPED),
@@ -165,6 +170,7 @@ PASSES = (
     _speedup(products.fold_output_transposes),
     _speedup(products.fold_input_transposes),
     _speedup(slices.join_slice_gradients),
+    _speedup(slices.update_slices_in_place),
     _speedup(convolutions.pool_relu_gradients),
     _speedup(convolutions.pool_bias_gradients),
     _speedup(sums.widen_sums),

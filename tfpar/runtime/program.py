@@ -113,7 +113,9 @@ class Program:
     @property
     def has_loop(self) -> bool:
         """Whether `advance` can run it."""
-        return not self.step.keeps_outputs or (self.step.graphs.target.is_on_cpu and Outputs.suits(self._usual))
+        graphs = self.step.graphs
+        is_worth_it = graphs.target.is_on_cpu and graphs.options.steps_per_call != 1
+        return not self.step.keeps_outputs or (is_worth_it and Outputs.suits(self._usual))
 
     @property
     def upkeep_seconds(self) -> float:

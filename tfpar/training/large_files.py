@@ -1,4 +1,4 @@
-"""Writes and reads an ordinary `.keras` file for a sharded model.
+"""Writes and reads Keras's ordinary files for a sharded model.
 
 Keras saves and loads the model. Where it is known only to pass a weight to or from the file, the weight moves a few
 rows at a time. Any other code, such as the merge of LoRA's factors, gets a gathered copy of each weight that it uses.
@@ -6,12 +6,13 @@ rows at a time. Any other code, such as the merge of LoRA's factors, gets a gath
 
 import contextlib
 import functools
+import inspect
 import io
 import os
 import shutil
 import types
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -33,36 +34,43 @@ _REQUEST = "the next weight to save"
 _PLAIN_LAYERS = (keras.layers.Dense, keras.layers.EinsumDense, keras.layers.Embedding, keras.layers.Conv2D)
 _VALUELESS = sharding.Access(lambda variable: tf.zeros(variable.shape, variable.dtype), lambda variable, value: None)
 Owner: TypeAlias = keras.Layer | keras.Optimizer
+Fill: TypeAlias = Callable[..., None]  # takes a sharded variable and its `rows`
 
 
 def sharded_variables(model: keras.Model) -> list[tf.Variable]:
     return [entry.variable for entry in Inventory([model]).entries if sharding.is_sharded(entry.variable)]
 
 
-def write(job: Communicator, model: keras.Model, path: Path | None) -> None:
-    """Only the chief has a `path`, and runs Keras's code. The others send or take each weight that it asks for."""
+def write(job: Communicator, model: keras.Model, path: Path | None, method: str) -> None:
+    """Only the chief has a `path`, and runs Keras's `method`. The others send or take each weight that it asks for."""
     requests = _Requests(job, sharded_variables(model))
     if path is None:
         requests.serve()
         return
-    method = "save" if path.suffix == ".keras" else "save_weights"
-    is_overridden = getattr(type(model), method) is not getattr(keras.Model, method)
+    is_overridden = not getattr(type(model), method).__module__.startswith(("keras.", "keras_hub."))
     folder = path.with_name("unzipped") if method == "save" and not is_overridden else None
     access = sharding.Access(requests.read, requests.write)
     with (
-        sharding.accessing(access if is_overridden else access._replace(read=sharding.refuse)),
+        sharding.accessing(
+            access if is_overridden or method == "save_lora_weights" else access._replace(read=sharding.refuse)
+        ),
         _hooked(model, "save", access, functools.partial(_save_by_rows, requests)),
     ):
         if folder:
             keras.saving.save_model(model, folder, zipped=False)
         else:
-            getattr(type(model), method)(model, path)
+            getattr(type(model), method)(model, str(path))
     requests.end()
     if folder:
         with zipfile.ZipFile(path, "w") as archive:
             for file in sorted(each for each in folder.rglob("*") if each.is_file()):
                 archive.write(file, file.relative_to(folder))
         shutil.rmtree(folder)
+
+
+def is_writing() -> bool:
+    """Whether this is within Keras's code in `write`."""
+    return isinstance(getattr(sharding.current_access().write, "__self__", None), _Requests)
 
 
 def read(
@@ -85,13 +93,30 @@ def read(
         if member.compress_type == zipfile.ZIP_STORED:
             weights = types.SimpleNamespace(open=lambda *_: _Member(file, member))
         has_assets = any(name.startswith("assets/") for name in archive.namelist())
-        with _hooked(model, "load", access, functools.partial(_load_by_rows, job)):
+        fill = functools.partial(sharding.fill, job, axis=None) if job else None
+        with _hooked(model, "load", access, functools.partial(_load_by_rows, fill)):
             _private.load_weights(model, weights, archive if has_assets else None)
     if job:  # a weight that the file lacks has another random value on each worker until it has memory
-        sharded = filter(sharding.is_sharded, map(storage, model.weights))
-        left = (each for each in sharded if not sharding.local_shards(each))
-        sharding.arrange(job, [(each, sharding.longest_axis(each.shape)) for each in left])
+        sharding.give_memory(job, map(storage, model.weights))
     return model
+
+
+def loading_by_rows(layer: keras.Layer) -> hooks.Hook:
+    """In the block, `load_weights` reads this layer's sharded weights a few rows at a time."""
+
+    def load(method: hooks.Method, store: _private.FileStore) -> object:
+        if not _private.is_file_store(store):
+            return method(store)
+        return _load_by_rows(sharding.assign_rows, layer, method, store)
+
+    is_plain = _is_plain(layer, "load_own_variables")
+    return hooks.wrapping(layer, "load_own_variables", load) if is_plain else contextlib.nullcontext()
+
+
+def _is_plain(owner: Owner, name: str) -> bool:
+    plain = [getattr(kind, name, None) for kind in (keras.Layer, keras.Optimizer, *_PLAIN_LAYERS)]
+    method = getattr(inspect.unwrap(getattr(owner, name), stop=inspect.ismethod), "__func__", False)
+    return name.endswith("_own_variables") and method in plain
 
 
 @contextlib.contextmanager
@@ -105,11 +130,10 @@ def _hooked(model: keras.Model, verb: str, access: sharding.Access, by_rows: hoo
             return method(*args, **kwargs)
 
     inventory, own, assets = Inventory([model]), f"{verb}_own_variables", f"{verb}_assets"
-    plain = [getattr(kind, own) for kind in (keras.Layer, keras.Optimizer, *_PLAIN_LAYERS)]
     with contextlib.ExitStack() as stack:
         for owner in (*inventory.layers, *inventory.optimizers):
             for name in filter(functools.partial(hasattr, owner), (own, assets)):
-                is_plain = getattr(getattr(owner, name), "__func__", None) in plain
+                is_plain = _is_plain(owner, name)
                 stack.enter_context(hooks.wrapping(owner, name, functools.partial(call, owner, is_plain)))
         yield
 
@@ -215,17 +239,18 @@ class _Reading:
         return _Unread(dataset) if dataset.shape in self._shapes else self._store[key]
 
 
-def _load_by_rows(job: Communicator | None, owner: Owner, load: hooks.Method, store: _private.FileStore) -> None:
+def _load_by_rows(fill: Fill | None, owner: Owner, load: hooks.Method, store: _private.FileStore) -> None:
+    """Without `fill`, the sharded variables get no values."""
     with contextlib.ExitStack() as stack:
         for variable in (variables := _sharded(owner)):
-            stack.enter_context(hooks.wrapping(variable, "assign", functools.partial(_assign, job, variable)))
+            stack.enter_context(hooks.wrapping(variable, "assign", functools.partial(_assign, fill, variable)))
         load(_Reading(store, {tuple(each.shape) for each in variables}))
 
 
-def _assign(job: Communicator | None, variable: keras.Variable, assign: hooks.Method, value: object) -> None:
-    if job and isinstance(value, _Unread) and value.shape == tuple(variable.shape):
-        sharding.fill(job, storage(variable), None, value.rows)
-    elif job:
+def _assign(fill: Fill | None, variable: keras.Variable, assign: hooks.Method, value: object) -> None:
+    if fill and isinstance(value, _Unread) and value.shape == tuple(variable.shape):
+        fill(storage(variable), rows=value.rows)
+    elif fill:
         assign(value)
 
 

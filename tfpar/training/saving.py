@@ -18,6 +18,8 @@ from tfpar.runtime.variables.inventory import Inventory
 from tfpar.storage import copies, outputs, paths
 from tfpar.training import large_files, models
 
+_WRITERS = ("save", "save_weights", "save_lora_weights", "save_to_preset")  # the last two are keras-hub's
+
 
 def save(model: keras.Model, path: str | os.PathLike[str]) -> None:
     """Writes the chief's model to a file, completely or not at all.
@@ -26,16 +28,16 @@ def save(model: keras.Model, path: str | os.PathLike[str]) -> None:
 
     Args:
         model: A Keras model, sharded or not.
-        path: Ends in `.keras`, or in `.weights.h5` for the weights alone. It may be an s3:// or gs:// URL. Missing
+        path: Ends in `.keras`, or in `.weights.h5` for the weights alone. For a keras-hub model it may end in
+            `.lora.h5` for LoRA's factors, or name a folder for a preset. It may be an s3:// or gs:// URL. Missing
             folders are made.
     """
     job = communicator()
     with job.together("tfpar.save"):
         models.require_model(model, "save", compiled=False)
         name = os.path.expanduser(paths.as_text(path))
-        if not name.endswith((".keras", ".weights.h5")):
-            raise ValueError(f"The path is {name!r}. End it with .keras, or with .weights.h5 for the weights alone.")
-        write = functools.partial(getattr(type(model), "save" if name.endswith(".keras") else "save_weights"), model)
+        model, method = _writer(model, name)
+        write = functools.partial(getattr(type(model), method), model)
         sharded = large_files.sharded_variables(model)
         if not sharded and _only_keras_writes(name):
             if job.is_chief:
@@ -44,9 +46,20 @@ def save(model: keras.Model, path: str | os.PathLike[str]) -> None:
         target = paths.as_path(path if paths.is_url(path) else name)
         with outputs.drafting(target) if job.is_chief else contextlib.nullcontext() as draft:
             if sharded:
-                large_files.write(job, model, draft)
+                large_files.write(job, model, draft, method)
             elif draft:
                 write(str(draft))
+
+
+def _writer(model: keras.Model, name: str) -> tuple[keras.Model, str]:
+    """The model, or the part of it, whose method writes such a file; and that method's name."""
+    if name.endswith(".lora.h5") and hasattr(owner := getattr(model, "backbone", None) or model, "save_lora_weights"):
+        return owner, "save_lora_weights"
+    if name.endswith((".keras", ".weights.h5")):
+        return model, "save" if name.endswith(".keras") else "save_weights"
+    if hasattr(model, "save_to_preset") and not name.endswith((".h5", ".hdf5", ".json")):
+        return model, "save_to_preset"
+    raise ValueError(f"The path is {name!r}. End it with .keras, or with .weights.h5 for the weights alone.")
 
 
 def _only_keras_writes(name: str) -> bool:
@@ -106,8 +119,20 @@ def _digest(file: Path, given: object) -> int:
 def make_saves_atomic(job: Communicator, roots: Iterable[object]) -> None:
     """For scripts that call `model.save` on every worker, on one, or on some. None waits for another."""
     for model in Inventory(roots).layers if job.num_workers > 1 else ():
-        for method in ("save", "save_weights") * isinstance(model, keras.Model):
-            vars(model).setdefault(method, functools.partial(_atomically, model, method))
+        for method in filter(functools.partial(hasattr, model), _WRITERS if isinstance(model, keras.Model) else ()):
+            writer = _save_preset if method == "save_to_preset" else _atomically
+            vars(model).setdefault(method, functools.partial(writer, model, method))
+
+
+def _save_preset(
+    model: keras.Model, method: str, preset_dir: str | os.PathLike[str], *args: object, **kwargs: object
+) -> None:
+    """Every worker must call it for a sharded model, unless the chief is saving that already."""
+    if large_files.sharded_variables(model) and not large_files.is_writing():
+        save(model, preset_dir)
+        return
+    with outputs.drafting(Path(preset_dir)) as draft:
+        getattr(model.__class__, method)(model, str(draft), *args, **kwargs)
 
 
 def _atomically(

@@ -103,6 +103,7 @@ def test_csv_as_people_save_it(text, tmp_path):
         ("a,b\n$5,x\n$6,y\n", "no plain number"),
         ("a,b\n99999999999999999999,x\n", "too large"),
         ("a,b\nx,1\ny,2\nTotal,3\n", "starts with 'Total'"),
+        ("a,b\n-,-\n1,2\n3,4\n", "has no number"),
         ("a,b\n1,x\n2\n3,y\n", r"Row 3 .* has 1 cell"),
         ("a,a\n1,2\n", "several columns named 'a'"),
         ("a,b\n", "has no rows"),
@@ -115,6 +116,10 @@ def test_csv_as_people_save_it(text, tmp_path):
 def test_what_could_be_misread_is_refused(text, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         of_text(tmp_path, text)
+
+
+def test_dates_are_text(tmp_path):
+    assert of_text(tmp_path, "a;b\n15.01.2024;2024-01-15\n") == {"a": [b"15.01.2024"], "b": [b"2024-01-15"]}
 
 
 def test_a_doubtful_column_can_be_left_out_or_read_as_text(tmp_path):

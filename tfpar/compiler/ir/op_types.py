@@ -54,6 +54,7 @@ OWN = {
     "FlatMatMul": OpType("The product of all rows of a tensor with one matrix.", suits_xla=True),
     "FlatMatMulGrad": OpType("Its gradient for the matrix.", suits_xla=True),
     "FlatBiasAddGrad": OpType("BiasAddGrad of images that are flattened to a matrix.", suits_xla=True),
+    "UpdateSlice": OpType("XlaDynamicUpdateSlice, on a kernel of TensorFlow's.", suits_xla=True),
     "ResourceApplyAdamDecay": OpType("Adam's update for a gradient of zero."),
     "TouchedRows": OpType("The table's row for each index, and a number for each distinct row."),
     "RowSums": OpType("The gradient of a table's distinct rows.", suits_xla=True),

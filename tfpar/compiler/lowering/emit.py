@@ -21,6 +21,7 @@ from tfpar.compiler.lowering.kernels.transfers import Collectives
 _logger = logging.getLogger(__name__)
 Timer = Callable[[Sequence[tf.Tensor], Callable[[], list[tf.Tensor]]], list[tf.Tensor]]
 _SHORT_BYTES = 128 << 10  # of all replicas' parts of a sum
+_SHORT_BYTES_OF_TWO = 1 << 20  # for two, a gather sends no more than a ring's sum
 # TensorFlow names the op, and shows the stack at which it was emitted.
 _STACK = re.compile(
     r"Detected at node (\S+) defined at \(most recent call last\):\n(?:<stack traces unavailable>\n|(?:  .*\n|\n)*)"
@@ -154,7 +155,8 @@ class _Emitter:
                 counts = dict(zip(gathers, inputs[len(node.outputs) :], strict=True))
                 return transfers.sum_and_gather(peers, inputs[: len(node.outputs)], counts, site)
             if node.type == "AllReduce":
-                is_short = peers.size * sum(each.attr("bytes") for each in node.attr("members")) <= _SHORT_BYTES
+                size = peers.size * sum(each.attr("bytes") for each in node.attr("members"))
+                is_short = size <= (_SHORT_BYTES_OF_TWO if peers.size == 2 else _SHORT_BYTES)
                 return transfers.all_reduce(peers, inputs, site, node.attr("op"), node.attr("sent_as"), is_short)
             if node.type == "Broadcast":
                 return [transfers.broadcast(peers, inputs[0], site)]

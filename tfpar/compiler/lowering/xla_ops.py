@@ -27,6 +27,7 @@ _OPS = {
         GatherV2 MatrixBandPart MatrixDiagPartV3 MatrixDiagV3 MatrixSetDiagV3 MirrorPad OnesLike Pack Pad PadV2 Reshape
         ReverseSequence ReverseV2 Roll Select SelectV2 Slice SpaceToBatchND SpaceToDepth Split SplitV Squeeze
         StridedSlice StridedSliceGrad TensorScatterUpdate TensorStridedSliceUpdate Tile Transpose Unpack ZerosLike
+        XlaDynamicUpdateSlice
         BroadcastArgs BroadcastGradientArgs ConcatOffset InvertPermutation Rank Shape ShapeN Size VariableShape
         Add AddN AddV2 Mul Neg Sub
         AssignAddVariableOp AssignSubVariableOp AssignVariableOp ReadVariableOp ResourceGather ResourceScatterAdd

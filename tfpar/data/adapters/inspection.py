@@ -195,7 +195,7 @@ def _divided(stage: Dataset, replicas: Replicas) -> OnShards | None:
     if not is_dense or _applies(stage, functions.has_random_ops):
         return None
     workers, rank = replicas.count // len(replicas.local), replicas.local[0] // len(replicas.local)
-    flat = tf.function(lambda tensors, _: tf.nest.flatten(function(tf.nest.pack_sequence_as(spec, tensors))))
+    flat = tf.function(lambda tensors, seed: tf.nest.flatten(function(tf.nest.pack_sequence_as(spec, tensors))))
     with without_collections():
         whole = BatchMap(flat.get_concrete_function(leaves, tf.TensorSpec([2], tf.int32)))
         divided = whole.divided(workers) if whole.is_pure else None

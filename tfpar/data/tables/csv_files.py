@@ -26,11 +26,12 @@ from tfpar.data.tables.table import Converted, InMemory, Table, require_distinct
 from tfpar.storage import locks, paths
 
 _MOST_IN_MEMORY = 4 * 2**20  # bytes of CSV
-_MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "<na>"])
-_FLAGS = pa.array(["true", "false"])
+_MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "<na>"]
+_FLAGS = ["true", "false"]
 _LIKE_A_NUMBER = r"^[(\-+−]?\p{Sc}?\s?[\-−]?(\p{Nd}[\p{Nd}.,'’_\p{Zs}]*|\.\d+)([eE][\-+]?\d+)?\s?[%\p{Sc}]?[)\-]?$"  # noqa: RUF001
 _INTEGER, _GROUPED = r"^[\-+]?\d+$", r"^[\-+]?[1-9]\d{0,2}([.,]\d{3})+$"
 _DECIMAL = r"(?i)^[\-+]?((\d+\.?\d*|\.\d+)(e[\-+]?\d+)?|inf(inity)?)$"
+_DATE = r"^\d\d?\.\d\d?\.(\d\d){1,2}$"
 _TOTAL = re.compile(r"((grand|sub) ?)?(totals?|sum|summe|gesamt)\b:?", re.IGNORECASE)
 
 
@@ -62,7 +63,7 @@ class _Column:
             with contextlib.suppress(pa.ArrowInvalid):
                 return cells.cast(self.type).cast(self.stored_as, safe=False)
         lower = pc.ascii_lower(cells)
-        values = pc.if_else(pc.is_in(lower, _MISSING), None, lower)
+        values = pc.if_else(pc.is_in(lower, pa.array(_MISSING)), None, lower)
         self.has_missing |= values.null_count > 0
         try:
             if self.type == pa.null():
@@ -81,9 +82,9 @@ class _Column:
         given = values.drop_null()
         if not len(given):
             return
-        if pc.all(pc.is_in(given, _FLAGS)).as_py():
+        if pc.all(pc.is_in(given, pa.array(_FLAGS))).as_py():
             self.type = pa.bool_()
-        elif 2 * pc.sum(pc.match_substring_regex(given, _LIKE_A_NUMBER)).as_py() <= len(given):
+        elif 2 * (_count(given, _LIKE_A_NUMBER) - _count(given, _DATE)) <= len(given):
             self.type = pa.string()
         else:
             self.type = pa.int64()
@@ -98,7 +99,7 @@ class _Column:
         if self.type == pa.null():
             return pa.nulls(len(values))
         if self.type == pa.bool_():
-            _require(pc.or_(pc.is_in(values, _FLAGS), values.is_null()), "is neither true nor false")
+            _require(pc.or_(pc.is_in(values, pa.array(_FLAGS)), values.is_null()), "is neither true nor false")
             return pc.equal(values, "true")
         if self.mark == ",":
             _require(pc.invert(pc.match_substring(values, ".")), "has a point, where other rows have a decimal comma")
@@ -110,6 +111,10 @@ class _Column:
         _require(pc.match_substring_regex(values, _DECIMAL), "is no plain number, unlike most of the column")
         self.type = pa.float64()
         return values.cast(self.type)
+
+
+def _count(values: pa.Array, pattern: str) -> int:
+    return int(pc.sum(pc.match_substring_regex(values, pattern)).as_py())
 
 
 def _require(is_fine: pa.Array, otherwise: str) -> None:
@@ -170,10 +175,20 @@ def _converted(layouts: list[Layout], columns: dict[str, _Column]) -> Iterator[p
         for block in filter(len, layout.blocks()):
             where = layout.delimiter, str(layout.path), row
             arrays = {name: each.convert(block[name].combine_chunks(), *where) for name, each in columns.items()}
+            if row == 1 and _has_units(block, arrays):
+                raise ValueError(
+                    f"The row below the header of {layout.path} has no number, and is no example. Remove it."
+                )
             row, last = row + len(block), next(filter(None, (each[-1].as_py() for each in block.columns)))
             yield pa.record_batch(arrays)
         if _TOTAL.fullmatch(last):
             raise ValueError(f"The last row of {layout.path} starts with {last!r}, and is no example. Remove it.")
+
+
+def _has_units(block: pa.Table, arrays: dict[str, pa.Array]) -> bool:
+    """Whether several columns of numbers all start with a stand-in, such as a dash."""
+    firsts = [(block[name][0].as_py(), each[0].as_py()) for name, each in arrays.items() if each.type != pa.string()]
+    return len(firsts) > 1 and all(value is None for _, value in firsts) and any(text for text, _ in firsts)
 
 
 def _write(batches: Iterator[pa.RecordBatch], sink: IO[bytes]) -> list[int] | None:

@@ -6,7 +6,6 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 import pyarrow as pa
 
 from tfpar.data.tables import csv_files, csv_text
@@ -25,7 +24,7 @@ def of_object(source: Any, split: str) -> Table | None:
             source = source[split]
         if isinstance(source, library.Dataset | library.IterableDataset):  # type: ignore[union-attr]
             return HuggingFace(source)
-    if isinstance(source, pd.DataFrame):
+    if isinstance(source, getattr(sys.modules.get("pandas"), "DataFrame", ())):  # its import takes half a second
         require_distinct([*map(str, source.columns)], "The DataFrame")
         return InMemory.of_frame(source)
     return InMemory(source, {}) if isinstance(source, pa.Table) else None

@@ -8,14 +8,16 @@ import itertools
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tfpar._digests import hashed
 from tfpar.data.digests.contents import Contents
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _PART_ROWS = 1024  # where any rows can be read
 _ROWS_AT_ONCE = 8192
@@ -72,7 +74,7 @@ class InMemory(Table):
         self._table, self.schema, self.parts, self.problems = table, table.schema, _even_parts(len(table)), problems
 
     @classmethod
-    def of_frame(cls, frame: pd.DataFrame) -> "InMemory":
+    def of_frame(cls, frame: "pd.DataFrame") -> "InMemory":
         columns, problems = [], {}
         for name, series in frame.items():
             try:

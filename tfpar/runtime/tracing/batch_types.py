@@ -20,6 +20,7 @@ class BatchTypes:
 
     relaxes: bool = False
     is_declared: bool = False  # whether the batches come as the data's type, as with `steps_per_execution`
+    is_general: bool = False  # whether even the first batch comes with any number of rows, which saves a trace
     traced: dict[str, list[Shapes]] = dataclasses.field(default_factory=dict)  # by the batch's structure, in order
 
     def shown(self, spec: Spec, batch: Shapes) -> Shapes:

@@ -34,6 +34,7 @@ class TraceCache:
     def choose(self, spec: Spec, batch: Shapes, declared: Shapes | None = None, is_run: bool = False) -> Trace:
         """For a batch of data of the type `spec`, which Keras would declare with the shapes `declared`."""
         types, key = self._step_spec.batch_types, repr(spec)
+        declared = None if types.is_general else declared
         shown = types.shown(spec, (declared or shapes_of(spec)) if types.is_declared else batch)
         is_known = self.serves_all(spec) or shown in self._alike.get(key, ())
         if not is_known and key not in self._unlike:

@@ -14,36 +14,11 @@ import tensorflow as tf
 
 from tfpar import _private
 from tfpar.backends.communicator import Communicator
-from tfpar.backends.job import communicator
 from tfpar.compiler.weight_sharding import initial_values
 from tfpar.runtime.variables import sharding
 
 _MOST_ELEMENTS_AT_ONCE = 1 << 18  # an initial value up to this size is quicker to compute in full than to trace
 Arguments = dict[str, Any]  # those of a variable creator
-
-
-@contextlib.contextmanager
-def sharded() -> Iterator[None]:
-    """Shards every weight that is created in the `with` block, for a model that is too large for one device.
-
-    Every worker runs the block. The weights start as they would on one device, and stay sharded: use the model through
-    `fit`, `evaluate`, `predict`, `Loop` and `save`. Eager code in the block gets a gathered copy of each weight that it
-    uses. Vectors of under 4096 elements are replicated, and a job of one replica shards nothing.
-
-    Raises:
-        ValueError: The block neither created nor used a weight. Build the model in it, on a `keras.Input`.
-    """
-    job = communicator()
-    if job.num_replicas == 1:
-        yield
-        return
-    with (
-        job.together("tfpar.sharded"),
-        expecting_shards("tfpar.sharded()"),
-        creating(functools.partial(_initialized, job)),
-        sharding.accessing(sharding.GATHERING),
-    ):
-        yield
 
 
 @contextlib.contextmanager
@@ -124,7 +99,8 @@ def _is_worth_sharding(arguments: Arguments) -> bool:
     return bool(arguments["dtype"].is_floating and size and (is_matrix or size >= sharding.LEAST_ELEMENTS))
 
 
-def _initialized(job: Communicator, arguments: Arguments, number: int) -> tf.Variable:
+def initialized(job: Communicator, arguments: Arguments, number: int) -> tf.Variable:
+    """A variable of `tfpar.sharded()`."""
     shape = arguments["shape"]
     job.require_same("a sharded weight", {"the shape of a weight": shape.as_list()})
     if shape.num_elements() > _MOST_ELEMENTS_AT_ONCE and (rows := _by_rows(arguments, job)):

@@ -113,8 +113,8 @@ for _name in dir(tf.Variable):
 def refuse(variable: tf.Variable) -> NoReturn:
     raise ValueError(
         f"The variable {variable.name} of shape {variable.shape} is sharded, and no worker holds all of it. Use the "
-        "model through tfpar.fit, evaluate, predict, Loop and save. Eager code that needs the weights may run in "
-        "`with tfpar.sharded():` on every worker. For an ordinary model, call tfpar.save(model, path) and then "
+        "model through tfpar.fit, evaluate, predict, generate, Loop and save. Eager code that needs the weights may "
+        "run in `with tfpar.sharded():` on every worker. For an ordinary model, call tfpar.save(model, path) and then "
         "tfpar.load(path)."
     )
 
@@ -134,12 +134,11 @@ def gather(variable: tf.Variable) -> tf.Tensor:
 def scatter(variable: tf.Variable, value: tf.Tensor | tf.Variable | None) -> None:
     """Assigns the chief's `value`, which may be sharded too. All workers call it together."""
     held = _storage(variable)
-    job, axis, rows = held.job, held.axis, _rows_of(value)
+    job, axis = held.job, held.axis
     if not job:
         held.source = _rows_of(tf.convert_to_tensor(value))
     elif not is_sharded(value):
-        is_alike = len(set(_meet(job, variable, "assigning", None if value is None else checksum(value)))) == 1
-        fill(job, variable, axis, rows if is_alike else from_chief(job, rows), is_collective=not is_alike)
+        assign_rows(variable, None if value is None else _rows_of(value))
     else:
         _meet(job, variable, "copying to")
         if axis is not None and axis == axis_of(value):
@@ -147,6 +146,17 @@ def scatter(variable: tf.Variable, value: tf.Tensor | tf.Variable | None) -> Non
                 shard.assign(other)
         else:
             _store(job, variable, longest_axis(variable.shape) if axis is None else axis, blocks(job, value))
+
+
+def assign_rows(variable: tf.Variable, rows: Rows | None) -> None:
+    """`scatter`, for a value that is never in memory at once. A worker with the chief's value reads its own rows."""
+    job, axis, digest = _storage(variable).job, _storage(variable).axis, 0
+    assert job
+    for _, block in _read(job, variable, None, rows) if rows else ():
+        digest = checksum(block, digest)
+    is_alike = len(set(_meet(job, variable, "assigning", digest if rows else None))) == 1
+    given = rows or _rows_of(None)  # only the chief's are asked for then
+    fill(job, variable, axis, given if is_alike else from_chief(job, given), is_collective=not is_alike)
 
 
 def from_chief(job: Communicator, rows: Rows) -> Rows:
@@ -178,6 +188,10 @@ def _within(**changes: Any) -> Iterator[None]:
 
 def accessing(access: Access) -> contextlib.AbstractContextManager[None]:
     return _within(access=access)
+
+
+def current_access() -> Access:
+    return _scope.get().access
 
 
 def tracing() -> contextlib.AbstractContextManager[None]:
@@ -278,6 +292,12 @@ def arrange(job: Communicator, axes: Iterable[tuple[tf.Variable, int | None]]) -
     _moved.update({id(each): each for each, axis in changes if axis is None or not stays_sharded(each)})
     for variable, axis in changes:
         _move(job, variable, axis)
+
+
+def give_memory(job: Communicator, variables: Iterable[tf.Variable]) -> None:
+    """To the sharded ones that no step has placed yet. All workers call it together."""
+    unplaced = [each for each in variables if is_sharded(each) and not local_shards(each)]
+    arrange(job, [(each, longest_axis(each.shape)) for each in unplaced])
 
 
 def settle(job: Communicator, after_failure: bool = False) -> bool:

@@ -28,7 +28,7 @@ def for_step(shard: object, trace: Trace, replicas: int) -> dict[int, ShardingSp
         is_wanted = stays_sharded or (sharding.is_large(variable) and (is_for_all or key in named))
         if key in of_optimizers:
             use = Strategy.OPTIMIZER_STATE
-        elif key in named:
+        elif key in named or (stays_sharded and shard is Shard.TENSOR_PARALLEL):
             use = Strategy.TENSOR_PARALLEL
         elif stays_sharded or (is_wanted and (key in of_layers or variable.trainable)):
             use = Strategy.FSDP if isinstance(shard, str) else Strategy.AUTO

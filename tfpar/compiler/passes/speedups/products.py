@@ -91,3 +91,10 @@ def _swapped(value: Value) -> Value:
     swapped.shape = swapped.shape[:-2] + swapped.shape[:-3:-1]
     swapped.dims = value.dims and (*value.dims[:-2], *value.dims[:-3:-1])
     return swapped
+
+
+@rewrite(Op("MatMul|BatchMatMulV2", "rows", Op("Transpose", "matrix", [1, 0]), where=_is_real))
+def fold_weight_transposes(new: NewOps, node: Node, rows: Value, matrix: Value) -> Value:
+    """MatMul(rows, Transpose(matrix)) -> MatMul(rows, matrix^T), so that a tied embedding needs no copy."""
+    flag = "transpose_b" if node.type == "MatMul" else "adj_y"
+    return new(node.type, rows, matrix, **node.attrs | {flag: not node.attr(flag, False)})

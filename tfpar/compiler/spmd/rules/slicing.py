@@ -123,6 +123,15 @@ def slice_rule(node: Node) -> Rule | None:
     return _Slice(begins, sizes) if begins and sizes and len(begins) == len(sizes) == node.inputs[0].rank else None
 
 
+@rule("XlaDynamicUpdateSlice")
+def update_slice(node: Node) -> Rule:
+    """Keras's `slice_update`. Along an axis that the update fills, the op moves any start to 0, in a shard too."""
+    whole, update, _ = node.inputs
+    labels = labels_of(whole.rank)
+    filled = [axis if whole.dims[axis] == update.dims[axis] else None for axis in labels]
+    return Signature([labels, filled], [labels], unsharded=[axis for axis in labels if filled[axis] is None])
+
+
 @dataclasses.dataclass
 class _Pad(Rule):
     widths: list[Length]  # before and after each axis
