@@ -1,6 +1,8 @@
 """Measures what `shard=` saves and costs. Run it with nothing else running.
 
     python tools/large_models.py head        # a classifier of 300,000 classes on four workers
+    python tools/large_models.py lora        # DistilBERT with LoRA on two; needs the extra `hub`
+    python tools/large_models.py generate    # GPT-2's memory on several workers, and its speed; needs `hub` too
     python tools/large_models.py optimizer   # the benchmark's transformer on two
     python tools/large_models.py limit       # a model whose weights no worker may hold; needs 15 GB of memory and disk
 
@@ -8,6 +10,7 @@ Memory is the high-water mark of a process's resident set.
 """
 
 import argparse
+import contextlib
 import functools
 import json
 import os
@@ -54,8 +57,9 @@ def head_job(_: Path, width: int, shard: Any) -> Any:
     started = time.perf_counter()
     fit(model, x, y, batch, epochs=2, verbose=0, shard=shard)
     seconds = time.perf_counter() - started
-    estimate = tfpar.explain(model, x, y, batch, replicas=job.num_replicas).choices[2 if shard else 0].memory
-    return max(job.all_gather(peak() - imports)), seconds, estimate
+    used = max(job.all_gather(peak() - imports))
+    explained = tfpar.explain(model, x, y, batch, replicas=job.num_replicas)
+    return used, seconds, explained.choices[2 if shard else 0].memory
 
 
 def head(options: argparse.Namespace, folder: str) -> None:
@@ -68,6 +72,73 @@ def head(options: argparse.Namespace, folder: str) -> None:
             f"width {width}: {parts[0] / 1e6:.0f} MB against {whole[0] / 1e6:.0f} MB ({parts[0] / whole[0]:.0%}), "
             f"{parts[1]:.1f} s against {whole[1]:.1f} s; "
             f"explain estimates {parts[2] / 1e6:.0f} and {whole[2] / 1e6:.0f} MB",
+            flush=True,
+        )
+
+
+def lora_job(folder: Path, shard: Any, is_built_sharded: bool, batch: int, length: int) -> Any:
+    import keras
+    import keras_hub
+
+    import tfpar
+
+    job, fit = tfpar.init(), tfpar.fit
+    imports, texts = peak(), [f"This is sentence number {index}." for index in range(4 * batch)]
+    with tfpar.sharded() if is_built_sharded else contextlib.nullcontext():
+        model = keras_hub.models.TextClassifier.from_preset("hf://distilbert/distilbert-base-uncased", num_classes=2)
+        model.backbone.enable_lora(8)
+    model.preprocessor.sequence_length, labels = length, [index % 2 for index in range(len(texts))]
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True), jit_compile=False)
+    fit(model, texts, labels, batch, verbose=0, shard=shard)
+    started = time.perf_counter()
+    fit(model, texts, labels, batch, verbose=0, shard=shard)
+    seconds, used = time.perf_counter() - started, max(job.all_gather(peak() - imports))
+    explained = tfpar.explain(model, texts, labels, batch, replicas=job.num_replicas)
+    return used, seconds, explained.choices[-1 if shard else 0].memory
+
+
+def lora(options: argparse.Namespace, folder: str) -> None:
+    for batch, length in (8, 64), (32, 128):
+        for shard, is_built_sharded in (None, False), ("all", False), ("all", True):
+            job = "lora", shard, is_built_sharded, batch, length
+            runs = [launch(options, options.workers or 2, folder, *job) for _ in range(options.rounds)]
+            used, seconds, estimate = map(statistics.median, zip(*runs, strict=True))
+            print(
+                f"{batch} x {length} tokens, shard={shard}{', in tfpar.sharded()' * is_built_sharded}: "
+                f"{used / 1e6:.0f} MB, {seconds:.1f} s; explain estimates {estimate / 1e6:.0f} MB",
+                flush=True,
+            )
+
+
+def generate_job(_: Path, way: str) -> Any:
+    import keras_hub
+
+    import tfpar
+
+    job, generate = tfpar.init(), tfpar.generate
+    imports, prompts = peak(), ["The capital of France is", "Once upon a time there was a"] * 2
+    with tfpar.sharded() if way == "sharded" else contextlib.nullcontext():
+        model = keras_hub.models.CausalLM.from_preset("hf://openai-community/gpt2")
+    model.compile(sampler="greedy", jit_compile=way == "keras-hub with XLA")
+    call = model.generate if way.startswith("keras-hub") else functools.partial(generate, model)
+    seconds = []
+    for _round in range(4):
+        started = time.perf_counter()
+        texts = call(prompts, max_length=48)
+        seconds.append(time.perf_counter() - started)
+    used = max(job.all_gather(peak() - imports))
+    return used, 4 * model.count_params(), seconds[0], statistics.median(seconds[1:]), texts
+
+
+def generate(options: argparse.Namespace, folder: str) -> None:
+    ways = [("keras-hub", 1), ("keras-hub with XLA", 1), ("whole", 1), ("whole", 2), *(("sharded", n) for n in (2, 4))]
+    wanted = None
+    for way, workers in [("sharded", options.workers)] if options.workers else ways:
+        used, weights, first, later, texts = launch(options, workers, folder, "generate", way)
+        wanted = wanted or texts
+        print(
+            f"{way}, {workers} worker(s): {used / 1e6:.0f} MB ({used / weights:.0%} of the weights), {first:.1f} s at "
+            f"first and then {later:.2f} s{'' if texts == wanted else '; THE TEXT DIFFERS'}",
             flush=True,
         )
 
@@ -161,9 +232,10 @@ def limit(options: argparse.Namespace, folder: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", nargs="?", choices=["head", "optimizer", "limit"], default="head")
+    parser.add_argument("what", nargs="?", choices=["head", "lora", "generate", "optimizer", "limit"], default="head")
     parser.add_argument("--backend", default="multiworker")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--workers", type=int, help="for lora and generate")
     parser.add_argument("--shard", choices=["all"], help="for limit")
     parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()

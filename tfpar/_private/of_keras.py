@@ -11,6 +11,7 @@ import h5py
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.src import backend
 from keras.src.backend.common import global_state
 from keras.src.backend.tensorflow.trainer import TFEpochIterator
 from keras.src.ops import function as graph_function
@@ -34,6 +35,9 @@ CACHED_VALIDATION_FLAG, CACHED_VALIDATION_DATA = "_use_cached_eval_dataset", "_e
 
 # Before 3.16, `fit` and `evaluate` read the data inside a graph, so a step sees the data's type, not a batch's shapes.
 STEPS_SEE_DECLARED_SHAPES = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16)
+
+# Its `einsum` is spelled with products where lengths are known, and with TensorFlow's op where they are not.
+backend_numpy = getattr(backend, "ops", backend).numpy
 
 FileStore: TypeAlias = saving_lib.H5IOStore  # a group in one HDF5 file
 

@@ -30,6 +30,7 @@ from tfpar.runtime.variables.inventory import Inventory, storage
 from tfpar.training.loop import Loop
 
 _LEAST_TO_COMPARE = 10e6  # bytes of variables; comparing compiles the step four more times
+_COPIES_TO_INITIALIZE = 3  # a random initializer draws, scales and shifts
 _ASSUMED_LINK = "PCIe 4"
 _ASSUMED_EFFICIENCY = 0.25  # not measured: the fraction of a GPU's memory bandwidth at which a step writes its tensors
 ShardOption = str | Sequence[str] | Shard | None
@@ -91,7 +92,7 @@ def explain(
         raise ValueError("To weigh a link's latency on CPUs, explain needs the time of a step. Pass step_ms too.")
     options = {name: value for name, value in given.items() if value is not None}
     with subjects.examining(model, "explain", class_weight, options) as subject:
-        data = subjects.packed(model, x, y, sample_weight)
+        data = subjects.packed(model, x, y, sample_weight, batch_size)
         source, step_spec, own = subject.source(data, batch_size), subject.step_spec, subject.step_spec.options
         # With shard="all", the optimizer's state takes no memory.
         traced = functools.partial(subject.trace, data, source, replicas, not is_on_gpu, shard="all")
@@ -202,4 +203,9 @@ def _choice(shard: str | tuple[str, ...] | None, compilation: Compilation, repli
         fraction = 1 if axis is None else math.ceil(variable.shape[axis] / replicas) / variable.shape[axis]
         held[id(variable) in of_optimizers] += round(fraction * global_bytes([variable]))
     step, name = compilation.partitioned.step, list(shard) if isinstance(shard, tuple) else shard
-    return Choice(name, held[0], held[1], costs.peak_bytes(step, replicas), costs.sent_bytes(step, replicas))
+    peak, sent = costs.peak_bytes(step, replicas), costs.sent_bytes(step, replicas)
+    runtime = costs.host_bytes(step) if compilation.partitioned.target.is_on_cpu else 0
+    ordinary = [each for each in compilation.variables if not sharding.stays_sharded(each)]
+    weights = [global_bytes([each]) for each in ordinary if id(each) not in of_optimizers]
+    unsharded = max(sum(weights) + _COPIES_TO_INITIALIZE * max(weights, default=0), global_bytes(ordinary) + runtime)
+    return Choice(name, held[0], held[1], peak, sent, runtime, unsharded)

@@ -37,10 +37,16 @@ class Choice:
     optimizer: int
     step: int
     sent: int
+    runtime: int = 0  # graphs and the network's buffers, which are in a CPU's memory but not in a GPU's
+    unsharded: int = 0  # the peak while the model is built, or after the call; only `tfpar.sharded()` lowers it
+
+    @property
+    def in_a_step(self) -> int:
+        return self.weights + self.optimizer + self.step + self.runtime
 
     @property
     def memory(self) -> int:
-        return self.weights + self.optimizer + self.step
+        return max(self.in_a_step, self.unsharded)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +93,8 @@ class Explanation:
         deferred_bytes: The size of the metrics and accumulators, which are all-reduced only when they are read.
         assumed_length: The length assumed for axes that the data's type leaves open, or None if there are none.
         warning: The warning about a costly gather that training would give, or None.
-        choices: For each value of `shard`, one replica's bytes of `weights`, `optimizer`, `step`, `memory` and `sent`.
+        choices: For each value of `shard`, one replica's bytes of `weights`, `optimizer`, `step`, `runtime`,
+            `unsharded`, `memory` and `sent`.
             It is empty for variables of under 10 MB, unless `shard` or `device` was given.
         capacity: The bytes of memory of the device that the choices are judged for, if known.
         is_on_gpu: Whether the step is the one that GPUs get.
@@ -117,7 +124,7 @@ class Explanation:
     @property
     def cheapest(self) -> Choice | None:
         """The first of the choices that fit the device and send within 5% of the least. None if none fits."""
-        fitting = [each for each in self.choices if each.memory <= USABLE * (self.capacity or math.inf)]
+        fitting = [each for each in self.choices if each.in_a_step <= USABLE * (self.capacity or math.inf)]
         return next((each for each in fitting if each.sent <= _NEARLY * min(other.sent for other in fitting)), None)
 
     @property
@@ -177,7 +184,7 @@ class Explanation:
 def choices_as_lines(explained: Mapping[str, Any]) -> list[str]:
     """The table of the values of `shard`, from the result of `as_dict`."""
     choices, capacity = explained["choices"], explained["capacity"]
-    columns = "weights", "optimizer", "step", "memory", "sent"
+    columns = "weights", "optimizer", "step", "runtime", "memory", "sent"
     rows = [[_option(each["shard"], _MOST_NAMES), *(size_text(each[name]) for name in columns)] for each in choices]
     lines = [f"\nEstimated for each of {explained['replicas']} replicas", *table([["", *columns], *rows])]
     device = f"a device of {size_text(capacity)}" if capacity else "any device"
@@ -185,7 +192,7 @@ def choices_as_lines(explained: Mapping[str, Any]) -> list[str]:
     if best is None:
         return [*lines, f"None fits {device}. Add replicas, or use recompute or micro_batch_size if the step is large."]
     lines.append(f"The cheapest that fits {device} is {_option(best['shard'], None)}.")
-    if capacity and choices[0]["weights"] + choices[0]["optimizer"] > USABLE * capacity:
+    if capacity and best["memory"] > USABLE * capacity:
         lines.append("The model does not fit unsharded, so build it in `with tfpar.sharded():`.")
     return lines
 

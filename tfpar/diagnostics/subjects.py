@@ -25,7 +25,7 @@ from tfpar.runtime.tracing.trace import StepSpec, Trace
 from tfpar.runtime.tracing.trace_cache import TraceCache
 from tfpar.runtime.tracing.undoing import Snapshot
 from tfpar.runtime.variables import sharding
-from tfpar.training import models
+from tfpar.training import hub_tasks, models
 from tfpar.training.loop import Loop, step_spec_of
 from tfpar.training.model_steps import ClassWeight, training_step
 
@@ -76,11 +76,13 @@ def examining(
                 before.restore()
 
 
-def packed(model: keras.Model | Loop, x: object, y: object, sample_weight: object) -> object:
+def packed(model: keras.Model | Loop, x: object, y: object, sample_weight: object, batch_size: int | None) -> object:
     """The data in the form that the step takes."""
     if isinstance(y, numbers.Integral):
         raise ValueError(f"y is {y}, where the targets were expected. If that is the batch, pass batch_size={y}.")
     data = models.pack(x, y, sample_weight)
+    if hub_tasks.preprocesses(model):
+        return hub_tasks.preprocessed(model, data, batch_size)
     return x if isinstance(model, Loop) and y is None and sample_weight is None else data
 
 

@@ -83,7 +83,7 @@ def verify(
         subjects.examining(model, "verify", class_weight, {n: options[n] for n in names & set(options)}) as subject,
         contextlib.ExitStack() as undoing,
     ):
-        data, outcome = subjects.packed(model, x, y, sample_weight), None
+        data, outcome = subjects.packed(model, x, y, sample_weight, batch_size), None
         with session(job, "tfpar.verify"):
             try:
                 source = _first_batch(job, subject, data, batch_size, steps if isinstance(steps, int) else None)

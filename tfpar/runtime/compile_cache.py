@@ -1,11 +1,13 @@
 """Partitions and compiles a step once for each of its traces, and finds the program for each batch."""
 
+import collections
 from collections.abc import Hashable, Sequence
 from typing import Protocol
 
 import numpy as np
 import tensorflow as tf
 
+from tfpar import _private
 from tfpar.backends import devices
 from tfpar.backends.communicator import Communicator
 from tfpar.compiler.analysis import costs
@@ -18,6 +20,9 @@ from tfpar.runtime.tracing.batch_types import Shapes, Spec, fits, shapes_of, wid
 from tfpar.runtime.tracing.components import Components
 from tfpar.runtime.tracing.trace import StepSpec, Trace
 from tfpar.runtime.tracing.trace_cache import TraceCache
+
+_SHAPES_AT_ONCE, _MOST_SHAPES = 2, 8  # that XLA compiles a step for
+_STEPS_BEFORE_XLA = 50  # of a further shape
 
 
 class ConfigPolicy(Protocol):
@@ -46,6 +51,8 @@ class CompileCache:
         self._admitted: dict[Hashable, list[list[int]]] = {}
         self._latest: dict[Hashable, Hashable] = {}  # for each kind of cursor, the key of the program that it ran
         self._for_all: set[Hashable] = set()  # the kinds of cursor whose batches all run that one
+        self._shape_steps: collections.Counter[Hashable] = collections.Counter()
+        self._xla_shapes: dict[DistributedStep, set[Shapes]] = collections.defaultdict(set)
         self.count = 0  # of the times that a type of batch has got a program
 
     def __len__(self) -> int:
@@ -73,6 +80,8 @@ class CompileCache:
         """Whether only Python can tell which program a batch needs."""
         spec = self._shards_spec(cursor)
         leaves = row_leaves(spec.batches[0])
+        if self._rations_xla(spec):
+            return True
         if any(each.shape.rank is None for each in leaves) or (self._is_partitioned and spec.leaf_rows.shape[0] > 1):
             return True
         return self._kind(cursor) not in self._for_all and not all(isinstance(each, tf.TensorSpec) for each in leaves)
@@ -84,10 +93,11 @@ class CompileCache:
         if self.looks_at_each_batch(cursor) or not (kind in self._for_all or (key and may_guess)):
             trace, spec, groups, shards = self._look_at(cursor, is_run=True)
             step = self._step(trace, groups, int(np.sum(shards.rows)))
-            key = self._latest[kind] = kind, step, repr(spec)
+            is_rare = self._rations_xla(self._shards_spec(cursor)) and self._is_rare(step, global_shapes(shards))
+            key = self._latest[kind] = kind, step, repr(spec), is_rare
         else:
-            step, spec, shards = self._programs[key].step, self._programs[key].spec, None
-        known, config = self._programs.get(key), policy.config_for(step)
+            step, spec, shards, is_rare = self._programs[key].step, self._programs[key].spec, None, False
+        known, config = self._programs.get(key), CompileConfig("optimizer") if is_rare else policy.config_for(step)
         if known is None or known.config != config:
             programs = self._programs.values()
             same = (each for each in programs if (each.step, each.config, each.spec) == (step, config, spec))
@@ -106,6 +116,20 @@ class CompileCache:
         for key, each in self._programs.items():
             if each.step is program.step and each.spec == program.spec:
                 self._programs[key] = program
+
+    def _rations_xla(self, spec: BatchShards) -> bool:
+        """XLA compiles for each shape. With op determinism, a batch's bits must not depend on those before it."""
+        lengths_vary = any(each is None or None in each[1:] for each in shapes_of(spec.batches[0]))
+        is_compiled = self._step_spec.options.xla in ("model", "elementwise") and not self._step_spec.options.recompute
+        return lengths_vary and is_compiled and not _private.op_determinism_enabled()
+
+    def _is_rare(self, step: DistributedStep, shapes: Shapes) -> bool:
+        """Counts a batch, and tells whether it had better run without XLA."""
+        compiled = self._xla_shapes[step]
+        self._shape_steps[step, shapes] += 1
+        if len(compiled) < (_MOST_SHAPES if self._shape_steps[step, shapes] > _STEPS_BEFORE_XLA else _SHAPES_AT_ONCE):
+            compiled.add(shapes)
+        return shapes not in compiled
 
     def _kind(self, cursor: Cursor) -> Hashable:
         return signature(cursor), tuple(self._known_rows), self._step_spec.batch_types.is_declared and self._declared

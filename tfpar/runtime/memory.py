@@ -21,6 +21,8 @@ _HOST_FRACTION = 0.7  # of free memory; the rest is for the input, and for the a
 _GPU_FRACTION = 0.9
 _SAMPLE_SECONDS = 0.002
 _GAP_BYTES = 2 << 20
+_LIBC = ctypes.CDLL(None)
+_M_MMAP_THRESHOLD, _MAPPED_BYTES = -3, 512 << 10
 
 
 def peak_of_process(devices: list[str]) -> int:
@@ -76,10 +78,14 @@ def return_unused() -> None:
         figures = tf.config.experimental.get_memory_info(devices.CPU)
     except ValueError:  # the plain allocator returns large blocks by itself
         return
+    # The network's buffers come from malloc, which would keep the largest that each of its threads has used.
+    with contextlib.suppress(AttributeError):  # only glibc has these
+        _LIBC.mallopt(_M_MMAP_THRESHOLD, _MAPPED_BYTES)
+        _LIBC.malloc_trim(0)
     count = (figures["peak"] - figures["current"]) // _GAP_BYTES
     for _, array in [_buffers.unwritten_tensor([_GAP_BYTES], tf.uint8) for _ in range(count)]:
         first_page = array.ctypes.data + -array.ctypes.data % mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(first_page), _GAP_BYTES - mmap.PAGESIZE, mmap.MADV_DONTNEED)
+        _LIBC.madvise(ctypes.c_void_p(first_page), _GAP_BYTES - mmap.PAGESIZE, mmap.MADV_DONTNEED)
 
 
 @contextlib.contextmanager

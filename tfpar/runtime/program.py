@@ -22,6 +22,7 @@ from tfpar.data.adapters.datasets import DatasetReader
 from tfpar.data.batch_shards import BatchShards, row_leaves
 from tfpar.data.source import Cursor, Reader
 from tfpar.options import Xla
+from tfpar.runtime import memory
 from tfpar.runtime.results import Kept, Outputs, Scalars, Totals
 from tfpar.runtime.step import DistributedStep
 from tfpar.runtime.stopwatch import graph_time
@@ -96,13 +97,18 @@ class Program:
         usual one, which `once` takes.
         """
         key = self._key(cursor)
-        if key not in self._loops:
+        if is_new := key not in self._loops:
             self._loops[key] = self._trace_loop(cursor)
         limit = min(limit, tables.MOST_STEPS) if self._usual_defers else limit
         with self._calling(self._usual_defers), tf.device(devices.CPU):  # or its batches would go to the first GPU
             table = [] if self.admitted is None else [tf.constant(self.admitted, tf.int32)]
-            arguments = tf.constant(limit), self._collector.given(totals), *table
-            steps, cursor.carry, results, rows, waited = self._loops[key](cursor.fixed, cursor.carry, *arguments)
+            loop, given = functools.partial(self._loops[key], cursor.fixed, cursor.carry), self._collector.given(totals)
+            if is_new and self.step.graphs.axes and self.step.graphs.target.is_on_cpu:
+                loop(
+                    tf.constant(0), given, *table
+                )  # so that the garbage of TensorFlow's optimizer can go before a step
+                memory.return_unused()
+            steps, cursor.carry, results, rows, waited = loop(tf.constant(limit), given, *table)
         if int(steps) == limit and _may_block(cursor.reader):
             cursor.drop()
         if int(steps):

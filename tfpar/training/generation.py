@@ -1,6 +1,7 @@
 """`generate`."""
 
 import contextlib
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -12,8 +13,9 @@ import tensorflow as tf
 
 from tfpar.backends.communicator import Communicator
 from tfpar.backends.job import communicator
-from tfpar.data.adapters.arrays import Arrays, common_length
-from tfpar.data.batch_shards import Batch
+from tfpar.data.adapters.arrays import common_length
+from tfpar.data.adapters.iterables import SingleBatch, as_tensors, widened
+from tfpar.data.batch_shards import Batch, Spec, spec_of
 from tfpar.data.stream import Position, Stream
 from tfpar.options import Options, Shard, require_count
 from tfpar.runtime.driver import Driver, Observer
@@ -24,6 +26,12 @@ from tfpar.runtime.tracing.trace import StepSpec
 from tfpar.runtime.variables import sharding
 from tfpar.runtime.variables.inventory import storage
 from tfpar.training import models, saving
+
+
+@dataclasses.dataclass
+class _Compiled:
+    driver: Driver
+    spec: Spec = None  # of the batches so far. A length that has varied is open, so one more graph serves all.
 
 
 def generate(
@@ -69,7 +77,7 @@ def generate(
             return model.generate(prompts, max_length, stop_token_ids=stop_token_ids, strip_prompt=strip_prompt)
 
 
-def _drivers(model: keras.Model) -> dict[object, Driver]:
+def _drivers(model: keras.Model) -> dict[object, _Compiled]:
     """Kept on keras-hub's own function, so that `compile` discards both."""
     function = model.make_generate_function()
     return {} if hasattr(function, "__self__") else vars(function).setdefault("tfpar_drivers", {})
@@ -78,7 +86,7 @@ def _drivers(model: keras.Model) -> dict[object, Driver]:
 def _run(
     job: Communicator,
     model: keras.Model,
-    drivers: dict[object, Driver],
+    drivers: dict[object, _Compiled],
     batch_size: int | None,
     inputs: Batch,
     stop_token_ids: Sequence[int] | None = None,
@@ -89,20 +97,19 @@ def _run(
     is_sharded = any(sharding.stays_sharded(storage(each)) for each in model.weights)
     if stops not in drivers:
         step_spec = _step_spec(model, stops, is_sharded)
-        drivers[stops] = Driver(job, lambda: step_spec)
-    arrays = _map(np.asarray, inputs)
+        drivers[stops] = _Compiled(Driver(job, lambda: step_spec))
+    arrays, compiled, outputs = _map(np.asarray, inputs), drivers[stops], []
     count = common_length(arrays)
-    size, batches = batch_size or count, []
-    if is_sharded:  # each batch is one row, which the step gathers
-        spans = ((None, slice(start, start + size)) for start in range(0, count, size))
-        sources = [Arrays(job, _map(operator.itemgetter(span), arrays), 1, None, shuffle=False) for span in spans]
-    else:
-        sources = [Arrays(job, arrays, size, None, shuffle=False)]
-    for source in sources:
-        drivers[stops].prepare(source)
+    for start in range(0, count, batch_size or count):
+        span = slice(start, start + (batch_size or count))
+        # Where layers are tensor-parallel, a batch is one row, which the step gathers.
+        batch = as_tensors(_map(operator.itemgetter((None, span) if is_sharded else span), arrays))
+        own = spec_of(batch, any_rows=True)
+        compiled.spec = widened(compiled.spec or own, own)
+        compiled.driver.prepare(source := SingleBatch(job, batch, compiled.spec))
         with contextlib.closing(Stream(source, None, Position())) as stream:
-            batches += drivers[stops].run(stream, Observer(), planned=0).outputs
-    return _map(lambda *each: tf.concat(each, 0), *batches)
+            outputs += compiled.driver.run(stream, Observer(), planned=0).outputs
+    return _map(lambda *each: tf.concat(each, 0), *outputs)
 
 
 def _step_spec(model: keras.Model, stops: tuple[int, ...] | None, is_sharded: bool) -> StepSpec:

@@ -10,11 +10,12 @@ import keras
 
 from tfpar import _private
 from tfpar.backends.job import communicator
+from tfpar.data.pipelines.pipeline import Pipeline
 from tfpar.runtime.sessions import session
 from tfpar.runtime.tracing.hooks import Method
 from tfpar.runtime.variables.inventory import Inventory
 from tfpar.runtime.variables.state import State
-from tfpar.training import models, trackers
+from tfpar.training import hub_tasks, models, trackers
 
 Call = TypeVar("Call", bound=Method)
 _set_class = vars(object)["__class__"].__set__
@@ -31,6 +32,10 @@ def overridable(call: Call) -> Call:
         inner = functools.partial(trackers.autologged, name, functools.partial(call, **options), model)
         if not is_overridden(model, name) or _is_running(model, name):
             return inner(*args, **kwargs)
+        if hub_tasks.preprocesses(model, name) and any(isinstance(x, Pipeline) for x in (*args, *kwargs.values())):
+            bound = inspect.signature(call).bind(model, *args, **kwargs)
+            hub_tasks.preprocess_arguments(model, bound)
+            return inner(*bound.args[1:], **bound.kwargs)
         with session(communicator(), f"the model's own {name}"):
             models.require_model(model, name, compiled=False)
             return run(model, name, inner, args, kwargs, bool(options))

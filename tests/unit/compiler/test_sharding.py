@@ -209,7 +209,7 @@ def classifier():
 
 def test_explain_names_the_cheapest_choice_that_fits(tmp_path, capsys):
     model, size = classifier(), 4 * 17 * 50_000
-    explained = tfpar.explain(model, X, np.zeros(5), 5, replicas=4, device="8MB")
+    explained = tfpar.explain(model, X, np.zeros(5), 5, replicas=4, device=f"{room}MB")
     plain, optimizer, head, everything = explained.choices
     assert (plain.shard, optimizer.shard, head.shard, everything.shard) == (None, "optimizer", ["head"], "all")
     assert plain.optimizer == pytest.approx(2 * size, 0.01) and head.optimizer == pytest.approx(size / 2, 0.01)

@@ -19,6 +19,8 @@ _BOOKKEEPING = {"Const", "Dims", "Rearrange", "Collect", "Demand", *COLLECTIVES}
 _VIEWS_OF_VARIABLES = {"ReadVariableOp", "Captured"}
 _IN_PLACE = {"Reshape", "ExpandDims", "Squeeze", "BiasAdd", *POINTWISE}  # if nothing else needs their input
 _COPIES_IN_A_COLLECTIVE = 2
+# These are fitted to what tools/large_models.py measures.
+_BYTES_TO_START, _BYTES_PER_OP, _COPIES_IN_THE_NETWORK = 100_000_000, 100_000, 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Cost:
     phase: str  # "forward", "backward" or "optimizer"
     inside: str | None  # "loop" or "branch"
     message: int | None  # the number of the collective in which it travels
+    is_weight: bool = False  # one that FSDP gathers
 
 
 def list_costs(graph: Graph) -> list[Cost]:
@@ -62,7 +65,7 @@ def costly_gather(graph: Graph) -> Cost | None:
     """The largest gather for an op that runs replicated, if such gathers outweigh what a step must send anyway."""
     everything = list_costs(graph)
     replicated = {each.name for each in everything if each.kind == "whole"}
-    gathers = [each for each in everything if each.kind == "gather" and each.name in replicated]
+    gathers = [each for each in everything if each.kind == "gather" and each.name in replicated and not each.is_weight]
     reduced = sum(each.bytes for each in everything if each.kind == "sum")
     if sum(each.bytes for each in gathers) <= max(_LEAST_COSTLY_BYTES, reduced):
         return None
@@ -118,6 +121,13 @@ def peak_bytes(graph: Graph, replicas: int) -> int:
     return peak
 
 
+def host_bytes(graph: Graph) -> int:
+    """What a worker holds beside its tensors: TensorFlow's copies of the graph, and the network's buffers."""
+    nodes = list(graph.walk())
+    messages = (sum(each.attr("bytes") for each in _members(node)) for node in nodes if node.type in COLLECTIVES)
+    return _BYTES_TO_START + _BYTES_PER_OP * len(nodes) + _COPIES_IN_THE_NETWORK * max(messages, default=0)
+
+
 def _members(node: Node) -> list[Node]:
     """The collectives that were joined in a bucket, or else the node itself."""
     return node.attr("members") or [node]
@@ -153,6 +163,7 @@ def _transfer(node: Node, member: Node, inside: str | None, message: int) -> Cos
         sent_as = node.attr("sent_as") if member.type == "AllReduce" else wire_type(dtype)
         size = size // dtype.size * sent_as.size
     cost = _cost(_KINDS[member.type], size, origin, inside, message)
+    cost = dataclasses.replace(cost, is_weight=bool(member.attr("is_weight")))
     is_gradient = cost.phase == "optimizer" or (cost.phase == "backward" and cost.kind == "sum")
     is_unowned = is_gradient and not _marks_layer(origin)
     return dataclasses.replace(cost, tags=_nearest_tags(member.inputs[0])) if is_unowned else cost

@@ -11,7 +11,7 @@ _MERGED = {"Const", "ReadVariableOp", *POINTWISE} - {"DeepCopy"}
 
 
 def merge_equal_scalars(graph: Graph) -> None:
-    """f(x), f(x) -> f(x), for scalars."""
+    """f(x), f(x) -> f(x), for scalars, and for the constant vectors that give ops their shapes and axes."""
     replaced: dict[Value, Value] = {}
     for each in graph.graphs():
         values: dict[tuple, Value] = {}
@@ -34,4 +34,5 @@ def _is_merged(node: Node) -> bool:
     if node.type not in _MERGED or not is_plain(node) or len(node.outputs) != 1:
         return False
     is_known = not node.effect or effects.is_captured(node.inputs[0])
-    return is_known and node.output.shape.rank == 0 and node.output.dtype != tf.variant
+    is_shape = node.type == "Const" and node.output.dtype == tf.int32 and node.output.shape.rank == 1
+    return is_known and (is_shape or node.output.shape.rank == 0) and node.output.dtype != tf.variant

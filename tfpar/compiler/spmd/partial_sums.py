@@ -1,7 +1,8 @@
 """Decides where a partial sum is all-reduced, and which variables may stay partial sums between steps.
 
 A linear op can run on partial sums, so its all-reduce can be put off: until several sums have been added, until after
-a loop, or, for a metric's variable, until it is read.
+a loop, until a tensor has shrunk, as a kernel's gradient does to those of LoRA's factors, or, for a metric's variable,
+until it is read.
 """
 
 import dataclasses
@@ -19,6 +20,7 @@ _LINEAR_IN_FIRST = {
     *("Neg", "RealDiv", "DivNoNan", "Sum", "SumToShape"),
     *("Reshape", "Transpose", "ExpandDims", "Squeeze", "Slice", "StridedSlice", "EnsureShape", "Pad"),
 }
+_PRODUCTS = {"MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"}
 SHAPE_OPS = frozenset({"Shape", "ShapeN", "Size", "Rank"})
 
 
@@ -34,7 +36,7 @@ def linear_inputs(node: Node) -> list[list[int]]:
     kind, count = node.type, len(node.inputs)
     if kind in _ADDITIVE or kind in ("Pack", "ConcatV2"):
         return [list(range(count - (kind == "ConcatV2")))]
-    if kind == "Mul":
+    if kind == "Mul" or (kind in _PRODUCTS and node.origin.is_backward):
         return [[0], [1]]
     if kind in ("RealDiv", "DivNoNan") and not node.output.dtype.is_floating:
         return []
@@ -42,6 +44,12 @@ def linear_inputs(node: Node) -> list[list[int]]:
         source, target = node.inputs[0].dtype, node.output.dtype
         return [[0]] if target.is_floating and source.is_floating and target.size >= min(4, source.size) else []
     return [[0]] if kind in _LINEAR_IN_FIRST else [[count - 1]] if kind == "StridedSliceGrad" else []
+
+
+def shrinks(node: Node, group: list[int]) -> bool:
+    """Whether the output is so much smaller than these inputs that it is better all-reduced in their place."""
+    taken = [node.inputs[index] for index in group]
+    return node.origin.is_backward and all(v.has_fixed_dims and v.size >= 2 * node.output.size for v in taken)
 
 
 @dataclasses.dataclass
@@ -124,9 +132,11 @@ def _place_all_reduces(graph: Graph, kept: set[Value], varying: set[Value], scat
         if node.type in ASSIGNMENTS:
             return [1] if node.inputs[0] in kept else []
         groups = linear_inputs(node)
+        if node.type in _PRODUCTS:  # only one with a weight
+            groups = [group for group in groups if node.inputs[1 - group[0]] not in varying]
         is_due = groups and found.needs_all_reduce(node)
         if is_due and (not _is_additive(node) or sum(value in varying for value in node.inputs) < 2):
-            return []
+            groups = [group for group in groups if shrinks(node, group)]
         indices = []
         for group in groups:
             cost_each = cost(node.output) / len(group)

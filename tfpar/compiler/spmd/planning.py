@@ -7,7 +7,7 @@ from tfpar.compiler.ir.effects import ASSIGNMENTS
 from tfpar.compiler.ir.graph import Effect, Node, Value
 from tfpar.compiler.ir.lengths import Length
 from tfpar.compiler.spmd import rules
-from tfpar.compiler.spmd.partial_sums import PartialSums, linear_inputs
+from tfpar.compiler.spmd.partial_sums import PartialSums, linear_inputs, shrinks
 from tfpar.compiler.spmd.placements import Partial, Placement, Segment, Sharded
 from tfpar.compiler.spmd.rules.base import Plan
 
@@ -41,7 +41,7 @@ def on_partial_sums(node: Node, placements: Sequence[Placement], sums: PartialSu
     if not partial or any(isinstance(placement, Sharded) for placement in placements):
         return None
     for group in linear_inputs(node):
-        if len(partial.intersection(group)) >= (2 if sums.needs_all_reduce(node) else 1):
+        if len(partial.intersection(group)) >= (2 if sums.needs_all_reduce(node) and not shrinks(node, group) else 1):
             return Plan.of(node, dict.fromkeys(group, Partial()), Partial())
     return None
 

@@ -246,14 +246,17 @@ def _take_shard(builder: Builder, value: Value, replicated: Value, placement: Sh
         if not is_proved:
             tensor = ops.with_rank(ops.requiring(tf.equal(tf.shape(tensor)[axis], total), tensor), value.rank)
         if placement.is_contiguous:
-            return ops.slice_along(tensor, axis, places[0][4] * places[0][3], places[0][6])
+            return ops.slice_along(tensor, axis, *places)
         blocks = [ops.slice_along(_segment(tensor, axis, place), 1, place[4], place[5]) for place in places]
         return _joined(blocks, tf.shape(tensor), axis, tf.stack([place[6] for place in places]))
 
     places = []
     offset: Length = 0
     for segment in placement.segments:
-        places.append(builder.dims([offset, *segment, segment.start, segment.local_rows, segment.length]))
+        if placement.is_contiguous:
+            places += map(builder.length, [segment.start * segment.inner, segment.length])
+        else:
+            places.append(builder.dims([offset, *segment, segment.start, segment.local_rows, segment.length]))
         offset += segment.total
     inputs = [replicated, builder.length(placement.total), *places]
     return builder.call("Shard", take, inputs, local_like(value, placement))

@@ -45,7 +45,9 @@ def _with_one_sum(node: Node, placements: Sequence[Placement], depth: int) -> Gr
     def added(values: list[Value]) -> Node:
         total = Value(node.output.dtype, node.output.shape)
         shapes.settle(total, Facts(node.output.dims), depth)
-        return dataclasses.replace(node, inputs=values, outputs=[total], attrs={})
+        return dataclasses.replace(
+            node, inputs=values, outputs=[total], attrs={"N": tf.compat.v1.AttrValue(i=len(values))}
+        )
 
     pairs = list(zip(node.inputs, placements, strict=True))
     partial = added([value for value, placement in pairs if placement == Partial()])

@@ -17,12 +17,17 @@ def arrange(graph: Graph, regathers: bool, can_overlap: bool) -> None:
     for kind in "AllGather", "ReduceScatter":
         _merge(graph, kind)
     if regathers:
+        _sink_gathers(graph)
         _gather_just_in_time(graph, ahead=int(can_overlap))
+
+
+def _start_of_backward_pass(graph: Graph) -> int:
+    return next((index for index, node in enumerate(graph.nodes) if node.origin.is_backward), len(graph.nodes))
 
 
 def _gather_again_for_the_backward_pass(graph: Graph) -> None:
     """Unless all weights fit in one bucket, which would be dropped only to be gathered at once."""
-    turn = next((index for index, node in enumerate(graph.nodes) if node.origin.is_backward), len(graph.nodes))
+    turn = _start_of_backward_pass(graph)
     gathers = {node.output: node for node in graph.nodes[:turn] if node.attr("is_weight")}
     if sum(node.attr("bytes") for node in gathers.values()) <= _BUCKET_BYTES:
         return
@@ -32,7 +37,7 @@ def _gather_again_for_the_backward_pass(graph: Graph) -> None:
         for value in filter(gathers.__contains__, list(node.operands())):
             if value not in copies:
                 graph.nodes.append(again := copy_node(gathers[value], {}))
-                again.origin, again.attrs, copies[value] = node.origin, again.attrs | {"is_again": True}, again.output
+                again.origin, copies[value] = node.origin, again.output
             Graph(nodes=[node]).substitute({value: copies[value]})
         graph.nodes.append(node)
 
@@ -41,9 +46,11 @@ def _merge(graph: Graph, kind: str) -> None:
     before = ordering.predecessors(graph.nodes)
     nodes = [node for node in graph.nodes if node.type == kind and node.attr("cuts")]
     heights = ordering.heights(before, set(nodes))
+    # A bucket stands where its last member stood. One that spanned both passes would hold back the forward pass.
+    forward = set(graph.nodes[: _start_of_backward_pass(graph)])
     groups: dict[object, list[Node]] = {}
     for node in nodes:
-        key = heights[node], transfers.wire_type(node.output.dtype), node.attr("is_weight"), node.attr("is_again")
+        key = heights[node], transfers.wire_type(node.output.dtype), node.attr("is_weight"), node in forward
         groups.setdefault(key, []).append(node)
     merged: dict[Node, Node] = {}
     for bucket in (bucket for group in groups.values() for bucket in _buckets(group)):
@@ -61,6 +68,26 @@ def _buckets(nodes: list[Node]) -> Iterator[list[Node]]:
             bucket = []
         bucket.append(node)
     yield bucket
+
+
+def _sink_gathers(graph: Graph) -> None:
+    """To just before their first use. While the step waits for one bucket, the gathers of others have moved ahead."""
+    nodes, graph.nodes = graph.nodes, []
+    waiting: dict[Node, None] = {}
+
+    def add(node: Node) -> None:
+        for value in node.operands():
+            if value.node in waiting:
+                del waiting[value.node]
+                add(value.node)
+        graph.nodes.append(node)
+
+    used = {value.node for node in nodes for value in node.operands()}
+    for node in nodes:
+        if node.attr("is_weight") and node in used:
+            waiting[node] = None
+        else:
+            add(node)
 
 
 def _gather_just_in_time(graph: Graph, ahead: int) -> None:

@@ -23,8 +23,8 @@ def takes(function: Callable[..., Batch], parameter: str) -> bool:
 class Augmentation:
     """`spec` is that of a batch; or, if the function takes a `partner`, that of a pair of batches."""
 
-    def __init__(self, function: Callable[..., Batch], spec: Spec) -> None:
-        self._function, self._spec = function, spec
+    def __init__(self, function: Callable[..., Batch], spec: Spec, finish: Callable[..., Batch] | None = None) -> None:
+        self._function, self._spec, self._finish = function, spec, finish
         with without_collections():
             self.traced = self._trace(graph_seed=0)
             leaves = tf.nest.flatten((spec, self.traced.structured_outputs))
@@ -90,7 +90,8 @@ class Augmentation:
     def _trace(self, graph_seed: int) -> functions.Function:
         def augment(batch: Batch, seed: tf.Tensor) -> Batch:
             tf.compat.v1.get_default_graph().seed = graph_seed
-            return self._augment(batch, tf.random.fold_in(seed, 0))  # so that `seed + 1` is not the next step's seed
+            batch = self._augment(batch, tf.random.fold_in(seed, 0))  # so that `seed + 1` is not the next step's seed
+            return call(self._finish, batch) if self._finish else batch
 
         return tf.function(augment).get_concrete_function(self._spec, _SEED)
 

@@ -33,6 +33,10 @@ from tfpar.options import require_count
 from tfpar.storage import paths
 
 _FREEZES = "uses random numbers, which a cache would freeze: move them to `augment`"
+_UNDIVIDED = (
+    "`augment` may mix a batch's rows, or calls Python, so every worker prepares global batches and keeps its shard. "
+    "To spread that work, use TensorFlow's ops, and mix rows with those of its `partner`."
+)
 Cache = str | bool | os.PathLike[str] | None
 
 
@@ -46,6 +50,7 @@ class Pipeline:
     """
 
     _block: int | None = None  # how many examples `preprocess` takes at once, if not one
+    _finish: Callable[..., Batch] | None = None  # a model's own preprocessing of batches, after `augment`
 
     def __init__(
         self,
@@ -141,7 +146,8 @@ class Pipeline:
         assert self._augment
         if self._augmentation is None:
             self._fill(lanes)
-            self._augmentation = Augmentation(self._augment, self._to_augment(lanes, None, None, 0).element_spec)
+            spec = self._to_augment(lanes, None, None, 0).element_spec
+            self._augmentation = Augmentation(self._augment, spec, self._finish)
         return self._augmentation
 
     def _can_divide(self, lanes: Lanes) -> bool:
@@ -252,11 +258,8 @@ class PipelineBatches(Source):
             return
         own = self._lanes
         if not all(job.exchange("the augmentation", data._can_divide(own))):
-            warnings.warn(
-                "`augment` may mix a batch's rows, or calls Python, so every worker prepares global batches and keeps "
-                "its shard. To spread that work, use TensorFlow's ops, and mix rows with those of its `partner`.",
-                stacklevel=2,
-            )
+            if not data._finish:  # a tokenizer's ops have no rules, and cost little
+                warnings.warn(_UNDIVIDED, stacklevel=2)
             self._lanes = own.on_one_worker()
         if (read := data._to_read(self._lanes)) != own:
             data._stores[own] = None
@@ -366,6 +369,13 @@ def uncached(data: Pipeline) -> Pipeline:
     """A copy from which one batch can be read without filling the cache."""
     other = copy.copy(data)
     other._cache, other._stores = None, {}
+    return other
+
+
+def followed_by(data: Pipeline, function: Callable[..., Batch]) -> Pipeline:
+    """A pipeline whose batches then pass through `function`. It shares the cache."""
+    other = copy.copy(data)
+    other._augment, other._finish, other._augmentation = data._augment or (lambda *batch: batch), function, None
     return other
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 import keras
 import tensorflow as tf
 
+from tfpar import _private
 from tfpar.compiler.analysis import equivalence
 from tfpar.compiler.ir import tags
 
@@ -60,6 +61,15 @@ def marking_updates(optimizer: keras.Optimizer, is_wanted: Callable[[], bool]) -
 
     is_keras_own = getattr(optimizer.update_step, "__module__", "").startswith("keras.")
     return wrapping(optimizer, "update_step", update_step) if is_keras_own else contextlib.nullcontext()
+
+
+def with_one_einsum() -> Hook:
+    """Keras then traces the same op whether or not it knows the lengths. Any keyword has that effect."""
+
+    def einsum(original: Method, *args: object, **kwargs: object) -> object:
+        return original(*args, **{"optimize": "greedy"} | kwargs)
+
+    return wrapping(_private.backend_numpy, "einsum", einsum)
 
 
 def layers_named(layers: list[keras.Layer], names: Sequence[str], option: str) -> list[keras.Layer]:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -44,10 +45,16 @@ class Trace:
     """
 
     def __init__(
-        self, step_spec: StepSpec, components: Components, replicas: int, is_on_cpu: bool = True, is_draft: bool = False
+        self,
+        step_spec: StepSpec,
+        components: Components,
+        replicas: int,
+        is_on_cpu: bool = True,
+        is_draft: bool = False,
+        lengths_vary: bool = False,
     ) -> None:
         self._step_spec, self._components, self.spec = step_spec, components, components.spec
-        self._replicas, self._is_on_cpu = replicas, is_on_cpu
+        self._replicas, self._is_on_cpu, self._lengths_vary = replicas, is_on_cpu, lengths_vary
         self._reference: keras.Variable | None = None  # the weight for which an optimizer is making a variable
         self.logs = Logs(None, step_spec.returns)
         self.calls: dict[str, keras.Layer] = {}  # by tag
@@ -64,6 +71,8 @@ class Trace:
         """Traces again after a trace that built something, as tf.function does: the step may ask what is built."""
         if self.has_built or (self._leaves_out_updates and self._has_updates):
             self.calls, self._leaves_out_updates = {}, False
+            del self.function
+            gc.collect(0)  # the next trace can use its memory
             self._trace(lambda create, **arguments: create(**arguments))
             self.has_built = False
         return self
@@ -123,6 +132,8 @@ class Trace:
         options = self._step_spec.options
         is_partitioned = self._replicas > 1 or bool(options.micro_batch_size)
         has_local_statistics = bool(options.micro_batch_size) or options.batch_norm == "local"
+        if self._lengths_vary:
+            yield hooks.with_one_einsum()
         for layer in self.inventory.layers:
             if is_partitioned or self._is_on_cpu:
                 yield hooks.fusing_batch_norm(layer, is_partitioned, has_local_statistics)

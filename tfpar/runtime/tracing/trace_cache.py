@@ -21,7 +21,8 @@ class TraceCache:
     ):
         self._step_spec, self._on_all_workers = step_spec, on_all_workers
         self._make = functools.partial(Trace, step_spec, replicas=replicas, is_on_cpu=is_on_cpu)
-        self._traces: dict[str, Trace | None] = {}  # None where tracing has failed
+        self._traces: dict[tuple[str, bool], Trace | None] = {}  # None where tracing has failed
+        self._lengths_vary = False  # in the data that a Loop is being traced for
         self._alike: dict[str, set[Shapes]] = {}  # by the data's type, the shapes shown for which it is the same graph
         self._unlike: set[str] = set()
 
@@ -34,6 +35,7 @@ class TraceCache:
     def choose(self, spec: Spec, batch: Shapes, declared: Shapes | None = None, is_run: bool = False) -> Trace:
         """For a batch of data of the type `spec`, which Keras would declare with the shapes `declared`."""
         types, key = self._step_spec.batch_types, repr(spec)
+        self._lengths_vary = not types.relaxes and any(each and None in each[1:] for each in shapes_of(spec))
         declared = None if types.is_general else declared
         shown = types.shown(spec, (declared or shapes_of(spec)) if types.is_declared else batch)
         is_known = self.serves_all(spec) or shown in self._alike.get(key, ())
@@ -78,18 +80,20 @@ class TraceCache:
 
     def _trace(self, spec: Spec, is_draft: bool = False) -> Trace:
         components = Components(spec, (0,) * len(row_leaves(spec)))
-        trace = self._traces[repr(spec)] = self._traces.get(repr(spec)) or self._make(components, is_draft=is_draft)
+        key = repr(spec), self._lengths_vary
+        trace = self._traces.get(key) or self._make(components, is_draft=is_draft, lengths_vary=self._lengths_vary)
+        self._traces[key] = trace
         return trace if is_draft else trace.final()
 
     def _attempt(self, spec: Spec, is_draft: bool = False) -> Trace | None:
         """A trace that fails leaves nothing built."""
-        if repr(spec) not in self._traces:
+        if (key := (repr(spec), self._lengths_vary)) not in self._traces:
             before = Snapshot(self._step_spec.roots)
             try:
                 self._trace(spec, is_draft)
             except Exception:  # of any type, since it comes from the user's code
-                self._traces[repr(spec)] = None
-            if not self._on_all_workers(self._traces[repr(spec)] is not None):
-                self._traces[repr(spec)] = None
+                self._traces[key] = None
+            if not self._on_all_workers(self._traces[key] is not None):
+                self._traces[key] = None
                 before.restore()
-        return self._traces[repr(spec)]
+        return self._traces[key]

@@ -292,6 +292,12 @@ def arrange(job: Communicator, axes: Iterable[tuple[tf.Variable, int | None]]) -
     _moved.update({id(each): each for each, axis in changes if axis is None or not stays_sharded(each)})
     for variable, axis in changes:
         _move(job, variable, axis)
+    _return_unused(job, [variable for variable, _ in changes])
+
+
+def _return_unused(job: Communicator, moved: list[tf.Variable]) -> None:
+    if job.backend.is_on_cpu and sum(v.shape.num_elements() * v.dtype.size for v in moved) >= _WORTH_RETURNING_BYTES:
+        memory.return_unused()
 
 
 def give_memory(job: Communicator, variables: Iterable[tf.Variable]) -> None:
@@ -377,9 +383,8 @@ def _read(job: Communicator, variable: tf.Variable, axis: int | None, rows: Rows
 
 def _store(job: Communicator, variable: tf.Variable, axis: int | None, value: Iterable[Block]) -> None:
     """Writes `value` as shards along `axis`, or replicated if that is None, and frees the former placement."""
-    is_huge = variable.shape.num_elements() * variable.dtype.size >= _WORTH_RETURNING_BYTES
-    if is_huge and job.backend.is_on_cpu and not stays_sharded(variable):
-        memory.return_unused()
+    if not stays_sharded(variable):
+        _return_unused(job, [variable])
     spans = [range(variable.shape[0])] if axis is None else _spans(job, variable, axis)
     buffers = [_buffers.unwritten_tensor(_shape_of(variable, axis or 0, span), variable.dtype) for span in spans]
     for start, block in value:
