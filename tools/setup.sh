@@ -9,6 +9,7 @@ export PATH="$PWD/.venv/bin:$PATH"
 stamp=".venv/installed-$( (cat pyproject.toml setup.py; echo "$PWD $extras") | cksum | cut -d' ' -f1)"
 if [ ! -e "$stamp" ]; then
   echo "Installing tfpar and TensorFlow into .venv"
+  python -m pip install --quiet "pip>=26"  # an older one backtracks without end among the extras' pins
   python -m pip install --quiet --editable ".${extras:+[$extras]}"
   touch "$stamp"
 fi
