@@ -49,18 +49,22 @@ nav:
           - guides/install.md
           - guides/moving-over.md
           - guides/recipes.md
+          - guides/language-models.md
       - Training:
           - guides/keras.md
           - guides/custom-loops.md
           - guides/data.md
+          - guides/tables.md
           - guides/workers.md
           - guides/checkpoints.md
           - guides/sweeps.md
+          - guides/trackers.md
       - Running jobs:
           - guides/gpus.md
           - guides/clusters.md
           - guides/ports.md
           - guides/notebooks.md
+          - guides/ray.md
           - guides/storage.md
           - guides/checking.md
       - Speed and memory:

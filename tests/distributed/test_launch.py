@@ -95,6 +95,13 @@ tfpar.fit(model, numpy.ones((4, 1)), numpy.ones(4), callbacks=[broken], verbose=
     assert "runpy" not in output
 
 
+def test_an_error_that_all_workers_share_is_shown_once_and_their_other_lines_each_time(script):
+    path = script("print('a note', file=sys.stderr); time.sleep(3)\nprint('the same', file=sys.stderr); 1 / 0")
+    code, output = run(launch("multiworker", 3, path))
+    assert code == 1 and output.count("Traceback") == output.count("] the same") == 1, output
+    assert output.count("] a note") == 3, output
+
+
 @pytest.mark.parametrize(
     ("backend", "number"),
     [("multiworker", signal.SIGINT), ("horovod", signal.SIGINT), ("multiworker", signal.SIGTERM)],

@@ -26,7 +26,7 @@ from parity import table
 
 import tfpar
 
-FIXTURES = {version: Path(__file__).parent.parent / "fixtures" / f"format{version}_jobs" for version in (1, 2, 3)}
+FIXTURES = {version: Path(__file__).parent.parent / "fixtures" / f"format{version}_jobs" for version in (1, 2, 3, 4)}
 # Two workers get three rows and two, so a plain mean of their statistics is not the row-weighted one.
 SIZE, BATCH, STEPS_PER_EPOCH, EPOCHS = 23, 5, 5, 3
 
@@ -159,6 +159,22 @@ def epoch_end_on_one_device():
     return model, {"validation_data": table(6, seed=1)}
 
 
+class Ramp(layers.Layer):
+    """Just enough frozen weights for a file of their own. Only the checkpoint has their values."""
+
+    def build(self, shape):
+        self.values = self.add_weight((2**18,), "zeros", trainable=False)
+
+    def call(self, x):
+        return x * ops.mean(self.values)
+
+
+def frozen():
+    model = stack(Ramp())
+    model.compile(optimizers.Adam(0.02), "mse")
+    return model, {}
+
+
 def with_loop(folder=None, phase=0, stop=None, sharded=False):
     """As `with_fit`, for a `Loop` or a plain Python loop."""
     model, optimizer = set_start(stack(), phase), optimizers.Adam(0.02)
@@ -196,6 +212,7 @@ def with_loop(folder=None, phase=0, stop=None, sharded=False):
 JOBS = {
     "loop": Stored(with_loop),
     "in_parts": Stored(partial(with_loop, sharded=True), formats=(3,)),
+    "frozen": Stored(partial(with_fit, frozen), formats=(4,)),
     "batch_norm": Stored(partial(with_fit, batch_norm), exact=False),
     "dropout": Stored(partial(with_fit, dropout), exact=False),
     "accumulation": Stored(partial(with_fit, accumulation)),

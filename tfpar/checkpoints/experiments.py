@@ -99,11 +99,13 @@ class Experiment:
 
     def _compare_graphs(self, saved: Mapping[str, Any], may_trace: bool) -> tuple[bool, bool]:
         """Whether they differ, and whether all was compared."""
-        before, now = saved["step"], self._step()
+        before, now, trace = saved["step"], self._step(), self._runner.trace
         if not (before and now and before["traced with"] == now["traced with"]):
             return False, False
         if may_trace and before["form"] != now["form"]:
-            now = self._traced_like(before)
+            now = self._traced_like(before, lengths_vary=bool(trace and trace.lengths_vary))
+        if before["form"] == now["form"] and before["digest"] != now["digest"] and trace and trace.lengths_vary:
+            now = self._traced_like(before, lengths_vary=False)  # as the checkpoint's step may have been
         return (before["digest"] != now["digest"], now["complete"]) if before["form"] == now["form"] else (False, False)
 
     def _other_settings(self, before: Mapping[str, Mapping[str, str]]) -> list[str]:
@@ -124,7 +126,7 @@ class Experiment:
             self._traced = trace, {"traced with": versions, "form": variant} | self._digest(trace)
         return self._traced[1]
 
-    def _traced_like(self, before: Mapping[str, Any]) -> dict[str, Any]:
+    def _traced_like(self, before: Mapping[str, Any], lengths_vary: bool) -> dict[str, Any]:
         runner, (shapes, is_sharded) = self._runner, before["form"]
         assert runner.trace
         options = dataclasses.replace(runner.step_spec.options, micro_batch_size=None)
@@ -132,7 +134,7 @@ class Experiment:
         try:
             spec = batch_types.with_shapes(runner.trace.spec, shapes)
             components = Components(spec, (0,) * len(row_leaves(spec)))
-            trace = Trace(step_spec, components, 1 + is_sharded, runner.job.backend.is_on_cpu)
+            trace = Trace(step_spec, components, 1 + is_sharded, runner.job.backend.is_on_cpu, False, lengths_vary)
         except Exception:  # from the user's code. The checkpoint's step could be traced so, and this is another.
             return {**before, "digest": None}
         return {**before, **self._digest(trace)}

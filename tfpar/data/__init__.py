@@ -1,10 +1,15 @@
 """Input for `fit` and `Loop`."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from tfpar.data.adapters.per_worker import PerWorker, per_worker
 from tfpar.data.images.image_folder import ImageFolder, image_chunks, image_folder
-from tfpar.data.images.image_table import image_table
 from tfpar.data.pipelines.pipeline import Pipeline, pipeline
 from tfpar.data.pipelines.tfds import prepare_tfds
+
+if TYPE_CHECKING:  # it needs pandas, whose import would delay every job by half a second
+    from tfpar.data.images.image_table import image_table
 
 __all__ = [
     "ImageFolder",
@@ -17,3 +22,9 @@ __all__ = [
     "pipeline",
     "prepare_tfds",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name != "image_table":
+        raise AttributeError(f"module 'tfpar.data' has no attribute {name!r}")
+    return importlib.import_module("tfpar.data.images.image_table").image_table

@@ -104,9 +104,7 @@ class Program:
             table = [] if self.admitted is None else [tf.constant(self.admitted, tf.int32)]
             loop, given = functools.partial(self._loops[key], cursor.fixed, cursor.carry), self._collector.given(totals)
             if is_new and self.step.graphs.axes and self.step.graphs.target.is_on_cpu:
-                loop(
-                    tf.constant(0), given, *table
-                )  # so that the garbage of TensorFlow's optimizer can go before a step
+                loop(tf.constant(0), given, *table)  # so that Grappler's garbage can go before a step
                 memory.return_unused()
             steps, cursor.carry, results, rows, waited = loop(tf.constant(limit), given, *table)
         if int(steps) == limit and _may_block(cursor.reader):

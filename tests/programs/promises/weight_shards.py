@@ -66,6 +66,26 @@ def a_sharded_run_goes_on_with_another_shard_after_a_crash(job):
 
 
 @check(replicas=2)
+def frozen_weights_are_written_once_and_resume_with_another_shard(job):
+    def trained(*watching, offset=0, **options):
+        keras.utils.set_random_seed(1)
+        stack = [layers.Embedding(601, 512, trainable=False, name="table"), layers.Flatten(), layers.Dense(1)]
+        model = keras.Sequential([keras.Input((2,), dtype="int32"), *stack])
+        stack[0].embeddings.assign_add(ops.full((601, 512), float(offset)))  # which only the checkpoint undoes
+        model.compile(optimizers.SGD(0.01), "mse")
+        tfpar.fit(model, **FIT | {"y": Y / 503}, callbacks=list(watching), **options)
+        return model
+
+    options = {"checkpoint_dir": (folder := shared_folder("frozen")), "checkpoint_every": 1}
+    for step, shard in (2, "all"), (1, None):
+        with pytest.raises(resumable.Crash):
+            trained(resumable.at_step(step + 1, resumable.crash), offset=step != 2, shard=shard, **options)
+    assert_same(trained(offset=1, shard=["table"], **options), trained())
+    large = [each for each in folder.rglob("*.zip") if each.stat().st_size > 100_000]
+    assert len(large) == job.num_workers and all("frozen" in each.parent.name for each in large)
+
+
+@check(replicas=2)
 def a_sharded_run_that_stops_within_an_epoch_ends_with_the_same_bits(job):
     x = np.random.default_rng(0).normal(size=(96, 64)).astype("float32")
 

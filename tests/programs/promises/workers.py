@@ -39,6 +39,18 @@ def workers_that_compute_something_else_are_refused_by_layer(job):
 
 
 @check(workers=2)
+def a_chief_only_callback_runs_once_and_steers_all_workers(job):
+    def stop(epoch, logs):
+        seen.append(epoch)
+        logs["own"], model.stop_training = 7.0, epoch == 1
+
+    model, seen = seeded(), []
+    once = tfpar.chief_only(keras.callbacks.LambdaCallback(on_epoch_end=stop))
+    history = tfpar.fit(model, X, Y, 7, epochs=5, callbacks=[once], **QUIET).history
+    assert history["own"] == [7.0, 7.0] and seen == [0, 1] * job.is_chief
+
+
+@check(workers=2)
 def derived_values_follow_the_chiefs_variables(job):
     layer = layers.Normalization()
     layer.adapt(X[job.rank :: 2] * (1 + job.rank))

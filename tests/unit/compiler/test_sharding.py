@@ -166,6 +166,36 @@ def test_all_holds_few_gathered_weights_at_a_time(monkeypatch):
     dropped.check([x], [1, 4, 0], 1e-4)
 
 
+def lora_step(depth):
+    kernels = [tf.Variable(w(32, 32) / 5) for _ in range(depth)]
+    factors = [(tf.Variable(w(32, 2) / 5), tf.Variable(w(2, 32) / 5)) for _ in kernels]
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            for kernel, (a, b) in zip(kernels, factors, strict=True):
+                x = tf.tanh(x @ (kernel + a @ b))
+        for factor, gradient in zip(*map(tf.nest.flatten, (factors, tape.gradient(x, factors))), strict=True):
+            factor.assign_sub(gradient / 9)
+        return 0.0
+
+    return step
+
+
+def test_lora_sends_its_factors_gradients_and_not_the_kernels():
+    simulation = Simulation(lora_step(2), [np.tile(X, 8)], autograph=False)
+    assert sum(sent(simulation, "sum")) == 4 * 4 * 2 * 32
+    simulation.check([np.tile(X, 8)], [1, 4, 0], 1e-4)
+
+
+def test_all_holds_few_gathered_weights_at_a_time_with_lora(monkeypatch):
+    size, x = 4 * 32 * 32, np.tile(X, 8)
+    monkeypatch.setattr(fsdp_schedule, "_BUCKET_BYTES", 2 * size)
+    simulation = Simulation(lora_step(8), [x], autograph=False, strategy=Strategy.FSDP, regathers=True)
+    order = [node.type for node in simulation.partitioned.step.nodes if node.type in ("AllGather", "Tanh")]
+    assert order.index("Tanh") <= 2  # the first layer does not wait for the weights of all
+    simulation.check([x], [1, 4, 0], 1e-4)
+
+
 @pytest.mark.parametrize("name", ["glorot_uniform", "he_normal", "ones", "orthogonal"])
 def test_initial_values_by_rows(name):
     initializer, shape = keras.initializers.get(name), tf.TensorShape([11, 103])
@@ -207,9 +237,13 @@ def classifier():
     return model
 
 
-def test_explain_names_the_cheapest_choice_that_fits(tmp_path, capsys):
+def test_explain_names_the_cheapest_choice_that_fits(tmp_path, capsys, monkeypatch):
     model, size = classifier(), 4 * 17 * 50_000
-    explained = tfpar.explain(model, X, np.zeros(5), 5, replicas=4, device=f"{room}MB")
+    with_runtime = tfpar.explain(model, X, np.zeros(5), 5, replicas=4, device="8MB")
+    assert with_runtime.cheapest is None and all(each.memory > each.runtime > 1e8 for each in with_runtime.choices)
+    assert not any(each.runtime for each in tfpar.explain(model, X, np.zeros(5), 5, device="A100").choices)
+    monkeypatch.setattr(costs, "host_bytes", lambda graph: 0)
+    explained = tfpar.explain(model, X, np.zeros(5), 5, replicas=4, device="8MB")
     plain, optimizer, head, everything = explained.choices
     assert (plain.shard, optimizer.shard, head.shard, everything.shard) == (None, "optimizer", ["head"], "all")
     assert plain.optimizer == pytest.approx(2 * size, 0.01) and head.optimizer == pytest.approx(size / 2, 0.01)

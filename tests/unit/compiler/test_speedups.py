@@ -307,3 +307,51 @@ def test_a_long_sum_of_bfloat16_keeps_growing(total, counts):
     x = np.ones((4096, 3), "float32")
     simulation = Simulation(lambda x: total(tf.cast(x, tf.bfloat16)), [x], len(counts), autograph=False)
     np.testing.assert_allclose(np.asarray(simulation([x], counts), "float32"), 4096, rtol=2**-7)
+
+
+@settings(max_examples=8)
+@given(st.lists(st.integers(-2, 5), min_size=3, max_size=3), st.sampled_from([[5], [2, 3], [5, 0]]))
+def test_a_slice_is_updated_as_xla_does_it(start, counts):
+    def update(x):
+        return keras.ops.slice_update(x, tf.constant(start), -x[:, :2, :])
+
+    simulation = check(update, numbers(5, 4, 3), counts)
+    assert len(nodes(simulation, "UpdateSlice")) == 1 and not simulation.collectives
+
+
+def test_an_update_of_some_rows_gets_the_global_batch():
+    check(lambda x: keras.ops.slice_update(x, tf.constant([2, 0]), -x[:2]), numbers(5, 3), [2, 3])
+
+
+CACHE_USES = {  # how a loop reads the parts of its cache, and whether that lets it be split
+    "each part": (lambda cache: [cache[:, 1, ...], cache[:, 0]], True),
+    "from the end": (lambda cache: [cache[:, -1], cache[:, 0]], False),
+    "a part of a part": (lambda cache: [cache[:, 1, ::-1], cache[:, 0]], False),
+    "another axis": (lambda cache: [cache[..., 1], cache[..., 0]], False),
+    "as a whole too": (lambda cache: [cache[:, 1], tf.reduce_sum(cache, 1)], False),
+}
+
+
+@pytest.mark.parametrize("name", CACHE_USES)
+@pytest.mark.parametrize("returns_cache", [False, True])
+def test_a_loops_stacked_cache_is_split(name, returns_cache):
+    read, is_split = CACHE_USES[name]
+
+    def step(i, cache, total):
+        first, second = read(cache)
+        return i + 1, tf.stack([first + total, tf.sin(second)], 1), total + first * second
+
+    def generate(x):
+        return tf.while_loop(lambda i, *_: i < 3, step, (0, x, x[:, 0]))[1 if returns_cache else 2]
+
+    (loop,) = nodes(check(generate, numbers(5, 2, 2), [2, 3]), "While")
+    assert all(value.shape.rank != 3 for value in loop.inputs) == (is_split and not returns_cache)
+
+
+@pytest.mark.parametrize("transposes", [False, True])
+def test_a_tied_embedding_is_not_transposed_to_predict(transposes):
+    table = tf.Variable(numbers(4, 4))
+    product = check(
+        lambda x: tf.matmul(x, tf.transpose(table), transpose_b=transposes), numbers(5, 4), returns="outputs"
+    )
+    assert not nodes(product, "Transpose")

@@ -15,6 +15,7 @@ from parity import dense, table
 
 import tfpar
 from tfpar import _private
+from tfpar.runtime.tracing import hooks
 
 PACKAGE = Path(tfpar.__file__).parent
 
@@ -279,3 +280,22 @@ def test_ops_on_constants_are_evaluated_while_tracing():
     with tf.Graph().as_default():
         assert _private.evaluated(tf.cumsum(tf.constant([1, 2]))).tolist() == [1, 3]
         assert _private.evaluated(tf.compat.v1.placeholder(tf.int32) + 1) is None
+
+
+def test_keras_einsum_can_be_wrapped():
+    with hooks.with_one_einsum():
+        traced = tf.function(lambda x: keras.ops.einsum("abc,cd->abd", x, x[0])).get_concrete_function(tf.ones([2] * 3))
+    assert "Einsum" in {op.type for op in traced.graph.get_operations()}
+
+
+def test_vectorized_map_takes_more_converters():
+    def lower(op):
+        return [(tf.strings.lower(op.stacked_input(0)), True)]
+
+    def lowered():
+        return tf.vectorized_map(tf.strings.lower, tf.constant(["A", "B"]), fallback_to_while_loop=False)
+
+    with _private.converting({"StringLower": lower}):
+        assert lowered().numpy().tolist() == [b"a", b"b"]
+    with pytest.raises(ValueError, match="No converter"):
+        lowered()

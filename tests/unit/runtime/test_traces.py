@@ -1,5 +1,8 @@
 """A step sees the lengths that Keras would show it, and has one trace wherever that is the same graph."""
 
+import contextlib
+from unittest import mock
+
 import keras
 import numpy as np
 import pytest
@@ -13,6 +16,8 @@ from parity import BATCH, dense, table
 import tfpar
 from tfpar.compiler.analysis.equivalence import Comparison
 from tfpar.options import Options
+from tfpar.runtime import compile_cache
+from tfpar.runtime.tracing import hooks
 from tfpar.runtime.tracing.batch_types import BatchTypes, shapes_of
 from tfpar.runtime.tracing.trace import StepSpec
 from tfpar.runtime.tracing.trace_cache import TraceCache
@@ -119,3 +124,73 @@ def test_a_trace_that_fails_leaves_nothing_built():
 def test_a_loop_refuses_to_average_other_names():
     with pytest.raises(ValueError, match="other names for batches of another shape"):
         tfpar.Loop(lambda x: {f"of {x.shape[0]}": tf.reduce_mean(x)}).run(np.ones((5, 1), "float32"), 3)
+
+
+def of_many_lengths(lengths):
+    rows = [(np.sin(np.arange(4 * n * 3, dtype="float32")).reshape(4, n, 3), np.ones(4, "float32")) for n in lengths]
+    spec = tf.TensorSpec([None, None, 3]), tf.TensorSpec([None])
+    return tf.data.Dataset.from_generator(lambda: rows, output_signature=spec)
+
+
+def attending():
+    keras.utils.set_random_seed(1)
+    x = keras.Input((None, 3))
+    return keras.Model(x, layers.Dense(1)(ops.mean(layers.MultiHeadAttention(2, 2)(x, x), 1)))
+
+
+def attention_step(model):
+    def step(batch):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((model(batch[0])[:, 0] - batch[1]) ** 2)
+        for weight, gradient in zip(model.weights, tape.gradient(loss, model.weights), strict=True):
+            weight.assign_sub(gradient / 9)
+        return {"loss": loss}
+
+    return step
+
+
+@pytest.mark.slow
+def test_a_loop_with_attention_compiles_once_for_many_lengths():
+    model, oracle, data = attending(), attending(), of_many_lengths(range(2, 9))
+    with mock.patch.object(compile_cache, "DistributedStep", wraps=compile_cache.DistributedStep) as compiled:
+        tfpar.Loop(attention_step(model), model).run(data)
+    for batch in data:
+        attention_step(oracle)(batch)
+    assert compiled.call_count == 1
+    for got, wanted in zip(model.get_weights(), oracle.get_weights(), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_checkpoint_of_keras_own_einsum_has_the_same_step(tmp_path):
+    rows = [*of_many_lengths([2, 3])]
+    data = tf.data.Dataset.from_tensors(rows[0]).concatenate(tf.data.Dataset.from_tensors(rows[1]))
+
+    def run(scale=1):
+        step = attention_step(model := attending())
+        return tfpar.Loop(lambda batch: {"loss": step(batch)["loss"] * scale}, model, checkpoint_dir=tmp_path).run(data)
+
+    with mock.patch.object(hooks, "with_one_einsum", contextlib.nullcontext):
+        first = run()
+    assert run() == first
+    with pytest.raises(ValueError, match="another step"):
+        run(scale=2)
+
+
+@pytest.mark.slow
+def test_xla_compiles_only_the_first_lengths_and_those_that_recur(monkeypatch):
+    monkeypatch.setattr(compile_cache, "_STEPS_BEFORE_XLA", 2)
+    model, oracle, data = attending(), attending(), of_many_lengths([2, 3, 4, 5, 2, 5, 5, 6])
+    model.compile("sgd", "mse", jit_compile=True), oracle.compile("sgd", "mse", jit_compile=False)
+    settings, program_for = [], compile_cache.CompileCache.for_next_batch
+
+    def noting(*args, **kwargs):
+        settings.append((found := program_for(*args, **kwargs)).config.xla)
+        return found
+
+    monkeypatch.setattr(compile_cache.CompileCache, "for_next_batch", noting)
+    tfpar.fit(model, data, verbose=0), oracle.fit(data, verbose=0)
+    assert [each == "model" for each in settings[-8:]] == [True, True, False, False, True, False, True, False]
+    for got, wanted in zip(model.get_weights(), oracle.get_weights(), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-5)

@@ -54,7 +54,7 @@ class Trace:
         lengths_vary: bool = False,
     ) -> None:
         self._step_spec, self._components, self.spec = step_spec, components, components.spec
-        self._replicas, self._is_on_cpu, self._lengths_vary = replicas, is_on_cpu, lengths_vary
+        self._replicas, self._is_on_cpu, self.lengths_vary = replicas, is_on_cpu, lengths_vary
         self._reference: keras.Variable | None = None  # the weight for which an optimizer is making a variable
         self.logs = Logs(None, step_spec.returns)
         self.calls: dict[str, keras.Layer] = {}  # by tag
@@ -132,7 +132,7 @@ class Trace:
         options = self._step_spec.options
         is_partitioned = self._replicas > 1 or bool(options.micro_batch_size)
         has_local_statistics = bool(options.micro_batch_size) or options.batch_norm == "local"
-        if self._lengths_vary:
+        if self.lengths_vary:
             yield hooks.with_one_einsum()
         for layer in self.inventory.layers:
             if is_partitioned or self._is_on_cpu:
