@@ -47,7 +47,8 @@ class Stored:
 
 def set_start(model, phase):
     """Independent of how Keras draws weights. A resumed job gets another phase, which only the checkpoint undoes."""
-    model.set_weights([0.5 + np.sin(phase + np.arange(w.size)).reshape(w.shape) / 3 for w in model.get_weights()])
+    angles = (np.arange(w.size).reshape(w.shape) % 64 for w in model.get_weights())  # large ones compress in git
+    model.set_weights([0.5 + np.sin(phase + each) / 3 for each in angles])
     return model
 
 

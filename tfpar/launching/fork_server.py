@@ -11,7 +11,6 @@ import socket
 import sys
 import threading
 
-import tfpar
 from tfpar import _garbage, _startup
 from tfpar.cluster.launcher import worker
 from tfpar.launching.warm import Request
@@ -37,8 +36,8 @@ def main() -> None:
 def _warm_up() -> bool:
     """False if an import has started something that a fork would lack, such as CUDA."""
     with _garbage.without_collections():
-        for name in tfpar.__all__:
-            getattr(tfpar, name)
+        for name in (package := sys.modules["tfpar"]).__all__:  # whatever a worker's function may call
+            getattr(package, name)
         for name in "calls", "keras_objects":
             importlib.import_module(f"tfpar.launching.{name}")
     gc.freeze()  # or each fork would copy the memory that its collections look at

@@ -225,7 +225,8 @@ class RayCluster:
         bundle = {name: amount * launch.replicas / launch.processes for name, amount in self._resources.items()}
         options: dict[str, Any] = {option: bundle.get(name, 0) for name, option in _OPTIONS.items()}
         options["resources"] = {name: amount for name, amount in bundle.items() if name not in _OPTIONS}
-        agent = ray.remote(max_concurrency=_AGENT_THREADS, max_restarts=-1, **options)(Agent)
+        options["max_concurrency"] = _AGENT_THREADS
+        agent: Any = ray.remote(max_restarts=-1, **options)(Agent)
         if self.free_workers() < (count := jobs * launch.replicas):
             output.say(f"Waiting for Ray to find room for {count} worker(s) with {self._resources} each.")
         with contextlib.ExitStack() as stack:

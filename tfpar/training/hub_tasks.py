@@ -18,9 +18,9 @@ def preprocessed(model: keras.Model, data: object, batch_size: int | None) -> ob
     """Global batches, as the task's own methods would make them."""
     if isinstance(data, pipeline.Pipeline):
         return pipeline.followed_by(data, model.preprocess_samples)
-    if not isinstance(data, tf.data.Dataset):
-        data = tf.data.Dataset.from_tensor_slices(data).batch(batch_size or 32)
-    return data.map(model.preprocess_samples)
+    if isinstance(data, tf.data.Dataset):
+        return data.map(model.preprocess_samples)
+    return tf.data.Dataset.from_tensor_slices(data).batch(batch_size or 32).map(model.preprocess_samples)
 
 
 def preprocess_arguments(model: keras.Model, call: inspect.BoundArguments) -> None:

@@ -104,10 +104,11 @@ def read(
 def loading_by_rows(layer: keras.Layer) -> hooks.Hook:
     """In the block, `load_weights` reads this layer's sharded weights a few rows at a time."""
 
-    def load(method: hooks.Method, store: _private.FileStore) -> object:
-        if not _private.is_file_store(store):
-            return method(store)
-        return _load_by_rows(sharding.assign_rows, layer, method, store)
+    def load(method: hooks.Method, store: _private.FileStore) -> None:
+        if _private.is_file_store(store):
+            _load_by_rows(sharding.assign_rows, layer, method, store)
+        else:
+            method(store)
 
     is_plain = _is_plain(layer, "load_own_variables")
     return hooks.wrapping(layer, "load_own_variables", load) if is_plain else contextlib.nullcontext()

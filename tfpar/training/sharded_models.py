@@ -7,6 +7,7 @@ import importlib.util
 import json
 import mmap
 from collections.abc import Iterator
+from typing import Any, cast
 
 import keras
 import numpy as np
@@ -62,7 +63,7 @@ class _Mapped(contextlib.ExitStack):
 
     def __init__(self, layers: dict[int, keras.Layer], open_: hooks.Method, path: str, *args: object, **kwargs: object):
         super().__init__()
-        self._file = self.enter_context(open_(path, *args, **kwargs))  # type: ignore[arg-type]  # it checks the header
+        self._file = self.enter_context(cast(Any, open_(path, *args, **kwargs)))  # which checks the header
         self._is_numpy = kwargs.get("framework", args[0] if args else None) in ("np", "numpy")
         with open(path, "rb") as file:
             self._data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

@@ -101,7 +101,7 @@ def _sum_to_shape(node: Node, tensor: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
 @rewrite(Op("SparseToDense", Op("SparseCross", name="cross", N=0)))
 def cross_densely(new: NewOps, node: Node, cross: Node) -> Value | None:
     """SparseToDense(SparseCross(dense inputs)) -> DenseCross, since such a cross has an entry everywhere."""
-    widths = [value.shape[1] if value.shape.rank == 2 else None for value in cross.inputs]
+    widths = [(value.shape[1] or 0) if value.shape.rank == 2 else 0 for value in cross.inputs]
     if node.inputs[1:3] != [cross.outputs[2], cross.outputs[1]] or not all(widths):
         return None
     crossed = Value(node.output.dtype, [None, math.prod(widths)])

@@ -250,7 +250,7 @@ def _take_shard(builder: Builder, value: Value, replicated: Value, placement: Sh
         blocks = [ops.slice_along(_segment(tensor, axis, place), 1, place[4], place[5]) for place in places]
         return _joined(blocks, tf.shape(tensor), axis, tf.stack([place[6] for place in places]))
 
-    places = []
+    places: list[Value] = []
     offset: Length = 0
     for segment in placement.segments:
         if placement.is_contiguous:

@@ -24,7 +24,7 @@ def of_object(source: Any, split: str) -> Table | None:
             source = source[split]
         if isinstance(source, library.Dataset | library.IterableDataset):  # type: ignore[union-attr]
             return HuggingFace(source)
-    if isinstance(source, getattr(sys.modules.get("pandas"), "DataFrame", ())):  # its import takes half a second
+    if "pandas" in sys.modules and isinstance(source, sys.modules["pandas"].DataFrame):  # its import is slow
         require_distinct([*map(str, source.columns)], "The DataFrame")
         return InMemory.of_frame(source)
     return InMemory(source, {}) if isinstance(source, pa.Table) else None

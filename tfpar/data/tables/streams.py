@@ -71,7 +71,7 @@ class Pass:
         last_batch = lanes.size - (lanes.steps - 1) * width
         starts = ((lanes.steps - 1) * bounds + np.minimum(bounds, last_batch)).tolist()
         self._streams = {
-            range(*bounds[k : k + 2]): _Stream(table, columns, *starts[k : k + 2], seeds and [*seeds, k + 1])
+            range(*bounds[k : k + 2]): _Stream(table, columns, starts[k], starts[k + 1], seeds and [*seeds, k + 1])
             for k in range(count)
             if bounds[k] < lanes.span.stop and lanes.span.start < bounds[k + 1]
         }

@@ -97,4 +97,4 @@ def _swapped(value: Value) -> Value:
 def fold_weight_transposes(new: NewOps, node: Node, rows: Value, matrix: Value) -> Value:
     """MatMul(rows, Transpose(matrix)) -> MatMul(rows, matrix^T), so that a tied embedding needs no copy."""
     flag = "transpose_b" if node.type == "MatMul" else "adj_y"
-    return new(node.type, rows, matrix, **node.attrs | {flag: not node.attr(flag, False)})
+    return new(node.type, rows, matrix, like=None, **node.attrs | {flag: not node.attr(flag, False)})
