@@ -73,17 +73,24 @@ def sequence_length(model: keras.Model, texts: np.ndarray) -> int:
     return int(min(8 * math.ceil((np.percentile(lengths, 99) + 2) / 8), _MOST_TOKENS, most))  # 2 mark its ends
 
 
-def compile_model(model: keras.Model, steps: int, classifies: bool) -> None:
-    peak = FLAGS.learning_rate or (1e-3 if FLAGS.lora_rank else 5e-5)
+def batches(texts: Texts, preprocessor: keras.Layer, shuffle: bool) -> tfpar.data.Pipeline:
+    """Each worker tokenizes its own rows, once."""
+    source = (texts.texts, texts.labels) if texts.class_names else texts.texts
+    return tfpar.data.pipeline(source, FLAGS.batch_size, preprocessor.__call__, shuffle=shuffle, seed=FLAGS.seed)
+
+
+def fine_tune(model: keras.Model, train: Texts, validation: Texts, checkpoints: Path) -> dict[str, list[float]]:
+    preprocessor, model.preprocessor = model.preprocessor, None
+    data, held_out = batches(train, preprocessor, shuffle=True), batches(validation, preprocessor, shuffle=False)
+    steps, peak = FLAGS.epochs * len(data), FLAGS.learning_rate or (1e-3 if FLAGS.lora_rank else 5e-5)
     rate = keras.optimizers.schedules.CosineDecay(0.0, steps, warmup_target=peak, warmup_steps=max(1, steps // 10))
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    scoring = {"metrics": ["accuracy"]} if classifies else {"weighted_metrics": ["accuracy"], "sampler": "greedy"}
-    model.compile(keras.optimizers.AdamW(rate, global_clipnorm=1.0), loss, **scoring)
-
-
-def batches(texts: Texts, shuffle: bool) -> tfpar.data.Pipeline:
-    source = (texts.texts, texts.labels) if texts.class_names else texts.texts
-    return tfpar.data.pipeline(source, FLAGS.batch_size, shuffle=shuffle, seed=FLAGS.seed)
+    metrics = {"metrics" if train.class_names else "weighted_metrics": ["accuracy"]}  # padding has the weight 0
+    model.compile(keras.optimizers.AdamW(rate, global_clipnorm=1.0), loss, **metrics)
+    history = tfpar.fit(model, data, epochs=FLAGS.epochs, validation_data=held_out, checkpoint_dir=checkpoints)
+    model.preprocessor = preprocessor
+    model.compile(**{} if train.class_names else {"sampler": "greedy"})  # so that the preset has no optimizer's state
+    return history.history
 
 
 def answers(model: keras.Model, class_names: list[str]) -> list[str]:
@@ -102,21 +109,12 @@ def main() -> None:
     length = model.preprocessor.sequence_length = sequence_length(model, train.texts)
     goal = f"classify into {len(names)} classes" if names else "continue"
     command.say(f"Learning from {len(train.texts):,} texts, of up to {length} tokens, to {goal}.")
-
-    data = batches(train, shuffle=True)
-    compile_model(model, FLAGS.epochs * len(data), classifies=bool(names))
-    history = tfpar.fit(
-        model,
-        data,
-        epochs=FLAGS.epochs,
-        validation_data=batches(validation, shuffle=False),
-        checkpoint_dir=output / "checkpoints",
-    )
+    history = fine_tune(model, train, validation, output / "checkpoints")
     tfpar.save(model, output / "preset")
     if tfpar.init().is_chief:
-        locations.write(output / "metrics.json", json.dumps(history.history, indent=1).encode())
+        locations.write(output / "metrics.json", json.dumps(history, indent=1).encode())
         locations.write(output / "class_names.json", json.dumps(names).encode())
-    command.say(f"Validation accuracy {history.history['val_accuracy'][-1]:.1%}. The model is in {output / 'preset'}")
+    command.say(f"Validation accuracy {history['val_accuracy'][-1]:.1%}. The model is in {output / 'preset'}")
     for answer in answers(model, names) if FLAGS.prompt else ():
         command.say(answer)
 

@@ -88,9 +88,7 @@ def a_sharded_distilgpt2_trains_generates_and_is_saved_as_a_preset():
 
 
 def tiny_gpt(is_sharded=False, sampler="greedy"):
-    model = built(
-        lambda: keras_hub.models.GPT2CausalLM(keras_hub.models.GPT2Backbone(99, 2, 4, 32, 64)), is_sharded
-    )
+    model = built(lambda: keras_hub.models.GPT2CausalLM(keras_hub.models.GPT2Backbone(99, 2, 4, 32, 64)), is_sharded)
     model.compile(sampler=sampler, jit_compile=False)
     return model
 

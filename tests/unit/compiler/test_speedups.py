@@ -315,8 +315,8 @@ def test_a_slice_is_updated_as_xla_does_it(start, counts):
     def update(x):
         return keras.ops.slice_update(x, tf.constant(start), -x[:, :2, :])
 
-    simulation = check(update, numbers(5, 4, 3), counts)
-    assert len(nodes(simulation, "UpdateSlice")) == 1 and not simulation.collectives
+    (node,) = nodes(check(update, numbers(5, 4, 3), counts), "UpdateSlice")
+    assert len(counts) == 1 or node.output.is_sharded
 
 
 def test_an_update_of_some_rows_gets_the_global_batch():

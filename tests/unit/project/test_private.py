@@ -297,5 +297,5 @@ def test_vectorized_map_takes_more_converters():
 
     with _private.converting({"StringLower": lower}):
         assert lowered().numpy().tolist() == [b"a", b"b"]
-    with pytest.raises(ValueError, match="No converter"):
+    with pytest.raises(ValueError, match="No pfor vectorization"):
         lowered()

@@ -84,7 +84,7 @@ def test_a_frozen_weight_that_a_callback_changes_is_saved_again(tmp_path):
     with pytest.raises(Crash):
         train(swapping, at_step(6, crash), checkpoint_dir=tmp_path, checkpoint_every=1)
     np.testing.assert_equal(train(swapping, checkpoint_dir=tmp_path, checkpoint_every=1), train(swapping))
-    assert not list(tmp_path.glob("*frozen*"))
+    assert len(large_files(tmp_path)) == 1  # the resumed run has frozen it anew
 
 
 @given(arrays.arrays(st.sampled_from(["u1", "f2", "f4", "i8", "c16"]), arrays.array_shapes(max_side=4)), st.data())

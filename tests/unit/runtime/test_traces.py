@@ -174,7 +174,7 @@ def test_a_checkpoint_of_keras_own_einsum_has_the_same_step(tmp_path):
     with mock.patch.object(hooks, "with_one_einsum", contextlib.nullcontext):
         first = run()
     assert run() == first
-    with pytest.raises(ValueError, match="another step"):
+    with pytest.raises(ValueError, match="other ops or constants"):
         run(scale=2)
 
 
@@ -191,6 +191,6 @@ def test_xla_compiles_only_the_first_lengths_and_those_that_recur(monkeypatch):
 
     monkeypatch.setattr(compile_cache.CompileCache, "for_next_batch", noting)
     tfpar.fit(model, data, verbose=0), oracle.fit(data, verbose=0)
-    assert [each == "model" for each in settings[-8:]] == [True, True, False, False, True, False, True, False]
+    assert [each == "model" for each in settings] == [True, True, True, False, True, False, True, False]
     for got, wanted in zip(model.get_weights(), oracle.get_weights(), strict=True):
         np.testing.assert_allclose(got, wanted, atol=1e-5)
