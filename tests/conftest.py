@@ -30,6 +30,7 @@ hypothesis.settings.load_profile("quick")
 IN_TURN = ("test_faults", "test_hosts", "test_doctor", "test_profile", "test_collectives", "test_backends")
 # Only to balance the lanes:
 IN_TURN += ("test_calls", "test_sweeps", "test_gpu_graphs", "test_gpu_replay", "test_stand_in", "test_verify")
+IN_TURN += ("test_ray", "test_trackers", "test_launch")
 
 
 def pytest_addoption(parser):

@@ -10,6 +10,7 @@ import inspect
 import numpy as np
 import tensorflow as tf
 from tensorflow import raw_ops as raw
+from tensorflow.compiler.tf2xla.python.xla import dynamic_update_slice
 
 WIDTH = 4
 
@@ -228,6 +229,9 @@ SHAPES = {
     "TensorStridedSliceUpdate": lambda b: call(
         "TensorStridedSliceUpdate", b.m, [0, 1], [0, 2], [1, 1], b.x, 1, 1, 0, 0, 2
     ),
+    "XlaDynamicUpdateSlice": lambda b: [
+        dynamic_update_slice(b.m, b.m[:, :1] * 2, start) for start in ([0, 2, 0], [1, 9, -1])
+    ],
     "GatherV2": lambda b: [tf.gather(w(4, 3), b.i), tf.gather(b.t, [2, 0]), tf.gather(b.m, b.i, axis=2, batch_dims=1)],
     "ResourceGather": lambda b: tf.gather(tables()[1], b.i),
     "GatherNd": lambda b: [tf.gather_nd(w(4, 4), b.i[:, :2]), tf.gather_nd(b.t, [[1], [3]])],
@@ -237,6 +241,7 @@ SHAPES = {
     **applied("UnsortedSegmentSum", lambda b: [b.t, [0, 1, 1, 0], 2], "/other axis"),
     **applied("Bincount DenseBincount", lambda b: [b.i[:, 0], 4, b.x[:, 0]]),
     "DenseBincount/rows": lambda b: [call("DenseBincount", each, 4, tf.zeros(0), True) for each in (b.i, b.i[:, 0])],
+    "DenseCross": lambda b: tf.sparse.to_dense(tf.sparse.cross_hashed([tf.cast(b.i, tf.int64)] * 2, 7)),
     "Stamp": lambda b: tf.tensor_scatter_nd_update(tf.ones([5, 4], tf.bool), b.i[:, :1], b.x > 0),
 }
 SHAPES |= applied(

@@ -1,15 +1,17 @@
-"""Times a sweep of one-core trials, with one trial at a time and with one on each core.
+"""Times `launch`, and a sweep of one-core trials, with one trial at a time and with one on each core.
 
 python tools/sweep_speed.py --rounds 3
 """
 
 import argparse
 import contextlib
+import functools
 import io
 import os
 import statistics
 import tempfile
 import time
+import timeit
 
 import optuna
 
@@ -41,6 +43,21 @@ def seconds_of(trials: int, at_once: int, allowed: set[int]) -> float:
     return time.perf_counter() - started
 
 
+def small_fit() -> float:
+    import keras
+    import numpy as np
+
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    return tfpar.fit(model, np.ones((64, 4)), np.ones(64), verbose=0).history["loss"][0]
+
+
+def time_launches() -> None:
+    for name, function in ("tfpar.init", lambda: tfpar.init().rank), ("a small fit", small_fit):
+        seconds = timeit.repeat(functools.partial(tfpar.launch, function, 2), number=1, repeat=8)
+        print(f"launch of {name} on two workers: {seconds[0]:.2f} s, then {statistics.median(seconds[1:]):.2f} s")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=3)
@@ -55,6 +72,7 @@ def main() -> None:
     }
     times: dict[str, list[float]] = {name: [] for name in ways}
     with tempfile.TemporaryDirectory() as os.environ["TFPAR_CACHE"]:
+        time_launches()
         for _ in range(options.rounds):
             for name, way in ways.items():
                 times[name].append(seconds_of(options.trials_per_core * count, *way))

@@ -30,8 +30,8 @@ def calls(_):
 
     bystander, offset = subprocess.Popen(["sleep", "60"]), 10
     assert tfpar.launch(lambda a, b: a + b + offset, n=1, args=(1, 2)) == 13
-    descriptors = psutil.Process().num_fds()
     point, variable = tfpar.launch(lambda: (Point(), os.environ["GIVEN"]), n=1, env={"GIVEN": "$a b"})
+    descriptors = psutil.Process().num_fds()  # with those of two servers, one for each environment
     globals()["SCALE"] = 7
     assert type(point) is Point and point.scale() == 7 and variable == "$a b"
 

@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from tfpar import _private
 from tfpar.backends.job import communicator
+from tfpar.runtime import memory
 from tfpar.runtime.tracing import hooks
 from tfpar.runtime.variables import creation, sharding
 from tfpar.runtime.variables.inventory import storage
@@ -53,6 +54,8 @@ def sharded() -> Iterator[None]:
             stack.enter_context(hooks.wrapping(importlib.import_module("safetensors"), "safe_open", opener))
         with creation.creating(create), sharding.accessing(sharding.GATHERING):
             yield
+    if job.backend.is_on_cpu:
+        memory.return_unused()
 
 
 class _Mapped(contextlib.ExitStack):

@@ -77,9 +77,9 @@ def frozen_weights_are_written_once_and_resume_with_another_shard(job):
         return model
 
     options = {"checkpoint_dir": (folder := shared_folder("frozen")), "checkpoint_every": 1}
-    for step, shard in (2, "all"), (1, None):
+    for step, shard in (2, "all"), (3, None):
         with pytest.raises(resumable.Crash):
-            trained(resumable.at_step(step + 1, resumable.crash), offset=step != 2, shard=shard, **options)
+            trained(resumable.at_step(step, resumable.crash), offset=step - 2, shard=shard, **options)
     assert_same(trained(offset=1, shard=["table"], **options), trained())
     large = [each for each in folder.rglob("*.zip") if each.stat().st_size > 100_000]
     assert len(large) == job.num_workers and all("frozen" in each.parent.name for each in large)

@@ -18,6 +18,7 @@ from tfpar.compiler.spmd.rules import RULES, find
 
 CUDNN = [f"CudnnRNN{kind}{version}" for kind in ("", "Backprop") for version in ("", "V2", "V3")]
 PLAIN_BATCH_NORM = {"LocalBatchNorm", "LocalBatchNormGrad", "NormalizeInputGrad"}  # see test_gpu_graphs.py
+SPED_UP = {"FlatMatMul": "BatchMatMulV2", "UpdateSlice": "XlaDynamicUpdateSlice"}
 ONLY_LENGTHS = {"Range", "TensorListElementShape"}  # their rules prove lengths, and shard nothing
 
 
@@ -64,7 +65,7 @@ class Cases:
         """The cases that gather, or whose op runs replicated or not at all."""
 
         def is_sharded(op, nodes):
-            own = [node for node in nodes if {"FlatMatMul": "BatchMatMulV2"}.get(node.type, node.type) == op]
+            own = [node for node in nodes if SPED_UP.get(node.type, node.type) == op]
             on_shards = [any(not each.is_uniform for each in [*node.outputs, *node.inputs]) for node in own]
             return op in ONLY_LENGTHS or any(on_shards)
 
