@@ -22,7 +22,7 @@ _GPU_FRACTION = 0.9
 _SAMPLE_SECONDS = 0.002
 _GAP_BYTES = 2 << 20
 _LIBC = ctypes.CDLL(None)
-_M_MMAP_THRESHOLD, _MAPPED_BYTES = -3, 512 << 10
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _KEPT_BYTES = -1, -3, 512 << 10
 
 
 def peak_of_process(devices: list[str]) -> int:
@@ -80,7 +80,8 @@ def return_unused() -> None:
         return
     # The network's buffers come from malloc, which would keep the largest that each of its threads has used.
     with contextlib.suppress(AttributeError):  # only glibc has these
-        _LIBC.mallopt(_M_MMAP_THRESHOLD, _MAPPED_BYTES)
+        _LIBC.mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES)
+        _LIBC.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
         _LIBC.malloc_trim(0)
     count = (figures["peak"] - figures["current"]) // _GAP_BYTES
     for _, array in [_buffers.unwritten_tensor([_GAP_BYTES], tf.uint8) for _ in range(count)]:

@@ -7,7 +7,8 @@ from tfpar.compiler.ir import ordering
 from tfpar.compiler.ir.graph import Graph, Node, Value, copy_node
 from tfpar.compiler.lowering.kernels import transfers
 
-_BUCKET_BYTES = 16 << 20  # its buffers are held a few times over while it travels
+_BUCKET_BYTES = 4 << 20  # its buffers are held a few times over while it travels
+_LARGER = 4  # times, on GPUs and across hosts, where each message costs more
 
 
 def arrange(graph: Graph, regathers: bool, can_overlap: bool) -> None:
@@ -15,7 +16,7 @@ def arrange(graph: Graph, regathers: bool, can_overlap: bool) -> None:
     if regathers:
         _gather_again_for_the_backward_pass(graph)
     for kind in "AllGather", "ReduceScatter":
-        _merge(graph, kind)
+        _merge(graph, kind, _BUCKET_BYTES * (_LARGER if can_overlap else 1))
     if regathers:
         _sink_gathers(graph)
         _gather_just_in_time(graph, ahead=int(can_overlap))
@@ -26,10 +27,10 @@ def _start_of_backward_pass(graph: Graph) -> int:
 
 
 def _gather_again_for_the_backward_pass(graph: Graph) -> None:
-    """Unless all weights fit in one bucket, which would be dropped only to be gathered at once."""
+    """Unless all weights fit in one large bucket, which would be dropped only to be gathered at once."""
     turn = _start_of_backward_pass(graph)
     gathers = {node.output: node for node in graph.nodes[:turn] if node.attr("is_weight")}
-    if sum(node.attr("bytes") for node in gathers.values()) <= _BUCKET_BYTES:
+    if sum(node.attr("bytes") for node in gathers.values()) <= _LARGER * _BUCKET_BYTES:
         return
     copies: dict[Value, Value] = {}
     later, graph.nodes = graph.nodes[turn:], graph.nodes[:turn]
@@ -42,7 +43,7 @@ def _gather_again_for_the_backward_pass(graph: Graph) -> None:
         graph.nodes.append(node)
 
 
-def _merge(graph: Graph, kind: str) -> None:
+def _merge(graph: Graph, kind: str, limit: int) -> None:
     before = ordering.predecessors(graph.nodes)
     nodes = [node for node in graph.nodes if node.type == kind and node.attr("cuts")]
     heights = ordering.heights(before, set(nodes))
@@ -53,17 +54,17 @@ def _merge(graph: Graph, kind: str) -> None:
         key = heights[node], transfers.wire_type(node.output.dtype), node.attr("is_weight"), node in forward
         groups.setdefault(key, []).append(node)
     merged: dict[Node, Node] = {}
-    for bucket in (bucket for group in groups.values() for bucket in _buckets(group)):
+    for bucket in (bucket for group in groups.values() for bucket in _buckets(group, limit)):
         attrs = bucket[0].attrs | {"members": bucket, "cuts": [node.attr("cuts")[0] for node in bucket]}
         inputs, outputs = [node.inputs[0] for node in bucket], [node.output for node in bucket]
         merged.update(dict.fromkeys(bucket, Node(kind, inputs, outputs, attrs, bucket[0].origin)))
     graph.nodes = ordering.merged_order(before, merged)
 
 
-def _buckets(nodes: list[Node]) -> Iterator[list[Node]]:
+def _buckets(nodes: list[Node], limit: int) -> Iterator[list[Node]]:
     bucket: list[Node] = []
     for node in nodes:
-        if bucket and sum(each.attr("bytes") for each in (*bucket, node)) > _BUCKET_BYTES:
+        if bucket and sum(each.attr("bytes") for each in (*bucket, node)) > limit:
             yield bucket
             bucket = []
         bucket.append(node)
