@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 import tfpar
+from tfpar.data.images.label_columns import in_order, usual_spellings
 
 _LABEL_NAMES = ("label", "labels", "class", "category", "sentiment", "target")
 
@@ -38,7 +39,7 @@ def read(path: str, text_columns: Sequence[str], label_column: str, task: str | 
     if task == "classify" and not label:
         raise ValueError(f"Name the column of classes with --label_column. {path} has {[*kinds]}.")
     worded = [name for name, kind in kinds.items() if kind == tf.string and name != label]
-    chosen = text_columns or [name for name in worded if name.casefold() == "text"] or worded
+    chosen = text_columns or [name for name in kinds if name.casefold() == "text"] or worded
     if not text_columns and len(chosen) != 1:
         raise ValueError(f"Name the column of texts with --text_column. {path} has {[*kinds]}.")
     wanted = [*chosen, label] if label and task != "generate" else [*chosen]
@@ -50,13 +51,15 @@ def read(path: str, text_columns: Sequence[str], label_column: str, task: str | 
     texts = np.array(["\n".join(parts) for parts in zip(*columns[: len(chosen)], strict=True)], object)
     if len(wanted) == len(chosen):
         return Texts(texts, np.zeros(len(texts), int), [])
-    names, labels = np.unique(columns[-1], return_inverse=True)
+    usual = usual_spellings(columns[-1])
+    names = in_order({*usual.values()})
     if not 1 < len(names) <= len(texts) / 2:
         raise ValueError(
             f"The column {label!r} has {len(names)} class(es) for {len(texts)} texts. Pass another --label_column, or "
             "--task=generate."
         )
-    return Texts(texts, labels, names.tolist())
+    indices = {name: index for index, name in enumerate(names)}
+    return Texts(texts, np.array([indices[usual[each]] for each in columns[-1]]), names)
 
 
 def _column_types(path: str) -> dict[str, tf.DType | None]:

@@ -7,6 +7,7 @@ import sys
 
 import keras_hub
 import pytest
+import stand_in
 from processes import PROGRAMS, launch, run
 
 CHECKS = [
@@ -29,6 +30,12 @@ def output(tmp_path_factory):
 @pytest.mark.parametrize("name", CHECKS)
 def test_check(output, name):
     assert output.count(f"{name} has passed") == 2, output[-9000:]
+
+
+def test_on_stand_in_gpus(tmp_path):
+    name = "gpus_generate_with_and_without_xla"
+    _, output = run([sys.executable, PROGRAMS / "language.py", tmp_path, name], 300, env=stand_in.environment(2, True))
+    assert f"{name} has passed" in output, output[-9000:]
 
 
 def written(path, rows):

@@ -123,6 +123,17 @@ def prompts_of_many_lengths_compile_twice():
         tfpar.generate(model.backbone, PROMPTS)
 
 
+def gpus_generate_with_and_without_xla():
+    """The stand-in runs Keras's own update of the cache only under XLA."""
+    oracle = tiny_gpt()
+    oracle.compile(sampler="greedy", jit_compile=True)
+    wanted = oracle.generate(prompts_of(8), stop_token_ids=[7])
+    for is_sharded, is_compiled in (False, False), (True, True):
+        (model := tiny_gpt(is_sharded)).compile(sampler="greedy", jit_compile=is_compiled)
+        np.testing.assert_equal(tfpar.generate(model, prompts_of(8), stop_token_ids=[7]), wanted)
+    assert job.num_replicas == len(tf.config.get_visible_devices("GPU")) == 2
+
+
 def text_classifier():
     preprocessor = keras_hub.models.BertTextClassifierPreprocessor(keras_hub.models.BertTokenizer(WORDS, True), 8)
     backbone = keras_hub.models.BertBackbone(len(WORDS), 1, 2, 8, 16, max_sequence_length=8)

@@ -19,12 +19,12 @@ from tfpar.compiler.passes import (
     common_subexpressions,
     dead_code,
     invariants,
+    kv_cache,
     micro_batches,
     pacing,
     readings,
     recompute,
     reconcile,
-    unstacking,
 )
 from tfpar.compiler.passes.speedups import convolutions, products, slices, sparse_updates, sums
 from tfpar.compiler.spmd import batch_norm, canonicalize, empty_shards
@@ -150,7 +150,7 @@ PASSES = (
     Pass(on_graph(canonicalize.change_shared_tables_once), needs=ONE_DEVICE, keeps=ALL,
          when=lambda u: _must_canonicalize(u) and u.target.shares_process),
     _prune(when=_must_canonicalize),
-    Pass(on_graph(unstacking.unstack_loop_variables), needs=ONE_DEVICE, keeps=ONE_DEVICE),
+    Pass(on_graph(kv_cache.unstack_loop_variables), needs=ONE_DEVICE, keeps=ONE_DEVICE),
     Pass(on_graph(products.fold_weight_transposes), needs=ONE_DEVICE, keeps=ONE_DEVICE,
          when=lambda u: u.step.returns == "outputs"),
     _prune(when=lambda u: u.step.returns == "outputs"),
@@ -170,7 +170,7 @@ PASSES = (
     _speedup(products.fold_output_transposes),
     _speedup(products.fold_input_transposes),
     _speedup(slices.join_slice_gradients),
-    _speedup(slices.update_slices_in_place),
+    Pass(on_graph(kv_cache.update_slices_in_place), needs=PER_REPLICA, keeps=PER_REPLICA),
     _speedup(convolutions.pool_relu_gradients),
     _speedup(convolutions.pool_bias_gradients),
     _speedup(sums.widen_sums),

@@ -10,6 +10,8 @@ from keras import layers, optimizers
 from keras_cases import ROWS, Step
 from simulated import Simulation
 
+from tfpar.compiler.ir.graph import compiled_nodes
+
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 ALONE = {"replicas": 1, "shares_process": False}
 
@@ -317,6 +319,17 @@ def test_a_slice_is_updated_as_xla_does_it(start, counts):
 
     (node,) = nodes(check(update, numbers(5, 4, 3), counts), "UpdateSlice")
     assert len(counts) == 1 or node.output.is_sharded
+
+
+@pytest.mark.parametrize("counts", [[5], [5, 0]])
+def test_xla_updates_a_slice_at_any_start(counts):
+    def step(i, x):
+        return i + 1, keras.ops.slice_update(x, tf.stack([0, i, 0]), tf.sin(x[:, :1] + tf.cos(x[:, 1:2])))
+
+    simulation = check(
+        lambda x: tf.while_loop(lambda i, _: i < 3, step, (0, x))[1], numbers(5, 4, 3), counts, xla="model"
+    )
+    assert "XlaDynamicUpdateSlice" in {node.type for node in compiled_nodes(simulation.partitioned.lowered("model"))}
 
 
 def test_an_update_of_some_rows_gets_the_global_batch():

@@ -17,6 +17,11 @@ def test_texts_and_labels_stay_as_they_were_written(tmp_path):
     assert [table.class_names[each] for each in table.labels] == ["007", "7", "7", "007"]
 
 
+def test_labels_that_are_spelt_almost_alike_are_one_class(tmp_path):
+    with pytest.warns(UserWarning, match="'GOOD.' as 'good'"):
+        assert read(tmp_path, "text,label\na,good\nb,good\nc,GOOD.\nd,bad\n").labels.tolist() == [1, 1, 1, 0]
+
+
 def test_without_labels_the_texts_are_continued(tmp_path):
     assert read(tmp_path, "poem\nOne two\nThree\n").class_names == []
     table = read(tmp_path, "q,a,label\nWhy?,So.,1\nHow?,Thus.,2\n", ["q", "a"], task="generate")

@@ -65,8 +65,8 @@ class Columns:
         if separator is None:
             separator = _separator({each for each in cells if isinstance(each, str)}, key(columns[0].name) in _PLURALS)
         lists = [each if isinstance(each, tuple) else _cut(each, separator) for each in cells]
-        spelling = _usual_spellings([label for each in lists for label in each])
-        classes = _in_order(set(spelling.values()))
+        spelling = usual_spellings([label for each in lists for label in each])
+        classes = in_order(set(spelling.values()))
         index = {name: place for place, name in enumerate(classes)}
         if all(len(each) == 1 for each in lists):
             return np.array([index[spelling[label]] for (label,) in lists], np.int32), classes
@@ -160,7 +160,7 @@ def _labels_in(cells: set[str], separator: str) -> list[str]:
     return [label for cell in cells for label in _cut(cell, separator)]
 
 
-def _usual_spellings(labels: list[str]) -> dict[str, str]:
+def usual_spellings(labels: list[str]) -> dict[str, str]:
     """`cat`, `Cat` and `cat.` are one class, with the most frequent spelling. Single letters keep their case."""
 
     def loosely(label: str) -> str:
@@ -174,6 +174,6 @@ def _usual_spellings(labels: list[str]) -> dict[str, str]:
     return found
 
 
-def _in_order(names: set[str]) -> list[str]:
+def in_order(names: set[str]) -> list[str]:
     """Whole numbers are sorted by value, so that the label 10 keeps the index 10."""
     return sorted(sorted(names), key=int) if all(map(str.isdecimal, names)) else sorted(names)

@@ -34,6 +34,8 @@ def keep_meaning(node: Node) -> None:
     elif node.type in _OF_FLOATS and node.inputs[0].dtype.is_floating:
         if node.type not in ("Maximum", "Minimum") or not _is_number(ops.constant_of(node.inputs[1])):
             node.function = functools.partial(_OF_FLOATS[node.type], copy.copy(node))
+    elif node.type == "UpdateSlice":  # XLA would compile its kernel again for each start
+        node.type = "XlaDynamicUpdateSlice"
     elif node.type in ("LeftShift", "RightShift"):
         node.function = functools.partial(_shift, copy.copy(node))
 

@@ -1,8 +1,5 @@
-"""Slices: the gradient of those that lie side by side, such as a recurrent layer's gates, and their update."""
+"""The gradient of slices that lie side by side, such as a recurrent layer's gates."""
 
-import tensorflow as tf
-
-from tfpar.compiler.ir import ops
 from tfpar.compiler.ir.graph import Node, Value
 from tfpar.compiler.ir.ops import NewOps
 from tfpar.compiler.ir.patterns import Const, Op, rewrite
@@ -38,17 +35,3 @@ def _span(padded: Value) -> tuple[int, int, int, Value] | tuple[()]:
     axis, cut = cuts[0]
     start, stop, _ = cut.indices(padded.shape[axis])
     return (axis, start, stop, found["gradient"]) if start < stop else ()
-
-
-@rewrite(Op("XlaDynamicUpdateSlice", where=lambda node: node.inputs[0].shape.rank))
-def update_slices_in_place(new: NewOps, node: Node) -> Value:
-    """Outside a cluster, XLA would compile that op by itself for each shape, and copy the tensor."""
-    return new("UpdateSlice", *node.inputs)
-
-
-@ops.kernel("UpdateSlice")
-def _update_slice(node: Node, whole: tf.Tensor, update: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
-    size = tf.shape(update, start.dtype)
-    start = tf.maximum(tf.minimum(start, tf.shape(whole, start.dtype) - size), 0)
-    ones = tf.ones(node.inputs[0].shape.rank, start.dtype)
-    return tf.raw_ops.TensorStridedSliceUpdate(input=whole, begin=start, end=start + size, strides=ones, value=update)

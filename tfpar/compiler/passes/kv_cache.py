@@ -1,16 +1,21 @@
-"""Splits a loop variable that each iteration takes apart and stacks again, as keras-hub does with its key-value cache.
+"""Lets a sampler's loop update its key-value cache in place.
 
-Each part is then a loop variable of its own, and is updated in place, where the stack was copied several times a token.
+keras-hub takes the cache apart and stacks it again in each iteration, which copies it several times for a token.
 """
 
+import tensorflow as tf
+
+from tfpar.compiler.ir import ops
 from tfpar.compiler.ir.graph import Graph, Node, Value, uses
 from tfpar.compiler.ir.ops import NewOps
-from tfpar.compiler.ir.patterns import Const, Op, is_plain
+from tfpar.compiler.ir.patterns import Const, Op, is_plain, rewrite
+from tfpar.compiler.ir.tags import COMPILED
 
 _PICK = Op("StridedSlice", "_", Const("begin"), "_", Const("strides"), new_axis_mask=0)
 
 
 def unstack_loop_variables(graph: Graph) -> None:
+    """Each part of such a stack becomes a loop variable of its own."""
     for owner in graph.graphs():
         for loop in [node for node in owner.nodes if node.type == "While"]:
             while any(_unstack(graph, owner, loop, index) for index in range(len(loop.inputs))):
@@ -58,3 +63,17 @@ def _picked(node: Node, axis: int) -> int | None:
     ellipsis, is_open = node.attr("ellipsis_mask", 0), node.attr("begin_mask", 0) & node.attr("end_mask", 0)
     is_whole = (is_open | ellipsis | 1 << axis) == (1 << len(found["begin"])) - 1
     return found["begin"][axis] if is_whole and not ellipsis % (1 << axis) else None
+
+
+@rewrite(Op("XlaDynamicUpdateSlice", where=lambda n: n.inputs[0].shape.rank and COMPILED not in n.origin.tags))
+def update_slices_in_place(new: NewOps, node: Node) -> Value:
+    """Outside a cluster, XLA would compile that op by itself for each shape, and copy the tensor."""
+    return new("UpdateSlice", *node.inputs)
+
+
+@ops.kernel("UpdateSlice")
+def _update_slice(node: Node, whole: tf.Tensor, update: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
+    size = tf.shape(update, start.dtype)
+    start = tf.maximum(tf.minimum(start, tf.shape(whole, start.dtype) - size), 0)
+    ones = tf.ones(node.inputs[0].shape.rank, start.dtype)
+    return tf.raw_ops.TensorStridedSliceUpdate(input=whole, begin=start, end=start + size, strides=ones, value=update)
