@@ -47,7 +47,7 @@ def test_a_model_that_keras_hub_cannot_convert_is_refused(tmp_path):
 
 def test_dinov2_is_fine_tuned_on_two_workers_and_its_saved_model_is_the_one_that_was_scored(tmp_path):
     options = [f"--dataset={photos(tmp_path / 'photos')}", "--pretrained=facebook/dinov2-small", "--image_size=28"]
-    code, output = run(launch("multiworker", 2, *FIT, *options, "--epochs=1", f"--output_dir={tmp_path}/run"))
+    code, output = run(launch("multiworker", 2, *FIT, *options, "--epochs=1", f"--output_dir={tmp_path}/run"), 300)
     assert code == 0 and "Warning" not in output, output
     model = keras.saving.load_model(tmp_path / "run/model.keras")
     positions = [each for each in model.weights if "position_embeddings" in each.name]
@@ -57,5 +57,5 @@ def test_dinov2_is_fine_tuned_on_two_workers_and_its_saved_model_is_the_one_that
     ):
         np.testing.assert_array_equal(found, expected)
     options = [options[0], f"--pretrained={tmp_path}/run/model.keras", "--freeze", f"--output_dir={tmp_path}/again"]
-    code, output = run([sys.executable, *FIT, *options])
+    code, output = run([sys.executable, *FIT, *options], 300)
     assert code == 0 and json.loads((tmp_path / "again/metrics.json").read_text())["test_accuracy"] == 1, output
