@@ -225,6 +225,7 @@ def test_what_has_no_effect_is_told():
 
 
 def test_each_call_shuffles_anew_although_no_random_number_is_used():
+    keras.utils.set_random_seed(1)  # two of the three batches are the same by chance for one seed in 40
     model, firsts = net(optimizer=optimizers.SGD(0.0)), set()
     for _ in range(3):
         firsts.add(tfpar.fit(model, X, Y, batch_size=2, steps_per_epoch=1, verbose=0).history["loss"][0])
